@@ -1,0 +1,1 @@
+"""Ferrule runs ONNX models, with the Python API of onnxruntime."""

@@ -1,0 +1,25 @@
+"""Debugging switches, read from the environment.
+
+FERRULE_DEBUG lists, with commas, what to print to standard error: `graph` (after each pass), `loops`, `ir`,
+`asm`. `verify` checks the graph after each pass, and `poison` fills fresh buffers with NaN between sentinels.
+FERRULE_MAX_REWRITES stops each graph's optimizer after that many rewrites, to bisect a wrong answer.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+
+def enabled(topic: str) -> bool:
+    return topic in os.environ.get("FERRULE_DEBUG", "").split(",")
+
+
+def show(topic: str, title: str, subject: object) -> None:
+    if enabled(topic):
+        print(f"--- {title}\n{subject}", file=sys.stderr)
+
+
+def rewrite_limit() -> int:
+    limit = os.environ.get("FERRULE_MAX_REWRITES", "")
+    return int(limit) if limit.isdecimal() else sys.maxsize

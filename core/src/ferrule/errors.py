@@ -1,0 +1,44 @@
+"""Every error that Ferrule raises for a model, a feed or a setting. The names are onnxruntime's."""
+
+from __future__ import annotations
+
+
+class FerruleError(Exception):
+    """The base of Ferrule's own errors."""
+
+
+class Fail(FerruleError):
+    """A run could not go on: sizes that do not fit together, exhausted memory, a request to stop."""
+
+
+class InvalidArgument(FerruleError):
+    """An input, an output name or an option is wrong."""
+
+
+class NoSuchFile(FerruleError):
+    """The model, or a file that it refers to, is missing."""
+
+
+class InvalidProtobuf(FerruleError):
+    """The file is not an ONNX model."""
+
+
+class InvalidGraph(FerruleError):
+    """The file is ONNX, but breaks the specification."""
+
+
+class NotImplemented(FerruleError):
+    """The model is valid, but no provider in use can run part of it."""
+
+
+def index_error(node: str, source: str, index: int, size: int, position: tuple[int, ...] | None) -> InvalidArgument:
+    """The one message for an index out of range, whichever provider finds it."""
+    where = f" at {list(position)}" if position else ""
+    return InvalidArgument(
+        f"'{source}' holds the index {index}{where}, but node '{node}' indexes an axis of size {size}. "
+        "Check the model's inputs; for token ids, that the tokenizer belongs to this model."
+    )
+
+
+def division_error(node: str) -> InvalidArgument:
+    return InvalidArgument(f"node '{node}' divides an integer by zero. Check the inputs that its divisor comes from.")

@@ -1,0 +1,206 @@
+"""Makes typed nodes: `g.Relu(g.MatMul(x, w) + 1)`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from contextvars import Token
+from typing import Any
+
+import numpy as np
+
+from ferrule.errors import FerruleError, InvalidGraph
+from ferrule.errors import NotImplemented as Unsupported
+from ferrule.graph.checker import Checker
+from ferrule.graph.constants import SMALL, Constant
+from ferrule.graph.dims import Expr
+from ferrule.graph.nodes import Graph, Node, NotATensor, Value, active_builder
+from ferrule.graph.rules import OPERATORS, Operator, decomposition, value_rule
+from ferrule.graph.types import DType, TensorType, Type
+
+MAX_RANK = 32
+# The most elements in a tensor whose content is tracked symbolically.
+TRACKED = 64
+
+
+class Builder:
+    """Collects new nodes in `nodes`, for its owner to place in `graph`.
+
+    Where an input goes, a list of sizes becomes an int64 tensor. A number becomes a scalar: of the other
+    operands' type for an elementwise operator, else int64 or float. Small results that are known already become
+    constants and leave no node. `+ - * / @` work on values inside `with builder:`.
+    """
+
+    def __init__(self, graph: Graph, source: Node | None = None) -> None:
+        self.graph = graph
+        self.source = source  # The node being replaced. New nodes take its name.
+        self.nodes: list[Node] = []
+        self._tokens: list[Token[Builder]] = []
+
+    def __enter__(self) -> Builder:
+        self._tokens.append(active_builder.set(self))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        active_builder.reset(self._tokens.pop())
+
+    def __getattr__(self, op: str) -> Callable[..., Value]:
+        if not op[0].isupper():
+            raise AttributeError(op)
+        return lambda *inputs, **attributes: self.emit(op, *inputs, **attributes)[0]
+
+    @functools.cached_property
+    def check(self) -> Checker:
+        """A checker for the node being replaced."""
+        source = self.source
+        return Checker(self.graph, *(("", "") if source is None else (source.op, source.name, len(source.outputs))))
+
+    @property
+    def results(self) -> list[Value]:
+        """The outputs of the node being replaced: their number and types are what a decomposition must produce."""
+        assert self.source is not None
+        return self.source.outputs
+
+    def constant(self, data: Any, dtype: DType | None = None) -> Value:
+        """A constant, or a symbolic one if `data` holds sizes that are not numbers yet."""
+        if isinstance(data, Constant):
+            return Value.of(data)
+        if isinstance(data, list | tuple | range | Expr) or (isinstance(data, np.ndarray) and data.dtype == object):
+            items = np.array(data, object)
+            if any(isinstance(item, Expr) for item in items.flat):
+                whole = dtype if dtype is not None and (dtype.is_integer or dtype is DType.BOOL) else DType.INT64
+                value = Value("", TensorType(whole, items.shape), symbolic=items)
+                return value if dtype in (None, whole) else self.Cast(value, to=dtype)
+            if dtype is None and items.size == 0:
+                dtype = DType.INT64
+        if dtype is None and not isinstance(data, np.ndarray | np.generic) and np.asarray(data).dtype == np.float64:
+            dtype = DType.FLOAT
+        with np.errstate(all="ignore"):
+            return Value.of(Constant.of(data, dtype))
+
+    def emit(self, op: str, /, *inputs: Any, outputs: int = 1, **attributes: Any) -> list[Value]:
+        """Add one node and return its results. `g.Add(a, b)` is short for `g.emit("Add", a, b)[0]`."""
+        dtype = None
+        if op in OPERATORS and OPERATORS[op].elementwise:
+            tensors = [x for x in inputs[op == "Where" :] if isinstance(x, Value)]
+            dtype = tensors[0].dtype if tensors else None
+        values = [
+            x if x is None or isinstance(x, Value) else self.constant(x, None if hasattr(x, "dtype") else dtype)
+            for x in inputs
+        ]
+        return self.add(op, values, attributes, outputs)
+
+    def add(self, op: str, inputs: Sequence[Value | None], attributes: dict[str, Any], count: int) -> list[Value]:
+        source, inputs = self.source, list(inputs)
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        check = Checker(self.graph, op, source.name if source else "", count)
+        if op not in OPERATORS:
+            raise Unsupported(f"{check.subject}: Ferrule does not know this operator")
+        operator = OPERATORS[op]
+        attributes = _complete(check, operator, inputs, attributes)
+        types = self._infer(check, operator, inputs, attributes)
+        if (tracked := self._track(check, inputs, attributes, types)) is not None:
+            return [tracked]
+        node = Node(op, inputs, [Value("", t) for t in types], attributes, check.name)
+        if source is not None:
+            node.origins, node.metadata = source.origins, source.metadata
+        if not operator.random and (folded := self._fold(node)) is not None:
+            node.detach()
+            return folded
+        self.nodes.append(node)
+        return list(node.outputs)
+
+    def decompose(self, node: Node) -> list[Value]:
+        """Add the simpler nodes that `node` stands for, and return what replaces its outputs."""
+        inner = Builder(self.graph, node)
+        inner.nodes = self.nodes
+        operator = OPERATORS[node.op]
+        inputs = node.inputs + [None] * (0 if operator.is_variadic else len(operator.input_names) - len(node.inputs))
+        with inner:
+            results = decomposition[node.op](inner, *inputs, **node.attributes)
+        return [results] if isinstance(results, Value) else list(results)[: len(node.outputs)]
+
+    def _infer(
+        self, check: Checker, operator: Operator, inputs: list[Value | None], attrs: dict[str, Any]
+    ) -> list[Type]:
+        try:
+            result = operator.rule(check, *inputs, **attrs)
+        except NotATensor as error:
+            check.fail(str(error))
+        except FerruleError:
+            raise
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            # A file can put any kind of value in any attribute, and no rule checks for them all.
+            given = ", ".join(str(value.type) if value else "nothing" for value in inputs)
+            raise InvalidGraph(f"{check.subject}: its attributes do not fit its inputs ({given}): {error}") from error
+        types = list(result) if isinstance(result, tuple | list) else [result]
+        if len(types) < check.output_count:
+            check.fail(f"it lists {check.output_count} outputs, but has only {len(types)} here")
+        abbreviate = self.graph.constraints.abbreviate
+        for position, found in enumerate(types[: check.output_count]):
+            if isinstance(found, TensorType) and len(found.shape) > MAX_RANK:
+                check.fail(f"its result has rank {len(found.shape)}; the limit is {MAX_RANK}")
+            if isinstance(found, TensorType) and not found.is_static:
+                types[position] = TensorType(found.dtype, map(abbreviate, found.shape))
+        return types[: check.output_count]
+
+    def _track(
+        self, check: Checker, inputs: list[Value | None], attrs: dict[str, Any], types: list[Type]
+    ) -> Value | None:
+        result = types[0]
+        if check.op not in value_rule or len(types) != 1 or not isinstance(result, TensorType):
+            return None
+        is_whole = result.dtype.is_integer or result.dtype is DType.BOOL
+        if not is_whole or not result.is_static or not 0 <= result.size <= TRACKED:  # type: ignore[operator]
+            return None
+        # The evaluator wraps around and rounds exactly as a run would, so it takes what it can.
+        if self.graph.evaluator is not None and _all_small_constants(inputs):
+            return None
+        contents = value_rule[check.op](check, *inputs, **attrs)
+        if contents is None:
+            return None
+        resolved = [self.graph.constraints.resolve(dim) for dim in np.asarray(contents, object).flat]
+        value = Value("", result, symbolic=np.array(resolved, object).reshape(result.shape))  # type: ignore[arg-type]
+        return value if any(isinstance(dim, Expr) for dim in resolved) else Value.of(Constant.of(value.read({})))
+
+    def _fold(self, node: Node) -> list[Value] | None:
+        evaluator = self.graph.evaluator
+        if evaluator is None or not _all_small_constants(node.inputs):
+            return None
+        for value in node.outputs:
+            if not isinstance(value.type, TensorType):
+                return None
+            size = value.size
+            if size > SMALL if isinstance(size, int) else not self._is_data_dependent(value):
+                return None
+        if (kernel := evaluator(node)) is None:
+            return self.decompose(node) if node.op in decomposition else None
+        try:
+            results = kernel([None if value is None else value.read({}) for value in node.inputs])
+        except FerruleError:
+            return None  # The run reports it, if the node is ever reached.
+        return [Value.of(Constant.of(result)) for result in results]
+
+    def _is_data_dependent(self, value: Value) -> bool:
+        unknown = self.graph.constraints.unknown
+        return any(isinstance(d, Expr) and any(a in unknown for m, _ in d.terms for a in m) for d in value.shape)
+
+
+def _all_small_constants(values: Sequence[Value | None]) -> bool:
+    return all(value is None or (value.constant is not None and value.constant.size <= SMALL) for value in values)
+
+
+def _complete(check: Checker, operator: Operator, inputs: list[Value | None], given: dict[str, Any]) -> dict[str, Any]:
+    """Hold a node against its schema, and fill in the attributes' defaults."""
+    for position, name in enumerate(operator.input_names[: operator.required_inputs]):
+        if position >= len(inputs) or inputs[position] is None:
+            check.fail(f"its input {position} ({name}) is missing")
+    if len(inputs) > len(operator.input_names) and not operator.is_variadic:
+        check.fail(f"it has {len(inputs)} inputs, but takes at most {len(operator.input_names)}")
+    if missing := operator.required_attributes - given.keys():
+        check.fail(f"the attribute '{min(missing)}' is missing")
+    if operator.attribute_names is not None and (extra := given.keys() - operator.attribute_names):
+        known = ", ".join(sorted(operator.attribute_names)) or "none"
+        check.fail(f"it has no attribute '{min(extra)}' (its attributes: {known})")
+    return operator.defaults | {k: tuple(v) if isinstance(v, list | range) else v for k, v in given.items()}

@@ -1,0 +1,230 @@
+"""Graphs, nodes and values.
+
+A graph is *untyped* as the importer makes it: only its inputs and constants have types. `specialize` makes a
+*typed* one, which is all that passes and providers see. There, every rank is known, and an operand broadcasts
+only along an axis whose size is the integer 1.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from ferrule.errors import InvalidGraph
+from ferrule.graph import dims
+from ferrule.graph.constants import SMALL, Constant
+from ferrule.graph.constraints import Constraints
+from ferrule.graph.dims import Dim, Shape, Sizes
+from ferrule.graph.types import UNKNOWN, Array, DType, TensorType, Type
+
+if TYPE_CHECKING:
+    from ferrule.graph.builder import Builder
+
+active_builder: ContextVar[Builder] = ContextVar("active_builder")
+
+
+class NotATensor(InvalidGraph):
+    """A sequence, map or optional stood where a tensor was needed."""
+
+
+def _arithmetic(op: str, *, swap: bool = False) -> Callable[[Value, Value | float | Dim], Value]:
+    def apply(value: Value, other: Value | float | Dim) -> Value:
+        return active_builder.get().emit(op, *((other, value) if swap else (value, other)))[0]
+
+    return apply
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Value:
+    """A graph input, a node's result, a constant, or a *symbolic constant*: integers that follow from sizes."""
+
+    name: str = ""
+    type: Type = UNKNOWN
+    producer: Node | None = None
+    constant: Constant | None = None
+    symbolic: Array | None = None  # An object array of `Dim`s.
+    users: dict[Node, None] = field(default_factory=dict)  # An ordered set.
+    is_output: bool = False
+
+    @staticmethod
+    def of(constant: Constant, name: str = "") -> Value:
+        return Value(name, constant.type, constant=constant)
+
+    @property
+    def tensor(self) -> TensorType:
+        if not isinstance(self.type, TensorType):
+            raise NotATensor(f"'{self.name}' is {self.type}, where a tensor is needed")
+        return self.type
+
+    @property
+    def dtype(self) -> DType:
+        return self.tensor.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.tensor.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.tensor.shape)
+
+    @property
+    def size(self) -> Dim:
+        return self.tensor.size
+
+    @property
+    def is_known(self) -> bool:
+        """Whether `read` works: no node has to run for this value."""
+        return self.constant is not None or self.symbolic is not None
+
+    def read(self, sizes: Sizes) -> Array:
+        if self.constant is not None:
+            return self.constant.read()
+        assert self.symbolic is not None
+        numbers = np.array(dims.evaluate_shape(self.symbolic.flat, sizes), object)
+        # Integer tensors wrap around, and Python's integers do not.
+        return np.array([n % 2**64 for n in numbers], np.uint64).astype(self.dtype.numpy).reshape(self.symbolic.shape)
+
+    def scalar(self) -> Any:
+        """The one number in a constant of any rank whose elements are all equal; otherwise None."""
+        if self.constant is None or not 0 < self.constant.size <= SMALL:
+            return None
+        flat = self.constant.read().reshape(-1)
+        return flat[0].item() if flat.dtype != object and (flat.size == 1 or (flat == flat[0]).all()) else None
+
+    def made_by(self, *ops: str) -> Node | None:
+        """The producer, if it is one of `ops`."""
+        return self.producer if self.producer is not None and self.producer.op in ops else None
+
+    @property
+    def only_user(self) -> Node | None:
+        """The one node that reads this value, if neither another node nor the caller does."""
+        return next(iter(self.users)) if len(self.users) == 1 and not self.is_output else None
+
+    def __repr__(self) -> str:
+        return f"%{self.name}: {self.type}"
+
+    def __neg__(self) -> Value:
+        return active_builder.get().emit("Neg", self)[0]
+
+    __add__, __radd__ = _arithmetic("Add"), _arithmetic("Add", swap=True)
+    __sub__, __rsub__ = _arithmetic("Sub"), _arithmetic("Sub", swap=True)
+    __mul__, __rmul__ = _arithmetic("Mul"), _arithmetic("Mul", swap=True)
+    __truediv__, __rtruediv__ = _arithmetic("Div"), _arithmetic("Div", swap=True)
+    __matmul__ = _arithmetic("MatMul")
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Node:
+    """One use of an operator.
+
+    `op` is ONNX's name, behind its domain unless that is the default one: "Add", "com.microsoft.Attention".
+    An input that is left out is None. In a typed graph `attributes` is complete, with defaults filled in.
+    """
+
+    op: str
+    inputs: list[Value | None]
+    outputs: list[Value]
+    attributes: dict[str, Any] = field(default_factory=dict)
+    name: str = ""
+    origins: tuple[str, ...] = ()  # The user's nodes whose work this one does.
+    metadata: dict[str, str] | None = None  # The file's notes on the node, such as the exporter's stack trace.
+
+    def __post_init__(self) -> None:
+        for value in self.operands:
+            value.users[self] = None
+        for value in self.outputs:
+            value.producer = self
+
+    @property
+    def operands(self) -> list[Value]:
+        """The inputs that are present."""
+        return [value for value in self.inputs if value is not None]
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    def input(self, position: int) -> Value | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    def detach(self) -> None:
+        for value in self.operands:
+            value.users.pop(self, None)
+
+    def __repr__(self) -> str:
+        return f"node '{self.name}' ({self.op})"
+
+
+# Computes a node's results from arrays, or returns None if it has no kernel. A host provider supplies it.
+Evaluator: TypeAlias = Callable[[Node], Callable[[Sequence[Any]], list[Any]] | None]
+
+
+@dataclass(eq=False, repr=False)
+class Graph:
+    """Nodes in topological order. Constants belong to whichever nodes read them; no list holds them."""
+
+    name: str = ""
+    inputs: list[Value] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    constraints: Constraints = field(default_factory=Constraints)
+    evaluator: Evaluator | None = None
+
+    def set_outputs(self, outputs: Iterable[Value]) -> None:
+        for value in self.outputs:
+            value.is_output = False
+        self.outputs = list(outputs)
+        for value in self.outputs:
+            value.is_output = True
+
+    def values(self) -> Iterator[Value]:
+        """Every value, once."""
+        seen = dict.fromkeys(self.inputs)
+        for node in self.nodes:
+            seen.update(dict.fromkeys((*node.operands, *node.outputs)))
+        seen.update(dict.fromkeys(self.outputs))
+        return iter(seen)
+
+    def replace(self, old: Value, new: Value) -> None:
+        """Make every reader of `old` read `new`."""
+        if old is new:
+            return
+        for node in old.users:
+            node.inputs = [new if value is old else value for value in node.inputs]
+            new.users[node] = None
+        old.users = {}
+        if old.is_output:
+            self.outputs = [new if value is old else value for value in self.outputs]
+            old.is_output, new.is_output = False, True
+
+    def remove_dead_nodes(self) -> None:
+        live = []
+        for node in reversed(self.nodes):
+            if any(value.users or value.is_output for value in node.outputs):
+                live.append(node)
+            else:
+                node.detach()
+        self.nodes = live[::-1]
+
+    def refresh_types(self) -> None:
+        """Write the equalities that type rules have learnt into every type."""
+        resolve = self.constraints.resolve
+        for value in self.values():
+            if isinstance(value.type, TensorType) and not value.type.is_static:
+                value.type = TensorType(value.dtype, map(resolve, value.shape))
+            if value.symbolic is not None:
+                value.symbolic = np.array([resolve(d) for d in value.symbolic.flat], object).reshape(
+                    value.symbolic.shape
+                )
+                if not any(isinstance(dim, dims.Expr) for dim in value.symbolic.flat):
+                    value.constant, value.symbolic = Constant.of(value.read({})), None
+
+    def __repr__(self) -> str:
+        from ferrule.graph.printer import format_graph
+
+        return format_graph(self)

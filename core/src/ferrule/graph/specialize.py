@@ -1,0 +1,144 @@
+"""From an untyped graph to typed stages.
+
+A stage ends where a shape depends on data that the stage itself computes (NonZero, If, a computed Reshape).
+What cannot be typed yet is left as an untyped graph, to be specialized in turn. So within a stage, every size
+follows from its inputs, and every assumption and requirement can be checked before anything runs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ferrule.graph import dims
+from ferrule.graph.builder import Builder
+from ferrule.graph.checker import NeedsExample, NeedsValue
+from ferrule.graph.constraints import Constraints, refine
+from ferrule.graph.dims import Dim, Expr, Sizes
+from ferrule.graph.nodes import Evaluator, Graph, Node, Value
+from ferrule.graph.types import OptionalType, TensorType, Type, UnknownType, type_of
+
+
+@dataclass(frozen=True)
+class Stage:
+    """If there is a `rest`, its inputs are `graph`'s outputs, and its outputs are the source's."""
+
+    graph: Graph
+    rest: Graph | None
+
+
+def specialize(
+    source: Graph,
+    evaluator: Evaluator | None,
+    inputs: Sequence[Any] | None = None,
+    earlier: Sizes | None = None,
+    prefix: str = "",
+) -> Stage:
+    """Type as much of `source` as can run first. `source` is not changed.
+
+    With `inputs`, the result suits that run, and `earlier` holds the sizes that previous stages found. Without,
+    it suits the usual run, or `NeedsExample` is raised. `prefix` must differ from that of each earlier stage.
+    """
+    constraints = Constraints(prefix, None if inputs is None else dict(earlier or {}))
+    constraints.example_inputs = inputs
+    graph = Graph(source.name, constraints=constraints, evaluator=evaluator)
+    for position, value in enumerate(source.inputs):
+        if inputs is None and isinstance(value.type, UnknownType):
+            raise NeedsExample(f"the rank of '{value.name}' is not declared")
+        found = value.type if inputs is None else _fit(constraints, value.type, inputs[position])
+        constraints.signature.append(found)
+        graph.inputs.append(Value(value.name, found))
+
+    typed = dict(zip(source.inputs, graph.inputs, strict=True))
+    late: set[Value] = set()  # Values that the next stage is the first to read.
+    deferred: list[Node] = []
+
+    def lookup(value: Value) -> Value:
+        if value not in typed:
+            typed[value] = _copy_known(value)
+        return typed[value]
+
+    for node in source.nodes:
+        results = None
+        if not any(value in late for value in node.operands):
+            results = _type_node(graph, node, [value and lookup(value) for value in node.inputs])
+        if results is None:
+            deferred.append(node)
+            late.update(node.outputs)
+            continue
+        for old, new in zip(node.outputs, results, strict=True):
+            new.name = new.name or old.name
+            typed[old] = new
+            if _is_open(new.type, constraints):
+                late.add(old)
+
+    rest = None
+    if deferred:
+        made_later = {value for node in deferred for value in node.outputs}
+        read = [value for node in deferred for value in node.operands] + source.outputs
+        border = {value: lookup(value) for value in read if value not in made_later}
+        graph.set_outputs(border.values())
+        graph.refresh_types()
+        rest = _rest(source, deferred, border)
+        graph.set_outputs(dict.fromkeys(value for value in border.values() if not value.is_known))
+    else:
+        graph.set_outputs(map(lookup, source.outputs))
+        graph.refresh_types()
+    graph.remove_dead_nodes()
+    constraints.example_inputs = None
+    return Stage(graph, rest)
+
+
+def _type_node(graph: Graph, node: Node, inputs: list[Value | None]) -> list[Value] | None:
+    g = Builder(graph, node)
+    try:
+        with g:
+            results = g.add(node.op, inputs, node.attributes, len(node.outputs))
+    except NeedsValue:
+        for partial in g.nodes:
+            partial.detach()
+        return None
+    graph.nodes += g.nodes
+    return results
+
+
+def _copy_known(value: Value) -> Value:
+    return Value(value.name, value.type, constant=value.constant, symbolic=value.symbolic)
+
+
+def _is_open(found: Type, constraints: Constraints) -> bool:
+    if isinstance(found, TensorType):
+        return bool(constraints.unknown) and any(dims.symbols(dim) & constraints.unknown for dim in found.shape)
+    return isinstance(found, UnknownType)
+
+
+def _rest(source: Graph, deferred: list[Node], border: dict[Value, Value]) -> Graph:
+    copies = {typed: _copy_known(typed) for typed in border.values()}
+    rest = Graph(source.name, [copy for copy in copies.values() if not copy.is_known])
+    renamed = {old: copies[typed] for old, typed in border.items()}
+    for node in deferred:
+        renamed.update((value, Value(value.name)) for value in node.outputs)
+        inputs, outputs = [value and renamed[value] for value in node.inputs], [renamed[v] for v in node.outputs]
+        rest.nodes.append(Node(node.op, inputs, outputs, node.attributes, node.name, node.origins, node.metadata))
+    rest.set_outputs(renamed[value] for value in source.outputs)
+    return rest
+
+
+def _fit(constraints: Constraints, declared: Type, data: Any) -> Type:
+    """The declared type where `data` bears it out, with a new symbol for each size where it does not."""
+    actual = type_of(data)
+    if not isinstance(actual, TensorType) or isinstance(declared, OptionalType):
+        return refine(declared, data)
+    examples = constraints.examples
+    assert examples is not None
+    same_rank = isinstance(declared, TensorType) and len(declared.shape) == len(actual.shape)
+    shape: list[Dim] = []
+    for axis, size in enumerate(data.shape):
+        dim = declared.shape[axis] if same_rank and isinstance(declared, TensorType) else None
+        if isinstance(dim, Expr) and (symbol := dims.as_symbol(dim)) is not None:
+            examples.setdefault(symbol, size)
+        if dim is None or not dims.symbols(dim) <= examples.keys() or dims.evaluate(dim, examples) != size:
+            dim = constraints.fresh(example=size)[1]
+        shape.append(dim)
+    return TensorType(actual.dtype, shape)

@@ -1,0 +1,1 @@
+"""Type rules and decompositions, by operator family."""

@@ -1,0 +1,1 @@
+"""Execution providers: their contract, and how they are found."""

@@ -1,0 +1,79 @@
+"""What the core asks of an execution provider."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ferrule.graph import Evaluator, Graph, Node, Sizes
+
+
+@dataclass(frozen=True)
+class ProviderSettings:
+    options: Mapping[str, Any] = field(default_factory=dict)  # Those of the manifest, typed, defaults filled in.
+    threads: int = 0  # 0 leaves the choice to the provider.
+    optimization_level: int = 99  # Below 2, a provider fuses nothing; below 3, it changes no layout.
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    """One launch, for the profile."""
+
+    name: str  # The user's node.
+    op: str
+    origins: tuple[str, ...]
+    kind: str  # How it ran: "native", "numpy" and so on.
+    seconds: float
+    flops: int = 0
+    bytes: int = 0
+
+
+class Executable(abc.ABC):
+    """A compiled segment. Several threads may run it at once."""
+
+    @abc.abstractmethod
+    def run(self, inputs: Sequence[Any], sizes: Sizes, outputs: Sequence[Any] | None = None) -> list[Any]:
+        """Compute the graph's outputs.
+
+        `inputs` are on the provider's device and must not be changed. Host arrays are C-contiguous, aligned and
+        in native byte order, and results must be so too. `sizes` gives every symbol's value; the core has checked
+        all requirements, and passes the same object while shapes stay the same. A result is written into the
+        matching entry of `outputs` where that is not None. Otherwise it is new, and belongs to the caller.
+        """
+
+    def profile(self, inputs: Sequence[Any], sizes: Sizes) -> tuple[list[Any], list[KernelTime] | None]:
+        """`run`, with each kernel's time if the provider can tell."""
+        return self.run(inputs, sizes), None
+
+    def kernels(self) -> list[KernelTime] | None:
+        """What a run launches, in order, with times of zero."""
+        return None
+
+    def release_memory(self) -> None:  # noqa: B027
+        """Give back scratch memory that is kept between runs."""
+
+
+class Provider(abc.ABC):
+    """One session's use of one device."""
+
+    def __init__(self, settings: ProviderSettings) -> None:
+        self.settings = settings
+
+    @abc.abstractmethod
+    def supports(self, node: Node) -> str | None:
+        """None if `compile` takes this node as it is; otherwise the reason why not."""
+
+    @abc.abstractmethod
+    def compile(self, graph: Graph) -> Executable:
+        """`graph` is a typed segment that the provider now owns and may rewrite.
+
+        Its nodes also read constants and symbolic constants (`Value.is_known`), which are not among its inputs.
+        Its outputs are distinct results of its nodes.
+        """
+
+    @property
+    def evaluator(self) -> Evaluator | None:
+        """Kernels over NumPy arrays, for constant folding. Only a host provider has them."""
+        return None
