@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+import reprlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import Token
 from typing import Any
 
@@ -13,7 +15,7 @@ from ferrule.errors import FerruleError, InvalidGraph
 from ferrule.errors import NotImplemented as Unsupported
 from ferrule.graph.checker import Checker
 from ferrule.graph.constants import SMALL, Constant
-from ferrule.graph.dims import Expr
+from ferrule.graph.dims import Dim, Expr, depth
 from ferrule.graph.nodes import Graph, Node, NotATensor, Value, active_builder
 from ferrule.graph.rules import OPERATORS, Operator, decomposition, value_rule
 from ferrule.graph.types import DType, TensorType, Type
@@ -21,6 +23,16 @@ from ferrule.graph.types import DType, TensorType, Type
 MAX_RANK = 32
 # The most elements in a tensor whose content is tracked symbolically.
 TRACKED = 64
+
+_ATTRIBUTE_KINDS: dict[str, tuple[bool, tuple[type, ...], str]] = {
+    "int": (False, (int, np.integer), "an integer"),
+    "float": (False, (int, float, np.number), "a number"),
+    "str": (False, (str,), "a string"),
+    "Constant": (False, (Constant,), "a tensor"),
+    "Ints": (True, (int, np.integer, Expr), "a list of integers"),
+    "Floats": (True, (int, float, np.number), "a list of numbers"),
+    "Strings": (True, (str,), "a list of strings"),
+}
 
 
 class Builder:
@@ -94,12 +106,17 @@ class Builder:
         source, inputs = self.source, list(inputs)
         while inputs and inputs[-1] is None:
             inputs.pop()
-        check = Checker(self.graph, op, source.name if source else "", count)
+        check = Checker(self.graph, op, source.name if source else "", count, source.op if source else None)
         if op not in OPERATORS:
             raise Unsupported(f"{check.subject}: Ferrule does not know this operator")
         operator = OPERATORS[op]
         attributes = _complete(check, operator, inputs, attributes)
+        if operator.inline:
+            with _blaming(check, inputs):
+                return self._expand(check, inputs, attributes, self.nodes)
         types = self._infer(check, operator, inputs, attributes)
+        if op in decomposition and not operator.random and _follows_from_sizes(inputs, types):
+            return self._expand(check, inputs, attributes, self.nodes)
         if (tracked := self._track(check, inputs, attributes, types)) is not None:
             return [tracked]
         node = Node(op, inputs, [Value("", t) for t in types], attributes, check.name)
@@ -121,19 +138,34 @@ class Builder:
             results = decomposition[node.op](inner, *inputs, **node.attributes)
         return [results] if isinstance(results, Value) else list(results)[: len(node.outputs)]
 
+    def _expand(
+        self, check: Checker, inputs: list[Value | None], attrs: dict[str, Any], nodes: list[Node]
+    ) -> list[Value]:
+        """Decompose a node that has no types yet, and append the result to `nodes`."""
+        node = Node(check.op, inputs, [Value() for _ in range(check.output_count)], attrs, check.name)
+        node.detach()
+        if self.source is not None:
+            node.origins, node.metadata = self.source.origins, self.source.metadata
+        inner = Builder(self.graph)
+        inner.nodes = nodes
+        results = inner.decompose(node)
+        if len(results) < check.output_count:
+            check.fail(f"it lists {check.output_count} outputs, but has only {len(results)} here")
+        return results
+
+    def _trace(self, check: Checker, inputs: list[Value | None], attrs: dict[str, Any]) -> list[Type]:
+        scratch: list[Node] = []
+        try:
+            return [value.type for value in self._expand(check, inputs, attrs, scratch)]
+        finally:
+            for node in scratch:
+                node.detach()
+
     def _infer(
         self, check: Checker, operator: Operator, inputs: list[Value | None], attrs: dict[str, Any]
     ) -> list[Type]:
-        try:
-            result = operator.rule(check, *inputs, **attrs)
-        except NotATensor as error:
-            check.fail(str(error))
-        except FerruleError:
-            raise
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-            # A file can put any kind of value in any attribute, and no rule checks for them all.
-            given = ", ".join(str(value.type) if value else "nothing" for value in inputs)
-            raise InvalidGraph(f"{check.subject}: its attributes do not fit its inputs ({given}): {error}") from error
+        with _blaming(check, inputs):
+            result = operator.rule(check, *inputs, **attrs) if operator.rule else self._trace(check, inputs, attrs)
         types = list(result) if isinstance(result, tuple | list) else [result]
         if len(types) < check.output_count:
             check.fail(f"it lists {check.output_count} outputs, but has only {len(types)} here")
@@ -151,8 +183,7 @@ class Builder:
         result = types[0]
         if check.op not in value_rule or len(types) != 1 or not isinstance(result, TensorType):
             return None
-        is_whole = result.dtype.is_integer or result.dtype is DType.BOOL
-        if not is_whole or not result.is_static or not 0 <= result.size <= TRACKED:  # type: ignore[operator]
+        if not all(value is None or value.is_known for value in inputs) or not _is_trackable(result):
             return None
         # The evaluator wraps around and rounds exactly as a run would, so it takes what it can.
         if self.graph.evaluator is not None and _all_small_constants(inputs):
@@ -161,6 +192,8 @@ class Builder:
         if contents is None:
             return None
         resolved = [self.graph.constraints.resolve(dim) for dim in np.asarray(contents, object).flat]
+        if not all(map(_is_simple, resolved)):
+            return None
         value = Value("", result, symbolic=np.array(resolved, object).reshape(result.shape))  # type: ignore[arg-type]
         return value if any(isinstance(dim, Expr) for dim in resolved) else Value.of(Constant.of(value.read({})))
 
@@ -187,6 +220,44 @@ class Builder:
         return any(isinstance(d, Expr) and any(a in unknown for m, _ in d.terms for a in m) for d in value.shape)
 
 
+@contextmanager
+def _blaming(check: Checker, inputs: Sequence[Value | None]) -> Iterator[None]:
+    try:
+        yield
+    except NotATensor as error:
+        check.fail(str(error))
+    except FerruleError:
+        raise
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        # A file can put any value in any attribute, and no rule checks for them all.
+        given = ", ".join(str(value.type) if value else "nothing" for value in inputs)
+        raise InvalidGraph(f"{check.subject}: its attributes do not fit its inputs ({given}): {error}") from error
+
+
+def _is_trackable(found: Type) -> bool:
+    if not isinstance(found, TensorType) or not (found.dtype.is_integer or found.dtype is DType.BOOL):
+        return False
+    size = found.size
+    return found.is_static and isinstance(size, int) and 0 <= size <= TRACKED
+
+
+def _is_simple(dim: Dim) -> bool:
+    """Arithmetic on sizes is tracked only so far: repeated squaring would otherwise take exponential time."""
+    if not isinstance(dim, Expr):
+        return True
+    return len(dim.terms) <= 32 and depth(dim) <= 16 and all(len(m) <= 12 and abs(f) <= 2**63 for m, f in dim.terms)
+
+
+def _follows_from_sizes(inputs: Sequence[Value | None], types: Sequence[Type]) -> bool:
+    """Whether a node is arithmetic on sizes, which the value rules of the primitives can follow."""
+    present = [value for value in inputs if value is not None]
+    return (
+        all(value.is_known for value in present)
+        and any(value.symbolic is not None for value in present)
+        and all(map(_is_trackable, types))
+    )
+
+
 def _all_small_constants(values: Sequence[Value | None]) -> bool:
     return all(value is None or (value.constant is not None and value.constant.size <= SMALL) for value in values)
 
@@ -203,4 +274,12 @@ def _complete(check: Checker, operator: Operator, inputs: list[Value | None], gi
     if operator.attribute_names is not None and (extra := given.keys() - operator.attribute_names):
         known = ", ".join(sorted(operator.attribute_names)) or "none"
         check.fail(f"it has no attribute '{min(extra)}' (its attributes: {known})")
-    return operator.defaults | {k: tuple(v) if isinstance(v, list | range) else v for k, v in given.items()}
+    given = {name: tuple(value) if isinstance(value, list | range) else value for name, value in given.items()}
+    for name, value in given.items():
+        if value is not None and (kind := _ATTRIBUTE_KINDS.get(operator.attribute_kinds.get(name, ""))):
+            is_list, accepted, description = kind
+            # A list in a file holds one kind of item, so its first speaks for all.
+            items = value[:1] if isinstance(value, tuple) else (value,)
+            if isinstance(value, tuple) != is_list or not all(isinstance(item, accepted) for item in items):
+                check.fail(f"the attribute '{name}' is {reprlib.repr(value)}, but must be {description}")
+    return operator.defaults | given

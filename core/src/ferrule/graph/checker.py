@@ -10,7 +10,7 @@ import numpy as np
 from ferrule.errors import InvalidGraph
 from ferrule.graph.constants import SMALL, Constant
 from ferrule.graph.constraints import Condition, Guard, eq
-from ferrule.graph.dims import Dim, Expr, Shape
+from ferrule.graph.dims import Dim, Expr, Shape, floordiv
 from ferrule.graph.nodes import Graph, Value
 from ferrule.graph.types import Array, DType
 
@@ -26,13 +26,14 @@ class NeedsExample(Exception):
 class Checker:
     """Serves one node. Nothing here reads data, unless a result's shape depends on it."""
 
-    def __init__(self, graph: Graph, op: str, name: str, output_count: int = 1) -> None:
+    def __init__(self, graph: Graph, op: str, name: str, output_count: int = 1, part_of: str | None = None) -> None:
         self.graph, self.constraints = graph, graph.constraints
         self.op, self.name, self.output_count = op, name, output_count
+        self.part_of = part_of  # The operator that this node helps to replace, which is the one that the user knows.
 
     @property
     def subject(self) -> str:
-        return f"node '{self.name}' ({self.op})"
+        return f"node '{self.name}' ({self.part_of or self.op})"
 
     def fail(self, message: str) -> NoReturn:
         """The model is invalid whatever it is fed."""
@@ -87,6 +88,37 @@ class Checker:
         symbol, dim = self.constraints.fresh()
         self.constraints.unknown.add(symbol)
         return dim
+
+    def choice(self, name: str, value: Any, *allowed: Any) -> None:
+        if value not in allowed:
+            self.fail(f"the attribute '{name}' is {value!r}, but must be one of {', '.join(map(repr, allowed))}")
+
+    def positive(self, **attributes: int | Sequence[int]) -> None:
+        for name, value in attributes.items():
+            if any(number < 1 for number in (value if isinstance(value, Sequence) else [value])):
+                self.fail(f"the attribute '{name}' is {value}, but must be positive")
+
+    def element_type(self, code: int) -> DType:
+        try:
+            return DType(code)
+        except ValueError:
+            self.fail(f"{code} is not the code of an element type")
+
+    def shape(self, value: Value, *expected: Dim) -> None:
+        """Require that `value` has this shape."""
+        for found, wanted in zip(self.rank(value, len(expected)), expected, strict=True):
+            self.equal(found, wanted, "'{}' has the shape {}, but must have {}", value.name, value.shape, expected)
+
+    def single(self, value: Value) -> None:
+        """Require that `value` has one element, at any rank."""
+        for dim in value.shape:
+            self.equal(dim, 1, "'{}' has the shape {}, but must hold one element", value.name, value.shape)
+
+    def quotient(self, size: Dim, divisor: Dim, what: str) -> Dim:
+        """`size / divisor`, which must leave no remainder."""
+        result = floordiv(self.constraints.resolve(size), self.constraints.resolve(divisor))
+        self.require(eq(result * divisor, size), "{} is {}, which is not a multiple of {}", what, size, divisor)
+        return result
 
     def axis(self, axis: int, rank: int) -> int:
         """`axis`, counted from the front."""
