@@ -29,9 +29,10 @@ class Atom:
 
 
 class Symbol(Atom):
-    __slots__ = ("name",)
+    __slots__ = ("is_variable", "name")
 
     name: str
+    is_variable: bool
 
     def __repr__(self) -> str:
         return self.name
@@ -165,13 +166,22 @@ def as_symbol(dim: Dim) -> Symbol | None:
 
 def symbol(name: str, *, signed: bool = False) -> Expr:
     """The unknown of this name: a size, or any integer if `signed`."""
-    atom = _atoms.get((name, signed))
+    return _symbol(name, signed, False)
+
+
+def variable(name: str) -> Expr:
+    """The counter of a loop. It differs from every size, whatever a model calls its dimensions."""
+    return _symbol(name, False, True)
+
+
+def _symbol(name: str, signed: bool, is_variable: bool) -> Expr:
+    atom = _atoms.get((name, signed, is_variable))
     if atom is None:
         new = Symbol()
         new.name, new.depth, new.lowest = name, 0, None if signed else 0
-        new.order = hash((zlib.crc32(name.encode(errors="replace")), len(name), signed))
-        new.symbols = frozenset([new])
-        atom = _atoms.setdefault((name, signed), new)
+        new.order = hash((zlib.crc32(name.encode(errors="replace")), len(name), signed, is_variable))
+        new.symbols, new.is_variable = frozenset([new]), is_variable
+        atom = _atoms.setdefault((name, signed, is_variable), new)
     return of_atom(atom)
 
 

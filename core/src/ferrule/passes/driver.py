@@ -88,7 +88,10 @@ def _sweep(graph: Graph, groups: Sequence[Rewrites], limit: int) -> int:
         removed = _remove_unused([node, *made])
         dead.update(removed)
         fresh = set(made)
-        _inherit_names([new for new in made if new not in dead], [old for old in removed if old not in fresh], results)
+        # A node that a rewrite has built under another's name stands for that one alone.
+        named = {new.name for new in made} - {node.name}
+        heirs = [new for new in made if new not in dead and new.name not in named]
+        _inherit_names(heirs, [old for old in removed if old not in fresh and old.name not in named], results)
         placed += made
     graph.nodes = [node for node in placed if node not in dead]
     return count

@@ -1,0 +1,5 @@
+"""The group that every fusion joins."""
+
+from ferrule.passes.driver import Rewrites
+
+fusions = Rewrites("fusions")
