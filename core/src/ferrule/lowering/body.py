@@ -1,0 +1,129 @@
+"""Builds the expressions of one kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import TypeAlias
+
+from ferrule.graph import Checker, Dim, DType, Graph, Node, Table, Value, dims
+from ferrule.graph.dims import Symbol
+from ferrule.lowering import scalars
+from ferrule.lowering.kernels import Matrix, Step, Store
+from ferrule.lowering.memory import Buffer, View
+from ferrule.lowering.scalars import Loops, Scalar
+
+Index: TypeAlias = tuple[Dim, ...]
+
+# `rule(body, node, index) -> Scalar`: one element of the node's result.
+element_rule: Table[Callable[[Body, Node, Index], Scalar]] = Table()
+
+
+class Body:
+    """The nodes in `inlined` are computed where they are needed. All other values are loaded from their views."""
+
+    def __init__(self, graph: Graph, view: Callable[[Value], View], inlined: Collection[Node] = ()) -> None:
+        self.graph, self.view, self.inlined = graph, view, inlined
+        self.given: dict[Value, Scalar] = {}  # Results that the kernel itself supplies, such as a product's sum.
+        self._slots: dict[tuple[Buffer, int, Hashable], int] = {}
+        self._checks: dict[Node, int] = {}
+        self._bound: dict[Symbol, Scalar] = {}
+        self._elements: dict[tuple[Value, Index], Scalar] = {}
+        self._variables = 0
+
+    def check(self, node: Node) -> Checker:
+        """For the geometry helpers that type rules use."""
+        return Checker(self.graph, node.op, node.name)
+
+    def variable(self) -> Symbol:
+        self._variables += 1
+        symbol = dims.as_symbol(dims.variable(f"i{self._variables}"))
+        assert symbol is not None
+        return symbol
+
+    def loops(self, extents: Sequence[Dim], order: Sequence[int] | None = None) -> tuple[Loops, Index]:
+        """Loops over a shape, nested in `order`, and the index that they make. An axis of size 1 needs none."""
+        axes = range(len(extents)) if order is None else order
+        counters = {axis: self.variable() for axis in axes if extents[axis] != 1}
+        index = tuple(dims.of_atom(counters[axis]) if axis in counters else 0 for axis in range(len(extents)))
+        return tuple((counter, extents[axis]) for axis, counter in counters.items()), index
+
+    def loop(self, extent: Dim) -> tuple[Loops, Dim]:
+        """Exactly one loop, even of one turn."""
+        counter = self.variable()
+        return ((counter, extent),), dims.of_atom(counter)
+
+    def at(self, value: Value, index: Sequence[Dim]) -> Scalar:
+        """One element of `value`, which is broadcast to the rank of `index`."""
+        if value in self.given:
+            return self.given[value]
+        own = tuple(0 if size == 1 else i for size, i in zip(value.shape, index[len(index) - value.rank :], strict=True))
+        if (value, own) not in self._elements:
+            node = value.producer
+            if node is not None and node in self.inlined:
+                element = element_rule[node.op](self, node, own)
+            elif (literal := self._literal(value)) is not None:
+                element = literal
+            else:
+                element = self.load(self.view(value), own)
+            self._elements[value, own] = element
+        return self._elements[value, own]
+
+    def _literal(self, value: Value) -> Scalar | None:
+        if value.size != 1 or value.dtype.itemsize < 4 and value.dtype.is_float or value.dtype > DType.UINT64:
+            return None
+        if value.constant is None:
+            is_size = value.symbolic is not None and value.dtype is DType.INT64
+            return self.index(value.symbolic.flat[0]) if is_size and value.symbolic is not None else None
+        number = value.scalar()
+        # A scale that differs in every layer is loaded, so that the layers still share one kernel.
+        is_round = not value.dtype.is_float or abs(number) > 2**24 or number * 256 % 1 == 0
+        return scalars.const(number, value.dtype) if is_round else None
+
+    def index(self, dim: Dim) -> Scalar:
+        return scalars.index(dim, self._bound)
+
+    def bind(self, x: Scalar) -> Dim:
+        """Let an integer that is not negative stand in an index."""
+        symbol = self.variable()
+        self._bound[symbol] = x.cast(DType.INT64)
+        return dims.of_atom(symbol)
+
+    def checked(self, node: Node, x: Scalar, ok: Scalar, limit: Dim = 0) -> Scalar:
+        number = self._checks.setdefault(node, len(self._checks))
+        return scalars.make("checked", x.dtype, (x, ok, self.index(limit)), number)
+
+    def position(self, node: Node, x: Scalar, size: Dim) -> Dim:
+        """An index from data, checked and counted from the front."""
+        x, limit = x.cast(DType.INT64), self.index(size)
+        x = self.checked(node, x, (x < limit) & (-limit <= x), size)
+        return self.bind(scalars.select(x < 0, x + limit, x))
+
+    def inside(self, bounds: Sequence[tuple[Dim, Dim]]) -> Scalar | None:
+        """Whether `0 <= position < size` for each pair; None for no pairs."""
+        mask = None
+        for position, size in bounds:
+            test = self.index(position).cast(DType.UINT64) < self.index(size).cast(DType.UINT64)
+            mask = test if mask is None else mask & test
+        return mask
+
+    def locate(self, view: View, index: Sequence[Dim], role: Hashable = None) -> tuple[int, Dim]:
+        """A slot, and the address in it. The fixed part of the offset is the slot's, so it makes no new kernel."""
+        start = next((factor for monomial, factor in dims.terms_of(view.offset) if not monomial), 0)
+        slot = self._slots.setdefault((view.buffer, start, role), len(self._slots))
+        return slot, view.address(index) - start
+
+    def load(self, view: View, index: Sequence[Dim], mask: Scalar | None = None, op: str = "load") -> Scalar:
+        slot, address = self.locate(view, index)
+        return scalars.make(op, view.dtype, (self.index(address), *(() if mask is None else (mask,))), slot)
+
+    def store(self, view: View, index: Sequence[Dim], value: Scalar) -> Store:
+        slot, address = self.locate(view, index)
+        return Store(slot, self.index(address), value)
+
+    def matrix(self, view: View, leading: Sequence[Dim], role: Hashable = None) -> Matrix:
+        """The last two axes of `view`. One with a `role` has a slot to itself."""
+        return Matrix(*self.locate(view, (*leading, 0, 0), role), view.strides[-2:])
+
+    def step(self, kernel: Hashable, nodes: Sequence[Node], flops: Dim = 0, right: View | None = None) -> Step:
+        operands = [(buffer, start) for buffer, start, _ in self._slots]
+        return Step(kernel, operands, nodes, list(self._checks), flops, right)

@@ -1,0 +1,70 @@
+"""Loop fusion: decides which nodes one kernel computes."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from ferrule.graph import OPERATORS, Node, Value
+from ferrule.lowering.body import element_rule
+from ferrule.lowering.operators import SOFTMAX_PRODUCT, WIDE_PRODUCT
+from ferrule.lowering.reductions import COMBINERS, ROW_OPERATORS
+
+# Bounds the depth of expressions, and the time that one kernel takes to compile.
+MAX_NODES = 48
+
+# A kernel has at most one of these, and only where each element is needed once.
+HEAVY = frozenset(
+    {*COMBINERS, *ROW_OPERATORS, "ArgMax", "ArgMin", "MaxPool", "AveragePool", "Conv", "MatMul", WIDE_PRODUCT}
+)
+
+
+@dataclass(eq=False)
+class Group:
+    """Only the result of `root` reaches memory."""
+
+    root: Node
+    nodes: dict[Node, None] = field(default_factory=dict)
+    heavy: Node | None = None
+
+
+@dataclass(eq=False)
+class _Domain:
+    """Nodes of a group that are all computed at the same index."""
+
+    group: Group
+    takes: Collection[str]  # The heavy operators that may still join.
+
+
+def form_groups(
+    nodes: Sequence[Node], stored: Collection[Value], alone: Collection[Node], *, fuse: bool = True
+) -> dict[Node, Group]:
+    """The groups, by root. Values in `stored` must reach memory, and nodes in `alone` take part in no fusion."""
+    groups: dict[Node, Group] = {}
+    reads: dict[tuple[Node, Value], _Domain] = {}
+    for node in reversed(nodes):
+        if node in alone:
+            continue
+        domain = _home(node, reads) if fuse and node.output not in stored else None
+        if domain is None:
+            groups[node] = Group(node)
+            domain = _Domain(groups[node], HEAVY)
+        group = domain.group
+        group.nodes[node] = None
+        if node.op in HEAVY:
+            group.heavy, domain.takes = node, ()
+        if OPERATORS[node.op].elementwise:
+            reads |= {(node, x): domain for x in node.operands if x.shape == node.output.shape}
+        elif node.op in COMBINERS:
+            reads[node, node.operands[0]] = _Domain(group, ())
+        elif node.op == SOFTMAX_PRODUCT and node.inputs[0] is not node.inputs[1]:
+            reads[node, node.operands[0]] = _Domain(group, ("MatMul",))
+    return groups
+
+
+def _home(node: Node, reads: dict[tuple[Node, Value], _Domain]) -> _Domain | None:
+    domains = {reads.get((user, node.output)) for user in node.output.users}
+    domain = domains.pop() if len(domains) == 1 else None
+    if domain is None or len(domain.group.nodes) >= MAX_NODES:
+        return None
+    return domain if (node.op in domain.takes if node.op in HEAVY else node.op in element_rule) else None

@@ -1,0 +1,105 @@
+"""Kernels as plain data. They name buffers by slot number, so identical layers have equal kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+from ferrule.errors import FerruleError, division_error, index_error
+from ferrule.graph import Dim, DType, Node, Shape, dims
+from ferrule.lowering.memory import Buffer, View
+from ferrule.lowering.scalars import Loops, Scalar
+
+
+def volume(loops: Loops) -> Dim:
+    return dims.product(extent for _, extent in loops)
+
+
+@dataclass(frozen=True)
+class Store:
+    slot: int
+    address: Scalar  # An `index` expression.
+    value: Scalar
+
+
+@dataclass(frozen=True)
+class Nest:
+    """For each point of `loops`, in any order or all at once: for each point of `ordered`, in order: the stores."""
+
+    loops: Loops
+    stores: tuple[Store, ...]
+    ordered: Loops = ()
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Element (i, j) is at `offset + i * strides[0] + j * strides[1]`. The offset may use a kernel's counters."""
+
+    slot: int
+    offset: Dim
+    strides: Shape
+
+
+@dataclass(frozen=True)
+class Product:
+    """A matrix product or a convolution, with what follows it.
+
+    For each point of `batch`, each row and each column, `acc` is the sum over `taps` and over `k < depth` of
+    `left[left_address + k * left_step] * right[k, column]`. Where `left_mask` is false, the left factor is zero.
+
+    A row is a number, which `left_rows` spells out for the left operand and `rows` for the store.
+    """
+
+    batch: Loops
+    rows: Loops
+    columns: Loops  # Always one.
+    taps: Loops
+    depth: Dim
+    dtype: DType  # Of both operands: float32, or int16 with an int32 sum.
+    left_slot: int
+    left_rows: Loops
+    left_address: Scalar
+    left_mask: Scalar | None
+    left_step: Dim
+    right: Matrix
+    store: Store
+
+
+@dataclass(frozen=True)
+class Attention:
+    """`softmax(score) @ value` for each point of `batch`. The scores never reach memory.
+
+    `score` uses the counters of `batch`, `rows` and `columns`. Its `acc` is `query @ key`, if those are given.
+    """
+
+    batch: Loops
+    rows: Loops  # Always one, as is `columns`.
+    columns: Loops
+    depth: Dim
+    width: Dim
+    query: Matrix | None  # [rows, depth]
+    key: Matrix | None  # [depth, columns]
+    value: Matrix  # [columns, width]
+    output: Matrix  # [rows, width]
+    score: Scalar
+    zero_nan: bool  # Weights that come out as NaN, as in a row that is masked whole, count as 0.
+    reach: Dim | None  # If given, the score is -inf wherever column > row + reach.
+
+
+@dataclass(eq=False)
+class Step:
+    """One launch of a kernel. Slot `n` starts at element `operands[n][1]` of the buffer `operands[n][0]`."""
+
+    kernel: Hashable
+    operands: list[tuple[Buffer, int]]
+    nodes: Sequence[Node]  # What it computes; the one that takes the time comes first.
+    checks: Sequence[Node] = ()  # By the number in a `checked` expression.
+    flops: Dim = 0
+    # A product's right operand as [*batch, *taps, depth, columns], for a provider that packs it.
+    right: View | None = field(default=None, repr=False)
+
+    def failure(self, check: int, found: int, limit: int, position: tuple[int, ...] | None = None) -> FerruleError:
+        node = self.checks[check]
+        if node.op in ("Div", "Mod"):
+            return division_error(node.name)
+        return index_error(node.name, node.operands[1].name, found, limit, position)

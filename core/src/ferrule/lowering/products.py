@@ -1,0 +1,116 @@
+"""Turns groups around a matrix product, a convolution or attention into their kernels."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ferrule.graph import Dim, Node, dims
+from ferrule.lowering.groups import Group
+from ferrule.lowering.kernels import Attention, Product
+from ferrule.lowering.memory import View
+from ferrule.lowering.nests import by_cost, channels_last
+from ferrule.lowering.reductions import reduced_count, window_of, window_source
+from ferrule.lowering.scalars import accumulator, merge_loops
+from ferrule.lowering.schedule import Schedule, merge_stores
+
+
+def lower_product(schedule: Schedule, group: Group, node: Node) -> View:
+    shape, result = node.output.shape, group.root.output
+    left, right = (schedule.view(x) for x in node.operands)
+    if left.dtype.is_integer:  # Neighbours along the depth are read as one word.
+        left = left if left.strides[-1] == 1 else schedule.arranged(left, node)
+    left, right = left.expand((*shape[:-1], left.shape[-1])), right.expand((*shape[:-2], *right.shape[-2:]))
+    target, body = schedule.destination(result), schedule.body(group.nodes)
+    # Leading axes along which the right operand stays the same are just more rows.
+    varies = [stride != 0 for stride in right.strides[:-2]] + [False]
+    batch, outer = body.loops([size if v else 1 for size, v in zip(shape, varies, strict=False)])
+    rows, inner = body.loops([1 if v else size for size, v in zip(shape, varies, strict=False)])
+    columns, column = body.loop(shape[-1])
+    index = (*(a + b for a, b in zip(outer, inner, strict=True)), column)
+    body.given[node.output] = accumulator(node.output.dtype)
+    slot, address = body.locate(left, (*index[:-1], 0))
+    left_rows, (left_address,) = merge_loops(rows, [body.index(address)])
+    rows, (store,) = merge_stores(rows, [body.store(target, index, body.at(result, index))])
+    kernel = Product(
+        batch, rows, columns, (), left.shape[-1], left.dtype, slot, left_rows, left_address, None, left.strides[-1],
+        body.matrix(right, outer[:-1], "right"), store,
+    )  # fmt: skip
+    kept = [axis for axis, stride in enumerate(right.strides[:-2]) if stride != 0] + [len(shape) - 2, len(shape) - 1]
+    schedule.steps.append(body.step(kernel, by_cost(group), _flops(node), right.transpose(kept)))
+    return target
+
+
+def _flops(node: Node) -> Dim:
+    return 2 * node.output.size * reduced_count(node)
+
+
+def lower_convolution(schedule: Schedule, group: Group, node: Node) -> View:
+    """Rows are output positions and the depth is the input's channels, so nothing like im2col is stored."""
+    x, bias, result = schedule.view(node.operands[0]), node.input(2), group.root.output
+    order = channels_last(result.rank)
+    x = x if x.strides[1] == 1 else schedule.arranged(x, node, order)
+    target, body = schedule.destination(result, order), schedule.body(group.nodes)
+    found, groups = window_of(body, node), node.attributes["group"]
+    weight = schedule.view(node.operands[1])
+    width, depth, tap_counts = weight.shape[0] // groups, weight.shape[1], list[Dim](found.kernel)
+    # [group, *taps, depth, columns]
+    right = replace(
+        weight,
+        shape=(groups, *found.kernel, depth, width),
+        strides=(weight.strides[0] * width, *weight.strides[2:], weight.strides[1], weight.strides[0]),
+    )
+    is_padded = (found.pads_begin[-1], found.pads_end[-1]) != (0, 0)
+    if groups == 1 and found.kernel[-1] > 1 and not is_padded and x.strides[-1] * found.dilations[-1] == depth:
+        # The taps along the last axis follow each other in memory, so they are one longer row.
+        depth, tap_counts[-1] = depth * found.kernel[-1], 1
+        shape = (groups, *tap_counts, depth, width)
+        right = right.reshape(shape) or View.dense(schedule.arranged(right, node).buffer, shape)
+    batch, (which,) = body.loops([groups])
+    rows, (image, *position) = body.loops((result.shape[0], *result.shape[2:]))
+    columns, column = body.loop(width)
+    taps, tap = body.loops(tap_counts)
+    index = (image, which * width + column, *position)
+    total = accumulator(node.output.dtype)
+    body.given[node.output] = total if bias is None else total + body.at(bias, index[1:2])
+    source, bounds = window_source(found, x.shape[2:], tuple(position), tap)
+    slot, address = body.locate(x, (image, which * weight.shape[1], *source))
+    mask = body.inside(bounds)
+    left_rows, (left_address, *masks) = merge_loops(rows, [body.index(address), *(() if mask is None else (mask,))])
+    rows, (store,) = merge_stores(rows, [body.store(target, index, body.at(result, index))])
+    kernel = Product(
+        batch, rows, columns, taps, depth, x.dtype, slot, left_rows, left_address, masks[0] if masks else None, 1,
+        body.matrix(right, (which, *tap), "right"), store,
+    )  # fmt: skip
+    rank = len(right.shape)
+    kept = [axis for axis, size in enumerate(right.shape) if size != 1 or axis >= rank - 2]
+    schedule.steps.append(body.step(kernel, by_cost(group), _flops(node), right.transpose(kept)))
+    return target
+
+
+def lower_attention(schedule: Schedule, group: Group) -> View:
+    node, product = group.root, group.heavy
+    scores, shape = node.operands[0], node.output.shape
+    rank, length = len(shape), scores.shape[-1]
+    # Heads lie side by side, which is how the next product wants them.
+    order = (0, rank - 2, *range(1, rank - 2), rank - 1) if rank > 3 else None
+    target, body = schedule.destination(node.output, order), schedule.body(group.nodes)
+    batch, outer = body.loops(shape[:-2])
+    (rows, row), (columns, column) = body.loop(shape[-2]), body.loop(length)
+
+    def over_batch(view: View) -> View:
+        return view.expand((*shape[:-2], *view.shape[-2:]))
+
+    query = key = None
+    depth: Dim = 0
+    if product is not None:
+        body.given[product.output] = accumulator(scores.dtype)
+        query, key = (body.matrix(over_batch(schedule.view(x)), outer) for x in product.operands)
+        depth = product.operands[0].shape[-1]
+    value, output = body.matrix(over_batch(schedule.view(node.operands[1])), outer), body.matrix(target, outer)
+    kernel = Attention(
+        batch, rows, columns, depth, shape[-1], query, key, value, output, body.at(scores, (*outer, row, column)),
+        bool(node.attributes["zero_nan"]), node.attributes["reach"],
+    )  # fmt: skip
+    flops = 2 * dims.product(shape[:-1]) * length * (depth + shape[-1])
+    schedule.steps.append(body.step(kernel, [node, *(other for other in group.nodes if other is not node)], flops))
+    return target

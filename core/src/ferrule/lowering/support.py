@@ -1,0 +1,98 @@
+"""Which nodes lowering takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ferrule.graph import DType, Node, Table, TensorType, dims, is_static
+from ferrule.lowering.body import element_rule
+from ferrule.lowering.nests import node_rule
+from ferrule.lowering.operators import SOFTMAX_PRODUCT, WIDE_PRODUCT
+from ferrule.lowering.reductions import ROW_OPERATORS
+from ferrule.lowering.views import view_rule
+from ferrule.ops.common import HALVES, INTEGERS
+
+COMPUTED = INTEGERS | {DType.BOOL, DType.FLOAT, DType.DOUBLE}
+# Kernels can move these too, and cast most of them.
+STORED = COMPUTED | HALVES | {DType.INT4, DType.UINT4}
+
+_MOVERS = frozenset({*view_rule, "Gather", "GatherElements", "GatherND", "Pad", "Where", "Cast"})
+_FLOAT32_ONLY = frozenset({*ROW_OPERATORS, "Gelu", "Sigmoid", "Conv", "ConvTranspose", "MatMul", SOFTMAX_PRODUCT})
+
+# Operators that `prepare` rewrites into ones with a rule.
+_REWRITTEN = frozenset({"ConvTranspose", "MatMulInteger"})
+
+OPERATORS = frozenset({*element_rule, *view_rule, *node_rule, *_REWRITTEN, SOFTMAX_PRODUCT, WIDE_PRODUCT})
+
+_condition: Table[Callable[[Node], bool]] = Table()
+
+
+def can_lower(node: Node) -> bool:
+    """Whether the node, as it is, becomes kernels. If not, its decomposition may."""
+    if node.op not in OPERATORS or len(node.outputs) != 1:
+        return False
+    types = [value.type for value in (*node.operands, node.output)]
+    allowed = {DType.FLOAT} if node.op in _FLOAT32_ONLY else STORED if node.op in _MOVERS else COMPUTED
+    if not all(isinstance(found, TensorType) and found.dtype in allowed for found in types):
+        return False
+    return node.op not in _condition or _condition[node.op](node)
+
+
+@_condition("Range")
+def _has_known_length(node: Node) -> bool:
+    """Otherwise only running the node reveals its size."""
+    sources = [x.producer.operands[0] if x.producer is not None and x.made_by("Cast") else x for x in node.operands]
+    sizes = {s for x in sources if x.symbolic is not None for d in x.symbolic.flat for s in dims.symbols(d)}
+    return dims.symbols(node.output.size) <= sizes
+
+
+@_condition(*ROW_OPERATORS)
+def _is_over_last_axis(node: Node) -> bool:
+    rank = node.output.rank
+    return node.attributes["axis"] % rank == rank - 1 and node.attributes.get("stash_type") != DType.DOUBLE
+
+
+@_condition("Cast")
+def _is_plain_cast(node: Node) -> bool:
+    source, target = node.operands[0].dtype, node.output.dtype
+    return target in COMPUTED or (target in HALVES and source is DType.FLOAT)
+
+
+@_condition("BitCast")
+def _has_no_booleans(node: Node) -> bool:
+    return DType.BOOL not in (node.operands[0].dtype, node.output.dtype)
+
+
+@_condition("Erf", "AveragePool")
+def _is_float(node: Node) -> bool:
+    return node.output.dtype.is_float
+
+
+@_condition("Pow")
+def _is_float_power(node: Node) -> bool:
+    x, exponent = node.operands
+    return x.dtype.is_float and (exponent.dtype is x.dtype or exponent.scalar() in (1, 2, 3, 4))
+
+
+@_condition("ScatterElements", "ScatterND")
+def _has_a_combiner(node: Node) -> bool:
+    return bool(node.attributes["reduction"] != "mean")
+
+
+@_condition("Conv")
+def _has_fixed_channels(node: Node) -> bool:
+    shape = node.operands[1].shape
+    return is_static(shape) and 0 not in shape
+
+
+@_condition("ConvTranspose")
+def _has_phases(node: Node) -> bool:
+    attributes = node.attributes
+    is_explicit = not attributes["output_shape"] and not attributes["auto_pad"].startswith("SAME")
+    return _has_fixed_channels(node) and is_explicit and set(attributes["dilations"] or [1]) == {1}
+
+
+@_condition("MatMulInteger")
+def _has_fixed_depth(node: Node) -> bool:
+    a, b = node.operands[:2]
+    return a.rank >= 2 and b.rank >= 2 and isinstance(a.shape[-1], int) and a.shape[-1] > 0
