@@ -17,7 +17,7 @@ from ferrule.graph.checker import Checker
 from ferrule.graph.constants import SMALL, Constant
 from ferrule.graph.dims import Dim, Expr, depth
 from ferrule.graph.nodes import Graph, Node, NotATensor, Value, active_builder
-from ferrule.graph.rules import OPERATORS, Operator, decomposition, value_rule
+from ferrule.graph.rules import OPERATORS, Operator, decomposition, shortcut, value_rule
 from ferrule.graph.types import DType, TensorType, Type
 
 MAX_RANK = 32
@@ -115,6 +115,11 @@ class Builder:
             with _blaming(check, inputs):
                 return self._expand(check, inputs, attributes, self.nodes)
         types = self._infer(check, operator, inputs, attributes)
+        if op in shortcut:
+            with self, _blaming(check, inputs):
+                found = shortcut[op](self, *inputs, **attributes)
+            if found is not None:
+                return [found] if isinstance(found, Value) else found[:count]
         if op in decomposition and not operator.random and _follows_from_sizes(inputs, types):
             return self._expand(check, inputs, attributes, self.nodes)
         if (tracked := self._track(check, inputs, attributes, types)) is not None:

@@ -109,3 +109,7 @@ decomposition: Table[Callable[..., Any]] = Table()
 # `(check, *inputs, **attributes) -> array of Dims | None`: the content of a small integer or boolean result,
 # where it follows from sizes. `check.contents(value)` gives that of an input.
 value_rule: Table[Callable[..., Any]] = Table()
+
+# `(g, *inputs, **attributes) -> Value | list[Value] | None`: what replaces a node as soon as it is built, where its
+# inputs show that it need not run.
+shortcut: Table[Callable[..., Any]] = Table()

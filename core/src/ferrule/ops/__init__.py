@@ -1,7 +1,27 @@
 """Type rules and decompositions, by operator family. Importing this fills the tables in `ferrule.graph.rules`."""
 
 from ferrule.graph.rules import OPERATORS, decomposition
-from ferrule.ops import activation, conv, elementwise, index, linear, norm, reduce, shape  # noqa: F401
+from ferrule.ops import (  # noqa: F401
+    activation,
+    attention,
+    conv,
+    elementwise,
+    index,
+    linear,
+    norm,
+    optimizers,
+    packing,
+    quant,
+    random,
+    recurrent,
+    reduce,
+    resize,
+    sequence,
+    shape,
+    signal,
+    text,
+    vision,
+)
 
 # The operators that have no decomposition. A provider that runs them all runs every model.
 PRIMITIVES = frozenset(OPERATORS.keys() - decomposition.keys())

@@ -21,6 +21,11 @@ BYTES = frozenset({DType.INT8, DType.UINT8})
 INFINITY = float("inf")
 
 
+def bit_width(dtype: DType) -> int:
+    narrow = [bits for bits in (2, 4, 6) if dtype.name.endswith(f"INT{bits}") or f"FLOAT{bits}E" in dtype.name]
+    return narrow[0] if narrow else 8 * dtype.itemsize
+
+
 def cast(g: Builder, x: Value, dtype: DType) -> Value:
     return x if x.dtype == dtype else g.Cast(x, to=dtype)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from ferrule.graph import Array, Builder, Checker, Dim, DType, TensorType, Value, dims, le, ne
 from ferrule.graph.rules import composite, decomposition, type_rule, value_rule
-from ferrule.ops.common import FLOATS, INDICES, INFINITY, INTEGERS, NUMBERS, cast, reshape, widen
+from ferrule.ops.common import FLOATS, INDICES, INFINITY, INTEGERS, NUMBERS, bit_width, cast, reshape, widen
 
 _BOOL = frozenset({DType.BOOL})
 _ANY_FLOAT = frozenset(dtype for dtype in DType if dtype.is_float)
@@ -93,15 +93,10 @@ def cast_type(check: Checker, x: Value, *, to: int, saturate: int = 1, round_mod
     return TensorType(DType(to), x.shape)
 
 
-def _bits(dtype: DType) -> int:
-    narrow = [bits for bits in (2, 4, 6) if dtype.name.endswith(f"INT{bits}") or f"FLOAT{bits}E" in dtype.name]
-    return narrow[0] if narrow else 8 * dtype.itemsize
-
-
 @type_rule("BitCast", elementwise=True)
 def bit_cast_type(check: Checker, x: Value, *, to: int) -> TensorType:
     target = check.element_type(to)
-    if DType.STRING in (x.dtype, target) or _bits(x.dtype) != _bits(target):
+    if DType.STRING in (x.dtype, target) or bit_width(x.dtype) != bit_width(target):
         check.fail(f"the bits of {x.dtype} cannot be read as {target}")
     return TensorType(target, x.shape)
 

@@ -1,0 +1,256 @@
+"""Resampling, as gathers of neighbours and their weights."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from ferrule.graph import Builder, Dim, DType, Value, dims, le
+from ferrule.graph.rules import composite
+from ferrule.ops.common import (
+    FLOATS,
+    Ints,
+    along,
+    cast,
+    expand,
+    positions,
+    reshape,
+    transpose,
+    widen,
+)
+from ferrule.ops.quant import integer_range
+from ferrule.ops.shape import repeat, sizes
+
+_TRANSFORMS = (
+    "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_crop_and_resize",
+    "tf_half_pixel_for_nn",
+)  # fmt: skip
+# The last is the rule of opset 10: round down when enlarging, and up when shrinking.
+_ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "floor_up_ceil_down")
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """One axis goes from `size` to `length`, by the factor `over / under`."""
+
+    index: int
+    size: Dim
+    length: Dim
+    over: Dim
+    under: Dim
+
+
+def _by_scale(g: Builder, index: int, size: Dim, scale: float) -> _Axis:
+    if not 2**-30 < scale < 2**30:
+        g.check.require(le(1, 0), "a scale is {}, but must be positive and finite", scale)
+    # 0.7 in float32 is a little less than 7/10, and yet 10 elements become 7.
+    ratio = Fraction(scale).limit_denominator(4096)
+    ratio = ratio if np.float32(float(ratio)) == np.float32(scale) else Fraction(scale)
+    length = int(np.float32(scale) * np.float32(size)) if isinstance(size, int) and size < 2**24 else None
+    length_ = size * ratio.numerator // ratio.denominator if length is None else length
+    return _Axis(index, size, length_, ratio.numerator, ratio.denominator)
+
+
+def _plan(g: Builder, x: Value, axes: Ints, scales: Value | None, lengths: Value | None, policy: str) -> list[_Axis]:
+    check = g.check
+    given = [value for value in (scales, lengths) if value is not None and value.size != 0]
+    if len(given) != 1:
+        check.fail("exactly one of scales and sizes must be given")
+    check.shape(given[0], len(axes))
+    have = [check.constraints.resolve(x.shape[axis]) for axis in axes]
+    if given[0] is scales:
+        return [_by_scale(g, *entry) for entry in zip(axes, have, check.array(given[0]).tolist(), strict=True)]
+    wanted = sizes(check, given[0])
+    if policy == "stretch":
+        return [_Axis(axis, size, n, n, size) for axis, size, n in zip(axes, have, wanted, strict=True)]
+    over, under = wanted[0], have[0]
+    for n, size in zip(wanted[1:], have[1:], strict=True):
+        if check.assume(le(n * under, over * size)) == (policy == "not_larger"):
+            over, under = n, size
+    return [
+        _Axis(axis, size, dims.floordiv(2 * size * over + under, 2 * under), over, under)
+        for axis, size in zip(axes, have, strict=True)
+    ]
+
+
+def _source(g: Builder, axis: _Axis, transform: str, roi: tuple[Value, ...], real: DType) -> Value:
+    """Where each output lies in the input."""
+    out = cast(g, positions(g, axis.length), real)
+    scale = g.constant(axis.over, real) / axis.under
+    steps, several = dims.maximum(axis.length - 1, 1), g.Less(1, g.constant(axis.length))
+    if transform == "asymmetric":
+        return out / scale
+    if transform == "align_corners":
+        return out * (axis.size - 1) / steps
+    if transform == "tf_crop_and_resize":
+        start, end = (cast(g, edge, real) for edge in roi)
+        last = axis.size - 1
+        return g.Where(several, start * last + out * (end - start) * last / steps, (start + end) * 0.5 * last)
+    if transform == "tf_half_pixel_for_nn":
+        return (out + 0.5) / scale
+    centre = (out + 0.5) / scale - 0.5
+    if transform == "half_pixel_symmetric":
+        return centre + (axis.size - axis.length / scale) * 0.5
+    return g.Where(several, centre, 0) if transform == "pytorch_half_pixel" else centre
+
+
+def _index(g: Builder, place: Value, size: Dim) -> Value:
+    """Whole numbers as indices, clamped to an axis. NaN becomes 0."""
+    return g.Min(cast(g, g.Where(g.Less(0, place), g.Min(place, size), 0), DType.INT64), size - 1)
+
+
+def _inside(g: Builder, place: Value, size: Dim) -> Value:
+    return g.And(g.LessOrEqual(0, place), g.LessOrEqual(place, size - 1))
+
+
+def _weight(g: Builder, distance: Value, mode: str, a: float) -> Value:
+    d = g.Abs(distance)
+    if mode == "linear":
+        return g.Max(1 - d, 0)
+    near, far = (d * (a + 2) - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
+    return g.Where(g.LessOrEqual(d, 1), near, g.Where(g.Less(d, 2), far, 0))
+
+
+def _nearest(g: Builder, x: Value, axis: _Axis, source: Value, transform: str, rounding: str) -> Value:
+    if rounding == "floor_up_ceil_down":
+        rounding = "floor" if g.check.assume(le(axis.under, axis.over)) else "ceil"
+    times = dims.exact_quotient(axis.over, axis.under)
+    is_copy = transform == "asymmetric" if rounding == "floor" else transform == "half_pixel" and "round" in rounding
+    if is_copy and isinstance(times, int) and axis.length == axis.size * times:
+        return repeat(g, x, axis.index, times)
+    shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(rounding, 0)
+    place = (g.Ceil if rounding in ("ceil", "round_prefer_floor") else g.Floor)(source + shift)
+    return g.Gather(x, _index(g, place, axis.size), axis=axis.index)
+
+
+def _interpolate(
+    g: Builder, x: Value, axis: _Axis, source: Value, mode: str, a: float, antialias: int, exclude_outside: int
+) -> Value:
+    support = 1 if mode == "linear" else 2
+    reach = dims.maximum(dims.ceildiv(support * axis.under, axis.over), support) if antialias else support
+    taps = g.Floor(source) + cast(g, positions(g, 2 * reach, 0, 2) + (1 - reach), x.dtype)  # [tap, output]
+    distance = taps - source
+    if antialias:
+        distance = distance * g.Min(g.constant(axis.over, x.dtype) / axis.under, 1)
+    weights = _weight(g, distance, mode, a)
+    if exclude_outside:
+        weights = g.Where(_inside(g, taps, axis.size), weights, 0)
+    if antialias or exclude_outside:
+        weights = weights / g.ReduceSum(weights, [0])
+    indices = _index(g, taps, axis.size)
+    if antialias:
+        spread = reshape(g, weights, [*weights.shape, *[1] * (x.rank - 1 - axis.index)])
+        return g.ReduceSum(g.Gather(x, indices, axis=axis.index) * spread, [axis.index], keepdims=0)
+    terms = (
+        g.Gather(x, g.Gather(indices, tap), axis=axis.index) * along(g, g.Gather(weights, tap), axis.index, x.rank)
+        for tap in range(2 * support)
+    )
+    return functools.reduce(operator.add, terms)
+
+
+@composite("Resize")
+def resize(
+    g: Builder, x: Value, roi: Value | None = None, scales: Value | None = None, sizes: Value | None = None, *,
+    antialias: int = 0, axes: Ints | None = None, coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75, exclude_outside: int = 0, extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch", mode: str = "nearest", nearest_mode: str = "round_prefer_floor",
+) -> Value:  # fmt: skip
+    check, transform = g.check, coordinate_transformation_mode
+    check.choice("mode", mode, "nearest", "linear", "cubic")
+    check.choice("nearest_mode", nearest_mode, *_ROUNDINGS)
+    check.choice("coordinate_transformation_mode", transform, *_TRANSFORMS)
+    check.choice("keep_aspect_ratio_policy", keep_aspect_ratio_policy, "stretch", "not_larger", "not_smaller")
+    axes, crops = check.axes(axes or range(x.rank), x.rank), transform == "tf_crop_and_resize"
+    if crops:
+        roi = roi if roi is not None and roi.size != 0 else g.constant([0.0] * len(axes) + [1.0] * len(axes))
+        check.shape(roi, 2 * len(axes))
+    y = x if mode == "nearest" or x.dtype is DType.DOUBLE else cast(g, x, DType.FLOAT)
+    outside = []
+    # The last axis goes first: gathering along it costs most for each element.
+    for position, axis in reversed(list(enumerate(_plan(g, x, axes, scales, sizes, keep_aspect_ratio_policy)))):
+        if axis.over == axis.under and not crops:
+            continue
+        check.require(le(dims.minimum(axis.length, 1), axis.size), "an empty axis cannot grow to {}", axis.length)
+        edges = tuple(g.Gather(roi, position + i) for i in (0, len(axes))) if crops else ()
+        source = _source(g, axis, transform, edges, DType.FLOAT if mode == "nearest" else y.dtype)
+        if mode == "nearest":
+            y = _nearest(g, y, axis, source, transform, nearest_mode)
+        else:
+            y = _interpolate(g, y, axis, source, mode, cubic_coeff_a, antialias, exclude_outside)
+        if crops:
+            outside.append(along(g, g.Not(_inside(g, source, axis.size)), axis.index, x.rank))
+    for condition in outside:
+        y = g.Where(condition, extrapolation_value, y)
+    if x.dtype.is_integer and y.dtype != x.dtype:
+        low, high = integer_range(x.dtype)
+        y = g.Min(g.Max(g.Round(y), low), high)
+    return cast(g, y, x.dtype)
+
+
+def _reflect(g: Builder, place: Value, size: Dim, align_corners: int) -> Value:
+    low, span = (0.0, dims.maximum(size - 1, 1)) if align_corners else (-0.5, size)
+    return span - g.Abs(g.Mod(g.Abs(place - low), 2 * span, fmod=1) - span) + low
+
+
+@composite("GridSample")
+def grid_sample(
+    g: Builder, x: Value, grid: Value, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
+) -> Value:
+    check, count = g.check, x.rank - 2
+    check.choice("mode", mode, "linear", "nearest", "cubic")
+    check.choice("padding_mode", padding_mode, "zeros", "border", "reflection")
+    check.dtype(grid, among=FLOATS)
+    check.axis(2, x.rank)
+    (batch, channels, *spatial), output = x.shape, check.rank(grid, x.rank)[1:-1]
+    check.shape(grid, batch, *output, count)
+    area = dims.product(output)
+    planes = reshape(g, x, [batch, channels, dims.product(spatial)])
+    if mode != "nearest" and x.dtype is not DType.DOUBLE:
+        planes = cast(g, planes, DType.FLOAT)
+    points = reshape(g, widen(g, grid) if mode == "nearest" else cast(g, grid, planes.dtype), [batch, 1, area, count])
+
+    def taps(axis: int) -> list[tuple[Value, Value, Value]]:
+        """The offset of each neighbour along one axis, its weight, and whether it exists."""
+        size, unit = spatial[axis], g.Gather(points, count - 1 - axis, axis=3) + 1
+        place = unit / 2 * (size - 1) if align_corners else (unit * size - 1) / 2
+        if mode != "cubic" and padding_mode != "zeros":
+            place = _reflect(g, place, size, align_corners) if padding_mode == "reflection" else place
+            place = g.Min(g.Max(place, 0), size - 1)
+        found = []
+        for step in {"nearest": (0,), "linear": (0, 1), "cubic": (-1, 0, 1, 2)}[mode]:
+            tap = g.Round(place) if mode == "nearest" else g.Floor(place) + step
+            moved = _reflect(g, tap, size, align_corners) if (mode, padding_mode) == ("cubic", "reflection") else tap
+            offset = _index(g, moved, size) * dims.product(spatial[axis + 1 :])
+            found.append((offset, _weight(g, tap - place, mode, -0.75), _inside(g, tap, size)))
+        return found
+
+    if mode != "nearest" and (4 if mode == "cubic" else 2) ** count > 256:
+        check.fail(f"it interpolates over {count} axes; the limit is 256 neighbours a point")
+    terms = []
+    for corner in itertools.product(*map(taps, range(count))):
+        offsets, weights, exists = zip(*corner, strict=True)
+        index = expand(g, functools.reduce(operator.add, offsets), [batch, channels, area])
+        term = g.GatherElements(planes, index, axis=2)
+        term = term if mode == "nearest" else term * functools.reduce(operator.mul, weights)
+        terms.append(g.Where(functools.reduce(g.And, exists), term, 0) if padding_mode == "zeros" else term)
+    return cast(g, reshape(g, functools.reduce(operator.add, terms), [batch, channels, *output]), x.dtype)
+
+
+@composite("AffineGrid")
+def affine_grid(g: Builder, theta: Value, size: Value, *, align_corners: int = 0) -> Value:
+    g.check.dtype(theta, among=FLOATS)
+    batch, _, *spatial = sizes(g.check, size)
+    count = len(spatial)
+    g.check.shape(theta, batch, count, count + 1)
+    columns = reshape(g, transpose(g, widen(g, theta), 0, 2, 1), [batch, count + 1, *[1] * count, count])
+    y = g.Gather(columns, count, axis=1)
+    for axis, length in enumerate(spatial):
+        steps = cast(g, positions(g, length, axis, count + 1), y.dtype) * 2
+        unit = steps / dims.maximum(length - 1, 1) if align_corners else (steps + 1) / length
+        y = y + (unit - 1) * g.Gather(columns, count - 1 - axis, axis=1)
+    return cast(g, y, theta.dtype)
