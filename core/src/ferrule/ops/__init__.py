@@ -8,6 +8,8 @@ from ferrule.ops import (  # noqa: F401
     elementwise,
     index,
     linear,
+    microsoft,
+    ml,
     norm,
     optimizers,
     packing,

@@ -172,3 +172,10 @@ def einsum(g: Builder, first: Value, *others: Value, equation: str) -> Value:
         x, labels = _contract(g, *_keep_only(g, x, labels, needed | set(theirs)), y, theirs, needed)
     x, labels = _keep_only(g, x, labels, set(result))
     return cast(g, transpose(g, x, *map(labels.index, result)), first.dtype)
+
+
+def squared_distances(g: Builder, a: Value, b: Value) -> Value:
+    """Between each row of `a` and each row of `b`. In float64, since the three terms cancel for near points."""
+    g.check.shape(b, g.check.rank(b, 2)[0], g.check.rank(a, 2)[1])
+    a, b = cast(g, a, DType.DOUBLE), transpose(g, cast(g, b, DType.DOUBLE), 1, 0)
+    return g.Max(g.ReduceSumSquare(a, [1]) + g.ReduceSumSquare(b, [0]) - (a @ b) * 2, 0)

@@ -5,6 +5,7 @@ from ferrule_ep_cpu.numpy_ops import (  # noqa: F401
     elementwise,
     index,
     linear,
+    ml,
     random,
     recurrent,
     reduce,

@@ -1,0 +1,3 @@
+"""The `com.microsoft` operators that published models use, each in terms of standard ones."""
+
+from ferrule.ops.microsoft import attention, fused, quant  # noqa: F401
