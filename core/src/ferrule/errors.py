@@ -31,6 +31,22 @@ class NotImplemented(FerruleError):
     """The model is valid, but no provider in use can run part of it."""
 
 
+class EPFail(FerruleError):
+    """A provider could not be used, or broke while it compiled or ran."""
+
+
+class RuntimeException(FerruleError):
+    """A fault in Ferrule itself. Its cause is the original exception."""
+
+
+class MissingInput(InvalidArgument, ValueError):
+    """The feed lacks an input. onnxruntime raises a ValueError for that."""
+
+
+class FallbackWarning(UserWarning):
+    """A provider that was asked for does not run all of the model."""
+
+
 def index_error(node: str, source: str, index: int, size: int, position: tuple[int, ...] | None) -> InvalidArgument:
     """The one message for an index out of range, whichever provider finds it."""
     where = f" at {list(position)}" if position else ""

@@ -164,7 +164,7 @@ class Constraints:
             elif expected != refine(expected, data):
                 return None
         for position, array in self.pinned.items():
-            if inputs[position].shape != array.shape or not _same_data(inputs[position], array):
+            if inputs[position].shape != array.shape or not _same_data(np.asarray(inputs[position]), array):
                 return None
         for position, symbols in self.contents.items():
             numbers = np.asarray(inputs[position]).reshape(-1).tolist()

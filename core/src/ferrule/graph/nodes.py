@@ -7,7 +7,7 @@ only along an axis whose size is the integer 1.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -160,6 +160,18 @@ class Node:
         return f"node '{self.name}' ({self.op})"
 
 
+class Copies(dict[Value, Value]):
+    """Maps values to their copies in another graph, and makes each on first use."""
+
+    def __missing__(self, value: Value) -> Value:
+        copy = self[value] = Value(value.name, value.type, constant=value.constant, symbolic=value.symbolic)
+        return copy
+
+    def node(self, node: Node) -> Node:
+        inputs, outputs = [value and self[value] for value in node.inputs], [self[value] for value in node.outputs]
+        return Node(node.op, inputs, outputs, node.attributes, node.name, node.origins, node.metadata)
+
+
 # Computes a node's results from arrays, or returns None if it has no kernel. A host provider supplies it.
 Evaluator: TypeAlias = Callable[[Node], Callable[[Sequence[Any]], list[Any]] | None]
 
@@ -174,6 +186,21 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     constraints: Constraints = field(default_factory=Constraints)
     evaluator: Evaluator | None = None
+    declared: list[Type] = field(default_factory=list)  # In an untyped graph: what the file says its outputs are.
+
+    def copy(self, inputs: Iterable[Value], outputs: Iterable[Value], changes: Mapping[Value, Value]) -> Graph:
+        """The nodes that lead to `outputs`, as a new graph in which each key of `changes` is replaced."""
+        outputs = list(outputs)
+        needed, kept = set(outputs), []
+        for node in reversed(self.nodes):
+            if any(value in needed and value not in changes for value in node.outputs):
+                kept.append(node)
+                needed.update(node.operands)
+        copies = Copies(changes)
+        graph = Graph(self.name, [copies[value] for value in inputs], [], [], self.constraints, self.evaluator)
+        graph.nodes = [copies.node(node) for node in reversed(kept)]
+        graph.set_outputs(copies[value] for value in outputs)
+        return graph
 
     def set_outputs(self, outputs: Iterable[Value]) -> None:
         for value in self.outputs:

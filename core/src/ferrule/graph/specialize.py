@@ -13,11 +13,11 @@ from typing import Any
 
 from ferrule.graph import dims
 from ferrule.graph.builder import Builder
-from ferrule.graph.checker import NeedsExample, NeedsValue
-from ferrule.graph.constraints import Constraints, refine
+from ferrule.graph.checker import Checker, NeedsExample, NeedsValue
+from ferrule.graph.constraints import Constraints, ne, refine
 from ferrule.graph.dims import Dim, Expr, Sizes
-from ferrule.graph.nodes import Evaluator, Graph, Node, Value
-from ferrule.graph.types import OptionalType, TensorType, Type, UnknownType, type_of
+from ferrule.graph.nodes import Copies, Evaluator, Graph, Node, Value
+from ferrule.graph.types import DType, OptionalType, TensorType, Type, UnknownType, type_of
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,14 @@ def specialize(
             typed[value] = _copy_known(value)
         return typed[value]
 
-    for node in source.nodes:
-        results = None
+    pending = source.nodes[::-1]
+    while pending:
+        node, results = pending.pop(), None
+        if node.op == "If" and (condition := node.input(0)) is not None and condition not in late:
+            branch = _taken_branch(graph, node, lookup(condition))
+            if branch is not None:
+                pending += reversed(_inlined(branch, node))
+                continue
         if not any(value in late for value in node.operands):
             results = _type_node(graph, node, [value and lookup(value) for value in node.inputs])
         if results is None:
@@ -101,6 +107,31 @@ def _type_node(graph: Graph, node: Node, inputs: list[Value | None]) -> list[Val
         return None
     graph.nodes += g.nodes
     return results
+
+
+def _taken_branch(graph: Graph, node: Node, condition: Value) -> Graph | None:
+    """The branch of a well-formed If whose condition is a constant, or follows from sizes."""
+    if not condition.is_known or condition.dtype is not DType.BOOL or condition.size != 1:
+        return None
+    check = Checker(graph, node.op, node.name)
+    (holds,) = check.dims(condition)
+    if isinstance(holds, Expr) and graph.constraints.examples is None:
+        raise NeedsExample(f"{check.subject} depends on the sizes of the inputs")
+    branch = node.attributes.get("then_branch" if check.assume(ne(holds, 0)) else "else_branch")
+    fits = isinstance(branch, Graph) and len(branch.inputs) == len(node.inputs) - 1 == len(node.operands) - 1
+    return branch if fits and branch is not None and len(branch.outputs) >= len(node.outputs) else None
+
+
+def _inlined(branch: Graph, node: Node) -> list[Node]:
+    """Untyped nodes that do the branch's work in the place of `node`. No value learns of them."""
+    copies = Copies(zip(branch.inputs, node.operands[1:], strict=True))
+    nodes = [copies.node(inner) for inner in branch.nodes]
+    for result, output in zip(branch.outputs, node.outputs, strict=False):
+        nodes.append(Node("Identity", [copies[result]], [], {}, node.name, node.origins))
+        nodes[-1].outputs = [output]
+    for new in nodes:
+        new.detach()
+    return nodes
 
 
 def _copy_known(value: Value) -> Value:

@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
-from ferrule.graph import Evaluator, Graph, Node, Sizes
+from ferrule.graph import DType, Evaluator, Graph, Node, Sizes
+from ferrule.providers.devices import Device
+
+# Runs a recording: `replay(inputs, outputs) -> results`, with arguments and results as in `Executable.run`.
+Replay: TypeAlias = Callable[[Sequence[Any], Sequence[Any] | None], list[Any]]
+# The element types that each operator takes as its data. None stands for all.
+KernelList: TypeAlias = Mapping[str, frozenset[DType] | None]
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,13 @@ class Executable(abc.ABC):
         """What a run launches, in order, with times of zero."""
         return None
 
+    def capture(self, inputs: Sequence[Any], sizes: Sizes) -> Replay:
+        """Record a run, if the manifest lists the feature `graph_capture`. Dropping the result frees the recording.
+
+        The core replays one at a time, with inputs of these shapes but with other values and at other addresses.
+        """
+        return lambda inputs, outputs: self.run(inputs, sizes, outputs)
+
     def release_memory(self) -> None:  # noqa: B027
         """Give back scratch memory that is kept between runs."""
 
@@ -76,4 +89,14 @@ class Provider(abc.ABC):
     @property
     def evaluator(self) -> Evaluator | None:
         """Kernels over NumPy arrays, for constant folding. Only a host provider has them."""
+        return None
+
+    @property
+    def device(self) -> Device | None:
+        """The memory that executables read and write. None is the host's, where tensors are NumPy arrays."""
+        return None
+
+    @classmethod
+    def kernel_list(cls) -> KernelList | None:
+        """What the manifest's `[kernels]` are written from, and checked against."""
         return None

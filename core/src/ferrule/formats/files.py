@@ -1,0 +1,83 @@
+"""Opens a model, and says what a file is when it is not one."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ferrule.errors import InvalidArgument, InvalidGraph, InvalidProtobuf
+from ferrule.formats.importer import Importer
+from ferrule.formats.model import Model
+from ferrule.formats.tensors import TensorReader
+from ferrule.formats.weights import ExternalFiles, WeightFile
+from ferrule.formats.wire import Malformed, Message, Source
+
+# A file up to this size is read once, and may change afterwards.
+SMALL_FILE = 2**21
+
+_OTHER_FORMATS = (
+    (0, b"version https://git-lfs", "a Git LFS pointer. Fetch the model itself with `git lfs pull`"),
+    (0, b"PK\x03\x04", "a zip archive, such as a PyTorch or Keras file. Unpack it, or export the model to ONNX"),
+    (0, b"\x1f\x8b", "compressed with gzip. Unpack it first"),
+    (0, b"\x89HDF", "an HDF5 file, such as a Keras model. Export the model to ONNX"),
+    (0, b"GGUF", "a GGUF file. Use an ONNX export of the model"),
+    (4, b"ORTM", "in onnxruntime's .ort format. Use the .onnx file that it was made from"),
+    (4, b"TFL3", "a TensorFlow Lite model. Convert it to ONNX"),
+    (8, b'{"', "a safetensors file, which holds weights but no graph. Export the model to ONNX"),
+    *((0, bytes([0x80, v]), "a pickle, such as a PyTorch checkpoint. Export the model to ONNX") for v in range(2, 6)),
+)
+
+
+def read_model(
+    source: Any, data_folder: str | os.PathLike[str] | None = None, load_domain: Callable[[str], None] = lambda _: None
+) -> Model:
+    """Read a path, bytes or an `onnx.ModelProto`. External data lies beside a path, or else in `data_folder`."""
+    if isinstance(source, str | os.PathLike):
+        path = Path(os.fsdecode(source))
+        file = WeightFile(path)
+        external = ExternalFiles(path.absolute().parent, path)
+        if file.size <= SMALL_FILE:
+            return _parse(file.read(0, file.size).tobytes(), f"'{path}'", TensorReader(None, external), load_domain)
+        assert file.descriptor is not None
+        with mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_READ) as mapped:
+            with contextlib.suppress(AttributeError, OSError):
+                mapped.madvise(mmap.MADV_RANDOM)  # The parser skips the weights, and so should read-ahead.
+            return _parse(mapped, f"'{path}'", TensorReader(file, external), load_domain)
+    if hasattr(source, "SerializeToString"):
+        source = source.SerializeToString()
+    if not isinstance(source, bytes | bytearray | memoryview):
+        raise TypeError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
+    external = ExternalFiles(Path(data_folder).absolute() if data_folder else None)
+    return _parse(bytes(source), "the model", TensorReader(None, external), load_domain)
+
+
+def _parse(data: Source, name: str, reader: TensorReader, load_domain: Callable[[str], None]) -> Model:
+    if len(data) == 0:
+        raise InvalidArgument(f"{name} is empty. If it was downloaded, download it again.")
+    try:
+        message = Message(data, 0, len(data))
+        if 7 not in message or 8 not in message:
+            raise Malformed("it has no graph" if 7 not in message else "it names no opset")
+        return Importer(message, reader, load_domain).run(name)
+    except Malformed as error:
+        raise InvalidProtobuf(f"{name} is {_what_it_is(data[:256], error)}.") from None
+    except InvalidGraph as error:
+        raise InvalidGraph(f"{name} is not valid: {error}") from None
+
+
+def _what_it_is(start: bytes, error: Malformed) -> str:
+    for offset, magic, description in _OTHER_FORMATS:
+        if start.startswith(magic, offset):
+            return f"not an ONNX model: it is {description}"
+    text = start.removeprefix(b"\xef\xbb\xbf").lstrip()
+    if text.startswith(b"<"):
+        return "not an ONNX model: it is an HTML or XML page. Download the raw file, not the page that shows it"
+    if text.startswith(b"{"):
+        return "not an ONNX model: it is JSON. Give the binary .onnx file"
+    if start.startswith(b"\x08"):
+        return f"cut short or damaged: {error}. Download or export it again"
+    return f"not an ONNX model: {error}"

@@ -1,0 +1,137 @@
+"""ONNX's tensors, as handles that read their data when asked."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from ferrule.errors import InvalidGraph
+from ferrule.formats.weights import ExternalFiles, WeightFile
+from ferrule.formats.wire import Message
+from ferrule.graph import Array, Constant, DType
+from ferrule.graph.builder import MAX_RANK
+from ferrule.graph.constants import SMALL
+from ferrule.graph.dims import LARGEST_SIZE
+
+# The fields of TensorProto.
+_DIMS, _TYPE, _FLOATS, _INT32S, _STRINGS, _INT64S, NAME, _RAW, _DOUBLES, _UINT64S = 1, 2, 4, 5, 6, 7, 8, 9, 10, 11
+_EXTERNAL_DATA, _LOCATION = 13, 14
+
+_PACKED_BITS = {
+    **dict.fromkeys((DType.UINT2, DType.INT2), 2),
+    **dict.fromkeys((DType.UINT4, DType.INT4, DType.FLOAT4E2M1), 4),
+    **dict.fromkeys((DType.FLOAT6E2M3, DType.FLOAT6E3M2), 6),
+}
+
+
+def element_type(code: int, subject: str) -> DType:
+    try:
+        return DType(code)
+    except ValueError:
+        raise InvalidGraph(f"{subject} has the element type {code}, which ONNX does not define") from None
+
+
+class TensorReader:
+    """`file` holds the bytes of the messages, unless they stay in memory."""
+
+    def __init__(self, file: WeightFile | None, external: ExternalFiles) -> None:
+        self._file, self._external = file, external
+
+    def dense(self, tensor: Message, subject: str) -> Constant:
+        dtype, shape = element_type(tensor.integer(_TYPE), subject), _shape(tensor.integers(_DIMS), subject)
+        count = math.prod(shape)
+        if dtype is DType.STRING:
+            texts = tensor.texts(_STRINGS, "surrogateescape")
+            if len(texts) != count:
+                raise InvalidGraph(f"{subject} has the shape {list(shape)}, but holds {len(texts)} strings")
+            return Constant.of(np.array(texts, object).reshape(shape))
+        is_raw = _RAW in tensor or tensor.integer(_LOCATION) == 1
+        bits = _PACKED_BITS.get(dtype, 8 * dtype.itemsize)
+        bits = 8 if bits == 6 and not is_raw else bits
+        needed = (count * bits + 7) // 8
+        found, read = self._locate(tensor, dtype, needed, subject)
+        if found != needed:
+            raise InvalidGraph(f"{subject} is {dtype}{list(shape)}, which takes {needed} bytes, but it has {found}")
+
+        def load() -> Array:
+            return _decode(read(), dtype, bits, count).reshape(shape)
+
+        return Constant.of(load().copy()) if count <= SMALL else Constant(dtype, shape, load)
+
+    def _locate(self, tensor: Message, dtype: DType, needed: int, subject: str) -> tuple[int, Callable[[], Array]]:
+        """How many bytes the tensor has, and how to get them."""
+        if tensor.integer(_LOCATION) == 1:
+            entries = tensor.pairs(_EXTERNAL_DATA)
+            file = self._external.open(entries.get("location", ""), subject)
+            numbers = entries.get("offset") or "0", entries.get("length") or str(needed)
+            if not all(number.isdecimal() and len(number) < 20 for number in numbers):
+                raise InvalidGraph(f"{subject} has the offset {numbers[0]!r} and the length {numbers[1]!r}")
+            offset, length = int(numbers[0]), int(numbers[1]) or needed
+            if offset + length > file.size:
+                raise InvalidGraph(
+                    f"{subject} lies at bytes {offset} to {offset + length} of '{file.path}', which has only "
+                    f"{file.size}. The file is cut short or belongs to another model; download it again."
+                )
+            return length, functools.partial(file.read, offset, length)
+        field = _RAW if _RAW in tensor else _FLOATS if dtype in (DType.FLOAT, DType.COMPLEX64) else None
+        if field == _RAW or (field == _FLOATS and len(tensor.fields.get(field, ())) == 1):
+            start, end = tensor.spans(field)[-1]
+            if self._file is not None:
+                return end - start, functools.partial(self._file.read, start, end - start)
+            return end - start, functools.partial(np.frombuffer, tensor.source, np.uint8, end - start, start)
+        data = _listed(tensor, dtype).view(np.uint8)
+        return data.size, lambda: data
+
+    def sparse(self, tensor: Message, subject: str) -> Constant:
+        values, indices = (self.dense(tensor.message(field), subject).read() for field in (1, 2))
+        shape = _shape(tensor.integers(3), subject)
+        bounds = np.array(shape if indices.ndim == 2 else math.prod(shape))
+        fits = values.ndim == 1 and indices.dtype.kind == "i" and indices.shape == (values.size, *bounds.shape)
+        if not fits or (indices < 0).any() or (indices >= bounds).any():
+            raise InvalidGraph(f"{subject} is sparse, and its indices do not fit its values or shape {list(shape)}")
+
+        def load() -> Array:
+            dense = np.full(shape, "", object) if values.dtype == object else np.zeros(shape, values.dtype)
+            if indices.ndim == 2:
+                dense[tuple(indices.T)] = values
+            else:
+                dense.reshape(-1)[indices] = values
+            return dense
+
+        return Constant(DType.from_numpy(values.dtype), shape, load)
+
+
+def _shape(sizes: list[int], subject: str) -> tuple[int, ...]:
+    if len(sizes) > MAX_RANK:
+        raise InvalidGraph(f"{subject} has rank {len(sizes)}; the limit is {MAX_RANK}")
+    if min(sizes, default=0) < 0 or math.prod(filter(None, sizes)) >= LARGEST_SIZE:
+        raise InvalidGraph(f"{subject} has the impossible shape {sizes}")
+    return tuple(sizes)
+
+
+def _listed(tensor: Message, dtype: DType) -> Array:
+    """The elements of a tensor that lists them, laid out as raw data would be."""
+    if dtype in (DType.FLOAT, DType.COMPLEX64):
+        return tensor.floats(_FLOATS)
+    if dtype in (DType.DOUBLE, DType.COMPLEX128):
+        return tensor.floats(_DOUBLES, "<f8")
+    field = _INT64S if dtype is DType.INT64 else _UINT64S if dtype in (DType.UINT32, DType.UINT64) else _INT32S
+    return np.array(tensor.integers(field), np.int64).astype(f"<u{dtype.itemsize}")
+
+
+def _decode(data: Array, dtype: DType, bits: int, count: int) -> Array:
+    if dtype is DType.BOOL:
+        return data != 0
+    if bits == 6:
+        digits = np.unpackbits(data, bitorder="little")[: 6 * count].reshape(count, 6)
+        data = np.packbits(digits, axis=1, bitorder="little").reshape(count)
+    elif bits < 8:
+        packed, per_byte = data, 8 // bits
+        data = np.empty(packed.size * per_byte, np.uint8)
+        for position in range(per_byte):
+            data[position::per_byte] = packed >> (position * bits) & (2**bits - 1)
+        data = data[:count]
+    return data.view(dtype.numpy)

@@ -1,0 +1,99 @@
+"""Gives each node to the first provider that takes it, whole or in parts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ferrule import passes
+from ferrule.errors import EPFail, FerruleError
+from ferrule.graph import Builder, DType, Graph, Node, TensorType, Value, decomposition
+from ferrule.ops.control import CONTROL_FLOW
+from ferrule.passes.half_precision import MOVES, half_type, widen_halves
+from ferrule.providers.selection import OpenProvider
+
+# Decomposing exposes clean-ups and half-precision nodes, and those rarely expose more to decompose.
+MAX_ROUNDS = 4
+
+
+@dataclass(frozen=True)
+class Placement:
+    provider: OpenProvider | None  # None for control flow, which the core runs, and for a node that all refuse.
+    refusals: tuple[tuple[str, str], ...] = ()  # Each earlier provider, with its reason.
+
+
+def place(graph: Graph, providers: Sequence[OpenProvider], level: int) -> dict[Node, Placement]:
+    """Decomposes the nodes of `graph` as far as the providers need."""
+    decomposed: list[Node] = []
+
+    def should_decompose(node: Node) -> bool:
+        for position, provider in enumerate(providers):
+            if _refusal(provider, node) is None:
+                return False
+            later = providers[position + 1 :]
+            if not any(_refusal(other, node) is None for other in later) or _takes_parts(graph, provider, node):
+                break
+        decomposed.append(node)
+        return True
+
+    for remaining in reversed(range(MAX_ROUNDS)):
+        decomposed.clear()
+        passes.decompose(graph, should_decompose)
+        if not (widen_for(graph, providers) + len(decomposed)):
+            break
+        if level >= 1 and remaining:
+            passes.simplify(graph)
+    return {node: _first_taker(node, providers) for node in graph.nodes}
+
+
+def widen_for(graph: Graph, providers: Sequence[OpenProvider]) -> int:
+    """Widen the half-precision nodes that the preferred provider runs only in float32."""
+
+    def should_widen(node: Node) -> bool:
+        for provider in providers:
+            if _refusal(provider, node) is None:
+                return False
+            if provider.manifest.has_kernel(node.op, [DType.FLOAT]):
+                return True
+            # Its parts would be widened one by one, and fusions should see it whole.
+            if node.op in decomposition and node.op not in MOVES and provider.manifest.has_kernel("Add", [DType.FLOAT]):
+                return _refusal(provider, _sum_of(half_type(node) or DType.FLOAT16)) is not None
+        return False
+
+    return widen_halves(graph, should_widen)
+
+
+def _sum_of(dtype: DType) -> Node:
+    a, b, total = (Value("", TensorType(dtype, [2])) for _ in range(3))
+    return Node("Add", [a, b], [total])
+
+
+def _refusal(provider: OpenProvider, node: Node) -> str | None:
+    try:
+        return provider.provider.supports(node)
+    except FerruleError:
+        raise
+    except Exception as error:
+        raise EPFail(f"the provider '{provider.name}' failed when asked about {node}: {error!r}") from error
+
+
+def _takes_parts(graph: Graph, provider: OpenProvider, node: Node) -> bool:
+    if node.op not in decomposition:
+        return False
+    g = Builder(graph, node)
+    try:
+        g.decompose(node)
+        return all(_refusal(provider, part) is None or _takes_parts(graph, provider, part) for part in g.nodes)
+    finally:
+        for part in g.nodes:
+            part.detach()
+
+
+def _first_taker(node: Node, providers: Sequence[OpenProvider]) -> Placement:
+    refusals: list[tuple[str, str]] = []
+    for provider in () if node.op in CONTROL_FLOW else providers:
+        reason = _refusal(provider, node)
+        if reason is None:
+            return Placement(provider, tuple(refusals))
+        refusals.append((provider.name, str(reason)))
+    return Placement(None, tuple(refusals))

@@ -1,0 +1,78 @@
+"""Runs float16 and bfloat16 nodes in float32 where a provider has no kernel for them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ferrule.graph import Builder, DType, Graph, Node, TensorType, Value, dims
+from ferrule.ops.common import HALVES
+from ferrule.ops.control import CONTROL_FLOW
+from ferrule.passes.driver import finish
+
+# Their meaning is the type itself.
+_KEPT = frozenset({"Cast", "CastLike", "BitCast", *CONTROL_FLOW})
+# These only move elements, so they follow their operand: between two widened nodes, they need no cast.
+MOVES = frozenset(
+    {"Concat", "Expand", "Flatten", "Gather", "Pad", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose",
+     "Unsqueeze", "Where"}
+)  # fmt: skip
+
+
+def half_type(node: Node) -> DType | None:
+    types = (value.type for value in node.operands)
+    return next((found.dtype for found in types if isinstance(found, TensorType) and found.dtype in HALVES), None)
+
+
+def widen_halves(graph: Graph, should: Callable[[Node], bool]) -> int:
+    """Put the nodes that `should` picks between casts, and return their number.
+
+    A widened node reads its widened neighbour's float32 result. The model's own casts and its outputs read the
+    rounded one.
+    """
+    wide: dict[Value, Value] = {}
+    exact: set[Value] = set()  # Half values that are only the rounding of a float32 result.
+    placed: list[Node] = []
+    count = 0
+    for node in graph.nodes:
+        follows = node.op in MOVES and any(value in exact for value in node.operands)
+        if half_type(node) is None or not _can_widen(graph, node) or not (follows or should(node)):
+            placed.append(node)
+            continue
+        count += 1
+        g = Builder(graph, node)
+        for value in node.operands:
+            if value.dtype in HALVES and value not in wide:
+                wide[value] = _cast(g, value, DType.FLOAT)
+        inputs = [value and wide.get(value, value) for value in node.inputs]
+        with g:
+            results = g.add(node.op, inputs, node.attributes, len(node.outputs))
+        node.detach()
+        for old, result in zip(node.outputs, results, strict=True):
+            result.name = result.name or old.name + "/float" * (result.dtype != old.dtype)
+            new = result
+            if result.dtype != old.dtype:
+                new = _cast(g, result, old.dtype)
+                new.name, wide[new] = old.name, result
+                exact.add(new)
+            graph.replace(old, new)
+        placed += g.nodes
+    if count:
+        graph.nodes = placed
+        graph.remove_dead_nodes()
+        finish(graph, "widening half precision")
+    return count
+
+
+def _cast(g: Builder, value: Value, dtype: DType) -> Value:
+    result = g.Cast(value, to=dtype)
+    result.name = result.name or f"{value.name}/{dtype}"
+    if result.producer is not None and result is not value:
+        result.producer.name += "/Cast"
+    return result
+
+
+def _can_widen(graph: Graph, node: Node) -> bool:
+    if node.op in _KEPT or not all(isinstance(value.type, TensorType) for value in (*node.operands, *node.outputs)):
+        return False
+    # No cast can follow, in this stage, a result whose size depends on data.
+    return not any(dims.symbols(dim) & graph.constraints.unknown for value in node.outputs for dim in value.shape)

@@ -1,0 +1,170 @@
+"""Finds installed plugins. One that is broken is set aside with a reason, and the others keep working."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import pluggy
+
+from ferrule.errors import EPFail, InvalidArgument
+from ferrule.providers import hooks
+from ferrule.providers.contract import Provider
+from ferrule.providers.devices import DeviceInfo
+from ferrule.providers.manifest import BadManifest, Manifest, check_api, parse_manifest
+
+# The provider that takes what the others leave.
+HOST = "cpu"
+
+
+@dataclass(eq=False)
+class Plugin:
+    manifest: Manifest
+    distribution: str
+    module: Any  # The entry module's name, or any object with hooks.
+    manifest_path: Path | None = None
+    problem: str | None = None  # Why it is set aside. More may come to light when it is imported or probed.
+    _manager: pluggy.PluginManager | None = field(default=None, repr=False)
+
+    @property
+    def name(self) -> str:
+        return self.manifest.name
+
+    def call(self, hook: str) -> Any:
+        """A hook's result, or None if the plugin lacks that hook or is set aside."""
+        if self.problem is not None:
+            return None
+        doing = "importing it"
+        try:
+            if self._manager is None:
+                manager = pluggy.PluginManager("ferrule")
+                manager.add_hookspecs(hooks)
+                module = importlib.import_module(self.module) if isinstance(self.module, str) else self.module
+                manager.register(module, self.name)
+                manager.check_pending()
+                self._manager = manager
+            doing = f"its hook {hook}"
+            return getattr(self._manager.hook, hook)()
+        except (Exception, SystemExit) as error:
+            self.problem = f"{doing} raised {type(error).__name__}: {' '.join(str(error).split())}"
+            return None
+
+    @functools.cached_property
+    def devices(self) -> list[DeviceInfo]:
+        """Imports the plugin and runs its probe."""
+        found = self.call("ferrule_devices")
+        if self.problem is not None or self.manifest.kind != "provider":
+            return []
+        if self._manager is not None and not self._manager.hook.ferrule_provider.get_hookimpls():
+            self.problem = "it has no hook ferrule_provider"
+        elif found is None:
+            return [DeviceInfo(kind) for kind in self.manifest.devices or ("cpu",)]
+        elif not isinstance(found, list | tuple) or not all(isinstance(device, DeviceInfo) for device in found):
+            self.problem = f"its hook ferrule_devices returned {found!r}, not a list of DeviceInfo"
+        elif not found:
+            self.problem = "it found no device"
+        return [] if self.problem else list(found)
+
+    @property
+    def is_usable(self) -> bool:
+        return (bool(self.devices) or self.manifest.kind != "provider") and self.problem is None
+
+    def provider_class(self) -> type[Provider]:
+        found = self.call("ferrule_provider") if self.is_usable else None
+        if isinstance(found, type) and issubclass(found, Provider):
+            return found
+        self.problem = self.problem or f"its hook ferrule_provider returned {found!r}, not a subclass of Provider"
+        raise EPFail(f"the provider '{self.name}' cannot be used: {self.problem}")
+
+
+_registered: list[Plugin] = []
+
+
+def plugins() -> list[Plugin]:
+    """Every plugin, usable or not. Only manifests are read."""
+    return [*_installed(), *_registered]
+
+
+def find_provider(name: str) -> Plugin | None:
+    matches = [p for p in plugins() if p.manifest.kind == "provider" and name.lower() in p.manifest.names]
+    return min(matches, key=lambda plugin: plugin.problem is not None, default=None)
+
+
+def usable_providers() -> list[Plugin]:
+    """Accelerators, then the CPU provider, then others that also run on the CPU."""
+    usable = [plugin for plugin in plugins() if plugin.manifest.kind == "provider" and plugin.is_usable]
+    return sorted(usable, key=lambda p: (p.devices[0].kind == "cpu", p.name != HOST, p.name))
+
+
+def load_domain(domain: str) -> None:
+    for plugin in plugins():
+        if domain in plugin.manifest.domains:
+            _define_operators(plugin)
+
+
+@functools.cache
+def _define_operators(plugin: Plugin) -> None:
+    plugin.call("ferrule_operators")
+
+
+def register_provider(provider: type[Provider], name: str, **manifest: Any) -> None:
+    """Make a provider available in this process, without packaging it. Keywords are fields of its `Manifest`."""
+    if not isinstance(provider, type) or not issubclass(provider, Provider):
+        raise TypeError(f"{provider!r} is not a subclass of ferrule.providers.Provider")
+    found = Manifest(name, **{"kernels": provider.kernel_list() or {}, **manifest})
+    others = [plugin for plugin in _registered if plugin.name != name]  # A notebook's cell may run twice.
+    if (twin := _namesake(found, [*_installed(), *others])) is not None:
+        raise InvalidArgument(f"the name '{name}' is taken by {twin.distribution}")
+    module = SimpleNamespace(ferrule_provider=hooks.hookimpl(lambda: provider))
+    _registered[:] = [*others, Plugin(found, "this program", module)]
+
+
+def unregister_provider(name: str) -> None:
+    _registered[:] = [plugin for plugin in _registered if plugin.name != name]
+
+
+@functools.cache
+def _installed() -> list[Plugin]:
+    from importlib.metadata import entry_points
+
+    found: list[Plugin] = []
+    read = [_read(entry) for entry in entry_points(group="ferrule")]
+    # Of two that share a name, the one whose distribution is named after it wins, whatever the order on disk.
+    for plugin in sorted(read, key=lambda p: (p.distribution != f"ferrule-ep-{p.name}", p.distribution)):
+        if plugin.problem is None and (twin := _namesake(plugin.manifest, found)) is not None:
+            plugin.problem = f"it repeats a name of the plugin '{twin.name}' from {twin.distribution}"
+        found.append(plugin)
+    return found
+
+
+def _namesake(manifest: Manifest, others: list[Plugin]) -> Plugin | None:
+    return next((other for other in others if other.problem is None and other.manifest.names & manifest.names), None)
+
+
+def _read(entry: Any) -> Plugin:
+    metadata = entry.dist.metadata
+    version = metadata.get("Version", "")
+    plugin = Plugin(Manifest(entry.name, version=version), metadata.get("Name", "?"), entry.value)
+    try:
+        plugin.manifest_path = _manifest_path(entry.value)
+        plugin.manifest = parse_manifest(plugin.manifest_path.read_text("utf-8-sig"), version)
+        check_api(plugin.manifest)
+    except BadManifest as error:
+        plugin.problem = str(error)
+    except (ImportError, OSError, ValueError) as error:
+        plugin.problem = f"its ferrule.toml cannot be read: {error}"
+    return plugin
+
+
+def _manifest_path(module: str) -> Path:
+    top, *inner = module.split(".")
+    spec = importlib.util.find_spec(top)  # Imports nothing, for a name without a dot.
+    for folder in (spec and spec.submodule_search_locations) or ():
+        if (path := Path(folder, *inner, "ferrule.toml")).is_file():
+            return path
+    raise BadManifest(f"its entry point names '{module}', which is no package with a ferrule.toml")

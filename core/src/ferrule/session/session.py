@@ -1,0 +1,264 @@
+"""`InferenceSession`, with onnxruntime's signatures."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import logging
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ferrule.errors import Fail, FerruleError, InvalidArgument
+from ferrule.formats import Model, read_model
+from ferrule.plan import Run
+from ferrule.providers.devices import duplicate, move
+from ferrule.providers.discovery import load_domain
+from ferrule.providers.selection import overridden, requests
+from ferrule.session.binding import IOBinding
+from ferrule.session.engine import Engine
+from ferrule.session.metadata import ModelMetadata, NodeArg
+from ferrule.session.options import RunOptions, SessionOptions
+from ferrule.session.profile import Profiler
+from ferrule.session.values import OrtValue
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+    from ferrule.diagnosis.explain import Explanation
+
+logger = logging.getLogger("ferrule")
+
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+_SHRINK = "memory.enable_memory_arena_shrinkage"
+
+
+def load_model(source: Any, data_folder: str | os.PathLike[str] | None = None) -> Model:
+    """Read a path, bytes or an `onnx.ModelProto`, with the operators that installed plugins define."""
+    return read_model(source, data_folder, load_domain)
+
+
+class InferenceSession:
+    """A model that is ready to run. Several threads may call `run` at once.
+
+    Pickling keeps the model's path, or its bytes if it was given as bytes.
+    """
+
+    def __init__(
+        self, path_or_bytes: Any, sess_options: SessionOptions | None = None,
+        providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None, **kwargs: Any,
+    ) -> None:  # fmt: skip
+        if not isinstance(sess_options, SessionOptions | None):
+            raise TypeError(f"sess_options must be a ferrule.SessionOptions, not {type(sess_options).__name__}")
+        start = time.perf_counter()
+        self._options = options = copy.deepcopy(sess_options) or SessionOptions()
+        self._profiler = Profiler(options.profile_file_prefix) if options.enable_profiling else None
+        if hasattr(path_or_bytes, "SerializeToString"):
+            path_or_bytes = path_or_bytes.SerializeToString()
+        elif isinstance(path_or_bytes, bytearray | memoryview):
+            path_or_bytes = bytes(path_or_bytes)
+        is_path = isinstance(path_or_bytes, str | os.PathLike)
+        self._source = os.path.abspath(path_or_bytes) if is_path else path_or_bytes
+        self._loaded = load_model(path_or_bytes, options._entries.get(_DATA_FOLDER))
+        self._loaded.require_known_operators()
+        self._open(requests(providers, provider_options) or options._providers)
+        if options.optimized_model_filepath:
+            from ferrule.session.saving import save_optimized
+
+            save_optimized(self._engine, options.optimized_model_filepath)
+        if self._profiler is not None:
+            self._profiler.record("session_initialization", self._profiler.origin)
+        logger.info("loaded %s in %.2f s", self._loaded.source, time.perf_counter() - start)
+
+    def _open(self, asked: Any) -> None:
+        try:
+            engine = Engine(self._loaded, self._options, overridden(asked))
+            engine.prepare()
+        except MemoryError as error:
+            raise _out_of_memory(error) from None
+        self._asked, self._engine = asked, engine
+        self._is_plain = (
+            engine.capturer is None and not engine.compiler.has_devices and self._options.enable_cpu_mem_arena
+        )
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
+    ) -> list[Any]:
+        """The named values, which may be any of the main graph's. None or [] names the model's outputs."""
+        route = self._engine.main
+        if self._is_plain and run_options is None and self._profiler is None:
+            inputs = route.feeds.take_as_is(input_feed)
+            positions = self._engine.positions(output_names) if output_names else ()
+            if inputs is not None and positions is not None:
+                try:
+                    results = route.program.run(inputs)
+                except MemoryError as error:
+                    raise _out_of_memory(error) from None
+                return [results[position] for position in positions] if positions else results
+        return [move(result, None) for result in self._run(output_names, input_feed, run_options)]
+
+    def _run(
+        self, names: Sequence[str] | None, feed: Mapping[str, Any], options: RunOptions | None,
+        binding: IOBinding | None = None,
+    ) -> list[Any]:  # fmt: skip
+        engine, profiler, start = self._engine, self._profiler, time.perf_counter()
+        names = names or [found.name for found in engine.model.outputs]
+        _check_arguments(names, feed, options)
+        route = engine.route(names, feed)
+        positions = [route.positions[name] for name in names]
+        run = Run(options, None if profiler is None else [])
+        run.check()
+        try:
+            inputs = route.feeds.take_as_is(feed) or route.feeds.convert(feed)
+            if (recording := engine.recording(route.program, inputs, options)) is not None:
+                targets = binding and binding.targets(recording.variant, recording.sizes, positions, inputs)
+                results = recording.replay(inputs, run, targets)
+            elif binding is None:
+                results = route.program.run(inputs, run)
+            else:
+                variant, sizes, _ = route.program.select(inputs)
+                targets = binding.targets(variant, sizes, positions, inputs)
+                results = (
+                    variant.plan.execute(inputs, sizes, run, targets) if targets else route.program.run(inputs, run)
+                )
+        except MemoryError as error:
+            raise _out_of_memory(error) from None
+        if profiler is not None:
+            profiler.record("model_run", start, run.events or ())
+        if not self._options.enable_cpu_mem_arena or (options is not None and options._entries.get(_SHRINK)):
+            engine.release_memory()
+        last = {position: index for index, position in enumerate(positions)}
+        return [results[p] if last[p] == index else duplicate(results[p]) for index, p in enumerate(positions)]
+
+    def run_with_ort_values(
+        self, output_names: Sequence[str] | None, input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:  # fmt: skip
+        """`run`, with results left on the device that made them."""
+        return [OrtValue(result) for result in self._run(output_names, input_dict_ort_values, run_options)]
+
+    def run_async(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], None], user_data: Any, run_options: RunOptions | None = None,
+    ) -> None:  # fmt: skip
+        """Run in another thread, and then call `callback(results, user_data, error)`. `error` is "" on success."""
+        feed = dict(input_feed)
+
+        def work() -> None:
+            try:
+                results, problem = self.run(output_names, feed, run_options), ""
+            except (FerruleError, TypeError) as error:
+                results, problem = [], str(error)
+            try:
+                callback(results, user_data, problem)
+            except Exception:
+                logger.exception("the callback of run_async raised")
+
+        _background(os.getpid()).submit(work)
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        if not iobinding.outputs:
+            raise InvalidArgument("the binding has no outputs. Call bind_output first.")
+        iobinding.deliver(self._run(list(iobinding.outputs), iobinding.inputs, run_options, iobinding))
+
+    def release_captured_graph(self, graph_annotation_id: int) -> None:
+        """Free one recording. The next run with this `gpu_graph_id` captures anew."""
+        self._engine.recordings.pop(int(graph_annotation_id), None)
+
+    def explain(self, input_feed: Mapping[str, Any] | None = None) -> Explanation:
+        """What was fused, where each node runs and why, and each copy. A feed reveals what depends on data."""
+        from ferrule.diagnosis.explain import explain
+
+        if input_feed is not None:
+            self.run(None, input_feed)
+        return explain(self._engine)
+
+    @property
+    def compilations(self) -> int:
+        """How many variants of the graph, of its later stages and of its bodies have been compiled."""
+        return self._engine.compiler.compilations
+
+    def get_inputs(self) -> list[NodeArg]:
+        return [NodeArg.of(found) for found in self._engine.inputs]
+
+    def get_outputs(self) -> list[NodeArg]:
+        return list(map(NodeArg.of, self._loaded.outputs, self._engine.output_types))
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return [NodeArg.of(found) for found in self._loaded.overridable]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return ModelMetadata.of(self._loaded)
+
+    def get_session_options(self) -> SessionOptions:
+        return copy.deepcopy(self._options)
+
+    def get_providers(self) -> list[str]:
+        return [entry.manifest.long_name for entry in self._engine.providers]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        """Each provider's options, as strings."""
+        return {
+            entry.manifest.long_name: {
+                key: str(int(value) if isinstance(value, bool) else value)
+                for key, value in entry.provider.settings.options.items()
+            }
+            for entry in self._engine.providers
+        }
+
+    def set_providers(
+        self, providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+    ) -> None:  # fmt: skip
+        self._open(requests(providers, provider_options))
+
+    def disable_fallback(self) -> None:
+        """Changes nothing: Ferrule never repeats a failed run on another provider."""
+
+    def enable_fallback(self) -> None:
+        """Changes nothing: Ferrule never repeats a failed run on another provider."""
+
+    def end_profiling(self) -> str:
+        """Write the profile, and return its path. Without `enable_profiling`, that is ""."""
+        profiler, self._profiler = self._profiler, None
+        return "" if profiler is None else profiler.save()
+
+    def get_profiling_start_time_ns(self) -> int:
+        return 0 if self._profiler is None else self._profiler.start_time_ns
+
+    def __getstate__(self) -> dict[str, Any]:
+        options = copy.copy(self._options)
+        options.optimized_model_filepath = ""
+        rebuilt = ("_options", "_profiler", "_source", "_loaded", "_asked", "_engine", "_is_plain")
+        others = {key: value for key, value in vars(self).items() if key not in rebuilt}
+        return {"format": 1, "arguments": (self._source, options, self._asked), "others": others}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        InferenceSession.__init__(self, *state["arguments"])
+        vars(self).update(state["others"])
+
+
+def _check_arguments(names: Any, feed: Any, options: Any) -> None:
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"output_names must be a list of names or None, not {names!r}")
+    if not isinstance(feed, Mapping):
+        raise TypeError(f"input_feed must be a dict from input names to arrays, not a {type(feed).__name__}")
+    if not isinstance(options, RunOptions | None):
+        raise TypeError(f"run_options must be a ferrule.RunOptions, not a {type(options).__name__}")
+
+
+def _out_of_memory(error: MemoryError) -> Fail:
+    return Fail(f"the model needs more memory than this machine gives. {error}".strip())
+
+
+@functools.cache
+def _background(process: int) -> Executor:
+    """A pool for each process, since threads do not survive a fork."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    return ThreadPoolExecutor(thread_name_prefix="ferrule")

@@ -1,0 +1,28 @@
+"""Settings for every test."""
+
+import os
+import zlib
+
+import numpy as np
+import pytest
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "hub: downloads a model from the Hugging Face hub")
+    config.addinivalue_line("markers", "heavy: needs torch or another large package")
+    os.environ.setdefault("FERRULE_DEBUG", "verify,poison")
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    os.environ.pop("FERRULE_PROVIDERS", None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FERRULE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def rng(request):
+    """Random numbers that differ between tests, and not between runs."""
+    return np.random.default_rng(zlib.crc32(request.node.name.encode()))
