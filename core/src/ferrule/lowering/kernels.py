@@ -82,7 +82,7 @@ class Attention:
     value: Matrix  # [columns, width]
     output: Matrix  # [rows, width]
     score: Scalar
-    zero_nan: bool  # Weights that come out as NaN, as in a row that is masked whole, count as 0.
+    zeroes: str  # Which rows of weights count as 0: "none", "empty" (all scores are -inf) or any that are "nan".
     reach: Dim | None  # If given, the score is -inf wherever column > row + reach.
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ferrule.graph import Builder, Checker, Dim, DType, TensorType, Value, decomposition, type_rule
+from ferrule.ops.common import INFINITY
 from ferrule.ops.linear import product_shape
 
 SOFTMAX_PRODUCT = "ferrule.SoftmaxMatMul"
@@ -11,16 +12,19 @@ WIDE_PRODUCT = "ferrule.MatMulInt16"
 
 @type_rule(SOFTMAX_PRODUCT)
 def softmax_product_type(
-    check: Checker, scores: Value, value: Value, *, zero_nan: int = 0, reach: Dim | None = None
+    check: Checker, scores: Value, value: Value, *, zeroes: str = "none", reach: Dim | None = None
 ) -> TensorType:
     """The second half of attention. See `kernels.Attention` for the attributes."""
     return TensorType(check.dtype(scores, value), product_shape(check, scores.shape, value.shape))
 
 
 @decomposition(SOFTMAX_PRODUCT)
-def softmax_product(g: Builder, scores: Value, value: Value, *, zero_nan: int, reach: Dim | None) -> Value:
+def softmax_product(g: Builder, scores: Value, value: Value, *, zeroes: str, reach: Dim | None) -> Value:
     weights = g.Softmax(scores)
-    return (g.Where(g.IsNaN(weights), 0, weights) if zero_nan else weights) @ value
+    if zeroes != "none":
+        hidden = g.IsNaN(weights) if zeroes == "nan" else g.Equal(g.ReduceMax(scores, [-1]), -INFINITY)
+        weights = g.Where(hidden, 0, weights)
+    return weights @ value
 
 
 @type_rule(WIDE_PRODUCT)

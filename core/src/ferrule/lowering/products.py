@@ -19,6 +19,9 @@ def lower_product(schedule: Schedule, group: Group, node: Node) -> View:
     left, right = (schedule.view(x) for x in node.operands)
     if left.dtype.is_integer:  # Neighbours along the depth are read as one word.
         left = left if left.strides[-1] == 1 else schedule.arranged(left, node)
+        if right.strides[-2] != 1 and right.as_constant() is None:
+            rank = len(right.shape)
+            right = schedule.arranged(right, node, (*range(rank - 2), rank - 1, rank - 2))
     left, right = left.expand((*shape[:-1], left.shape[-1])), right.expand((*shape[:-2], *right.shape[-2:]))
     target, body = schedule.destination(result), schedule.body(group.nodes)
     # Leading axes along which the right operand stays the same are just more rows.
@@ -109,7 +112,7 @@ def lower_attention(schedule: Schedule, group: Group) -> View:
     value, output = body.matrix(over_batch(schedule.view(node.operands[1])), outer), body.matrix(target, outer)
     kernel = Attention(
         batch, rows, columns, depth, shape[-1], query, key, value, output, body.at(scores, (*outer, row, column)),
-        bool(node.attributes["zero_nan"]), node.attributes["reach"],
+        node.attributes["zeroes"], node.attributes["reach"],
     )  # fmt: skip
     flops = 2 * dims.product(shape[:-1]) * length * (depth + shape[-1])
     schedule.steps.append(body.step(kernel, [node, *(other for other in group.nodes if other is not node)], flops))

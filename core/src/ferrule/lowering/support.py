@@ -16,11 +16,11 @@ COMPUTED = INTEGERS | {DType.BOOL, DType.FLOAT, DType.DOUBLE}
 # Kernels can move these too, and cast most of them.
 STORED = COMPUTED | HALVES | {DType.INT4, DType.UINT4}
 
-_MOVERS = frozenset({*view_rule, "Gather", "GatherElements", "GatherND", "Pad", "Where", "Cast"})
+MOVERS = frozenset({*view_rule, "Gather", "GatherElements", "GatherND", "Pad", "Where", "Cast"})
 _FLOAT32_ONLY = frozenset({*ROW_OPERATORS, "Gelu", "Sigmoid", "Conv", "ConvTranspose", "MatMul", SOFTMAX_PRODUCT})
 
 # Operators that `prepare` rewrites into ones with a rule.
-_REWRITTEN = frozenset({"ConvTranspose", "MatMulInteger"})
+_REWRITTEN = frozenset({"ConvTranspose", "MatMulInteger", "Attention"})
 
 OPERATORS = frozenset({*element_rule, *view_rule, *node_rule, *_REWRITTEN, SOFTMAX_PRODUCT, WIDE_PRODUCT})
 
@@ -29,13 +29,28 @@ _condition: Table[Callable[[Node], bool]] = Table()
 
 def can_lower(node: Node) -> bool:
     """Whether the node, as it is, becomes kernels. If not, its decomposition may."""
+    if node.op == "Attention":
+        return _is_plain_attention(node)
     if node.op not in OPERATORS or len(node.outputs) != 1:
         return False
     types = [value.type for value in (*node.operands, node.output)]
-    allowed = {DType.FLOAT} if node.op in _FLOAT32_ONLY else STORED if node.op in _MOVERS else COMPUTED
+    allowed = {DType.FLOAT} if node.op in _FLOAT32_ONLY else STORED if node.op in MOVERS else COMPUTED
     if not all(isinstance(found, TensorType) and found.dtype in allowed for found in types):
         return False
     return node.op not in _condition or _condition[node.op](node)
+
+
+def _is_plain_attention(node: Node) -> bool:
+    q, k, v = node.operands[:3]
+    mask, past = node.input(3), node.input(4)
+    total = k.shape[-2] + (0 if past is None else past.shape[2])
+    return (
+        q.rank == 4
+        and len(node.outputs) < 4
+        and q.dtype is v.dtype is DType.FLOAT
+        and node.attributes["softmax_precision"] != DType.DOUBLE
+        and (mask is None or (mask.dtype in COMPUTED and mask.shape[-1:] in ((), (1,), (total,))))
+    )
 
 
 @_condition("Range")

@@ -123,7 +123,7 @@ def attention(
     real = DType.DOUBLE if DType.DOUBLE in (q.dtype, options["softmax_precision"]) else DType.FLOAT
     raw = scaled_scores(g, cast(g, q, real), cast(g, k, real), options["scale"])
     capped = g.Tanh(raw / options["softcap"]) * options["softcap"] if options["softcap"] else raw
-    visible, scores = _visible(g, q.shape[2], k.shape[2], offset, lengths, **options), capped
+    visible, scores = visibility(g, q.shape[2], k.shape[2], offset, lengths, **options), capped
     if mask is not None:
         mask = mask if mask.dtype is DType.BOOL else cast(g, mask, real)
         width, total = map(g.graph.constraints.resolve, (mask.shape[-1] if mask.rank else 1, k.shape[2]))
@@ -143,7 +143,7 @@ def attention(
     return [y, k, v, cast(g, (raw, capped, scores, weights)[options["qk_matmul_output_mode"]], q.dtype)]
 
 
-def _visible(
+def visibility(
     g: Builder, queries: Dim, keys: Dim, offset: Value | Dim, lengths: Value | None, *,
     is_causal: int, left_window_size: int, right_window_size: int, **_: object,
 ) -> list[Value]:  # fmt: skip

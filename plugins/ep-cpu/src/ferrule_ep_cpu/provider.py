@@ -2,44 +2,57 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
-
-from ferrule.graph import DType, Evaluator, Graph, Node, Sizes
-from ferrule.providers.contract import Executable, Provider
+from ferrule.graph import Evaluator, Graph, Node, TensorType
+from ferrule.lowering import prepare, support
+from ferrule.ops.common import HALVES
+from ferrule.passes import decompose
+from ferrule.providers.contract import Executable, KernelList, Provider, ProviderSettings
+from ferrule_ep_cpu.compiler.native import Compiler
+from ferrule_ep_cpu.compiler.phases import compile_phases
+from ferrule_ep_cpu.llvm.cache import cache_folder
 from ferrule_ep_cpu.numpy_ops import KERNELS, numpy_kernel
+from ferrule_ep_cpu.runtime.layout import MAX_THREADS
+from ferrule_ep_cpu.runtime.pool import default_threads
+from ferrule_ep_cpu.target import find_target
 
 
-def kernel_list() -> dict[str, frozenset[DType] | None]:
-    return dict.fromkeys(KERNELS)
-
-
-class Interpreter(Executable):
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-        self.steps = [(node, numpy_kernel(node)) for node in graph.nodes]
-
-    def run(self, inputs: Sequence[Any], sizes: Sizes, outputs: Sequence[Any] | None = None) -> list[Any]:
-        data = dict(zip(self.graph.inputs, inputs, strict=True))
-        for node, kernel in self.steps:
-            operands = [v and (v.read(sizes) if v.is_known else data[v]) for v in node.inputs]
-            data.update(zip(node.outputs, kernel(operands), strict=True))
-        results = [np.array(data[v], order="C") if isinstance(data[v], np.ndarray) else data[v] for v in self.graph.outputs]
-        for position, target in enumerate(outputs or ()):
-            if target is not None:
-                target[...] = results[position]
-                results[position] = target
-        return results
+def _computes_in_halves(node: Node) -> bool:
+    """NumPy could, but the same node between casts is native."""
+    has_halves = any(isinstance(x.type, TensorType) and x.dtype in HALVES for x in node.operands)
+    return has_halves and node.op in support.OPERATORS and node.op not in (*support.MOVERS, "BitCast")
 
 
 class CpuProvider(Provider):
+    def __init__(self, settings: ProviderSettings) -> None:
+        super().__init__(settings)
+        options = settings.options
+        self._is_native = options.get("native", True)
+        self._compiler = Compiler(
+            find_target(options.get("target", "")),
+            min(settings.threads or default_threads(), MAX_THREADS),
+            cache_folder(options.get("cache_dir", "")),
+            fuse=settings.optimization_level >= 2,
+        )
+
+    @classmethod
+    def kernel_list(cls) -> KernelList:
+        return dict.fromkeys(KERNELS)
+
+    def _takes_natively(self, node: Node) -> bool:
+        return self._is_native and self._compiler.takes(node)
+
     def supports(self, node: Node) -> str | None:
-        return None if node.op in KERNELS else "it has no kernel for this operator"
+        if _computes_in_halves(node):
+            return "it computes in float32, not in 16-bit floats"
+        return None if node.op in KERNELS or self._takes_natively(node) else "it has no kernel for this operator"
 
     def compile(self, graph: Graph) -> Executable:
-        return Interpreter(graph)
+        graph.evaluator = numpy_kernel
+        if self._is_native:
+            prepare(graph, fuse=self._compiler.fuse)
+            if any(node.op not in KERNELS and not self._takes_natively(node) for node in graph.nodes):
+                decompose(graph, lambda node: node.op not in KERNELS and not self._takes_natively(node))
+        return compile_phases(graph, self._takes_natively, self._compiler.compile, self._compiler.weights.plain)
 
     @property
     def evaluator(self) -> Evaluator:

@@ -1,0 +1,128 @@
+"""Rewrites that shape a graph for kernels. Their results need not be standard ONNX."""
+
+from __future__ import annotations
+
+import math
+
+from ferrule.graph import OPERATORS, Builder, DType, Graph, Node, Value, dims
+from ferrule.lowering.attention import attention_fusions, whole_attention
+from ferrule.lowering.operators import WIDE_PRODUCT
+from ferrule.lowering.support import can_lower
+from ferrule.ops.common import expand, reshape, section, transpose
+from ferrule.ops.conv import transposed_window, window
+from ferrule.passes import Rewrites, apply
+from ferrule.passes.cleanup import cleanup
+from ferrule.passes.duplicates import merge_duplicates
+from ferrule.passes.fold import fold
+
+required = Rewrites("lowering")
+optional = Rewrites("kernel fusions")
+
+_FEW_CHANNELS = 16
+_MAX_CHAIN = 16
+
+
+def prepare(graph: Graph, *extra: Rewrites, fuse: bool = True) -> None:
+    """Rewrite `graph` for `lower`. `extra` are a provider's own rewrites, which are tried first."""
+    if apply(graph, *extra, required, whole_attention, *([attention_fusions, optional] if fuse else [])):
+        apply(graph, fold, cleanup)
+        merge_duplicates(graph, len(graph.nodes))
+
+
+@required("MatMul")
+def vectors_as_matrices(g: Builder, node: Node) -> Value | None:
+    a, b = node.operands
+    if min(a.rank, b.rank) > 1 or not can_lower(node):
+        return None
+    a, b = reshape(g, a, (1, *a.shape)) if a.rank == 1 else a, reshape(g, b, (*b.shape, 1)) if b.rank == 1 else b
+    return reshape(g, a @ b, node.output.shape)
+
+
+@required("MatMulInteger")
+def subtract_zero_points(g: Builder, node: Node) -> Value | None:
+    """In 16 bits no product saturates, whatever the signs."""
+    if not can_lower(node):
+        return None
+    factors = []
+    for position, x in enumerate(node.operands[:2]):
+        x, zero = g.Cast(x, to=DType.INT16), node.input(2 + position)
+        if zero is not None and zero.scalar() != 0:
+            shape = () if zero.size == 1 else (*zero.shape, 1) if zero.rank == 1 and position == 0 else zero.shape
+            x = x - g.Cast(reshape(g, zero, shape), to=DType.INT16)
+        factors.append(g.Pad(x, [0, 1], None, [-1 - position]) if node.operands[0].shape[-1] % 2 else x)
+    return g.emit(WIDE_PRODUCT, *factors)[0]
+
+
+@required("ConvTranspose")
+def convolve_each_phase(g: Builder, node: Node) -> Value | None:
+    """Outputs that are a stride apart use the same taps. Each such phase is more channels of a plain Conv."""
+    if not can_lower(node):
+        return None
+    x, weight, bias, groups = node.operands[0], node.operands[1], node.input(2), node.attributes["group"]
+    found = transposed_window(g.check, x.shape[2:], weight.shape[2:], **node.attributes)
+    count, strides, width = x.rank - 2, found.strides, weight.shape[1]
+    taps = [-(-k // s) for k, s in zip(found.kernel, strides, strict=True)]
+    spare = [t * s - k for t, s, k in zip(taps, strides, found.kernel, strict=True)]
+    weight = g.Pad(weight, [0] * (x.rank + 2) + spare) if any(spare) else weight
+    pairs = [size for pair in zip(taps, strides, strict=True) for size in pair]
+    weight = reshape(g, weight, [groups, x.shape[1] // groups, width, *pairs])
+    tap_axes = range(3, 3 + 2 * count, 2)
+    weight = g.Slice(weight, [-1] * count, [-dims.LARGEST_SIZE] * count, list(tap_axes), [-1] * count)
+    weight = transpose(g, weight, 0, *(axis + 1 for axis in tap_axes), 2, 1, *tap_axes)
+    channels = groups * math.prod(strides) * width
+    only_crops = all(map(dims.is_nonnegative, (*found.pads_begin, *found.pads_end)))
+    tiled = None
+    if bias is not None and only_crops:
+        tiled = expand(g, reshape(g, bias, [groups, 1, width]), [groups, math.prod(strides), width])
+        tiled, bias = reshape(g, tiled, [channels]), None
+    weight = reshape(g, weight, [channels, x.shape[1] // groups, *taps])
+    y = g.Conv(x, weight, tiled, group=groups, pads=[t - 1 for t in taps] * 2)
+    lengths = y.shape[2:]
+    y = reshape(g, y, [x.shape[0], groups, *strides, width, *lengths])
+    y = transpose(g, y, 0, 1, 2 + count, *(axis for i in range(count) for axis in (3 + count + i, 2 + i)))
+    y = reshape(g, y, [x.shape[0], groups * width, *(n * s for n, s in zip(lengths, strides, strict=True))])
+    if not only_crops:
+        ends = [-end - extra for end, extra in zip(found.pads_end, spare, strict=True)]
+        y = g.Pad(y, [0, 0, *(-begin for begin in found.pads_begin), 0, 0, *ends])
+        return y if bias is None else y + reshape(g, bias, [groups * width] + [1] * count)
+    for axis, (begin, length) in enumerate(zip(found.pads_begin, found.output, strict=True), 2):
+        y = section(g, y, axis, begin, begin + length)
+    return y
+
+
+@optional("Conv")
+def pad_few_channels(g: Builder, node: Node) -> Value | None:
+    """With the padding stored, a row of taps is one run of memory, which makes up for the few channels."""
+    x, weight = node.operands[:2]
+    if not can_lower(node) or node.attributes["group"] != 1 or weight.shape[-1] == 1:
+        return None
+    found = window(g.check, x.shape[2:], weight.shape[2:], **node.attributes)
+    is_few = dims.is_nonnegative(_FEW_CHANNELS - 1 - weight.shape[1])
+    if not is_few or found.dilations[-1] != 1 or (found.pads_begin[-1], found.pads_end[-1]) == (0, 0):
+        return None
+    padded = g.Pad(x, [0, 0, *found.pads_begin, 0, 0, *found.pads_end])
+    return g.Conv(padded, *node.inputs[1:], **node.attributes | {"pads": None, "auto_pad": "NOTSET"})
+
+
+@optional("Reshape")
+def reshape_before_product(g: Builder, node: Node) -> Value | None:
+    """Exporters flatten rows for Gemm and restore them after. Without that, what follows fuses with the product."""
+    x, shape = node.operands[0], node.output.shape
+    if len(shape) < 2 or x.rank < 2 or x.shape[-1] != shape[-1] or not dims.is_nonnegative(shape[-1] - 1):
+        return None
+    chain: list[Node] = []
+    while x.only_user is not None and x.producer is not None and len(chain) < _MAX_CHAIN:
+        chain.append(x.producer)
+        if x.producer.op == "MatMul":
+            a, b = x.producer.operands
+            if b.rank != 2:
+                return None
+            y = reshape(g, a, (*shape[:-1], a.shape[-1])) @ b
+            for link in reversed(chain[:-1]):
+                y, x = g.add(link.op, [y if v is x else v for v in link.inputs], link.attributes, 1)[0], link.output
+            return y
+        wide = {operand for operand in x.producer.operands if operand.rank > 1}
+        if not OPERATORS[x.producer.op].elementwise or [operand.shape for operand in wide] != [x.shape]:
+            return None
+        x = wide.pop()
+    return None

@@ -1,0 +1,1 @@
+"""Code generators, one for each kind of kernel."""

@@ -1,0 +1,156 @@
+"""Attention. A task is one head and a block of rows; only a tile of rows of the scores ever exists."""
+
+from __future__ import annotations
+
+import math
+
+from ferrule.graph import DType, dims
+from ferrule.lowering import Attention, Matrix, scalars, volume
+from ferrule_ep_cpu.kernels.expressions import Emitter, Point
+from ferrule_ep_cpu.kernels.kernel import Counters, Kernel, generates
+from ferrule_ep_cpu.kernels.packing import pack_panel
+from ferrule_ep_cpu.kernels.tile import FLOAT32, multiply_tile
+from ferrule_ep_cpu.llvm.ir import Val
+
+_BLOCK_TILES = 44  # Keys and values are packed once for this many tiles of rows.
+_UNPACKED_ROWS = 2  # Up to here, as in decoding, packing would cost more than it saves.
+
+
+@generates(Attention)
+def generate_attention(k: Kernel, a: Attention) -> None:
+    tile_rows, columns = k.target.tile_rows, k.target.tile_columns
+    rows, length, width, heads = (k.dim(n) for n in (volume(a.rows), volume(a.columns), a.width, volume(a.batch)))
+    tiles = k.ceildiv(rows, tile_rows)
+    blocks = k.min(k.max(k.ceildiv(tiles, _BLOCK_TILES), k.ceildiv(k.threads, heads)), tiles)
+    task = k.tasks(k.select(width > 0, heads * blocks, 0))
+    head = _Head(k, a, k.decode(a.batch, task // blocks))
+    first_tile, last_tile = (tiles * n // blocks for n in (task % blocks, task % blocks + 1))
+    small, larger = rows // tiles, rows % tiles
+
+    def first_row_of(tile: Val) -> Val:
+        return tile * small + k.min(tile, larger)
+
+    def visible(stop_row: Val) -> Val:
+        """One masked column stays in, so that a row with none visible comes out as Softmax has it."""
+        return length if a.reach is None else k.min(k.max(stop_row + k.dim(a.reach), 1), length)
+
+    is_few = rows <= _UNPACKED_ROWS
+    head.pack(is_few, visible(first_row_of(last_tile)))
+    inverses = k.scratch(tile_rows * 4)
+    sums = k.scratch(tile_rows * columns * 4)
+    with k.loop(first_tile, last_tile) as tile:
+        top, bottom = first_row_of(tile), first_row_of(tile + 1)
+        seen = visible(bottom)
+        head.multiply_keys(is_few, top, bottom - top, seen)
+        with k.loop(0, bottom - top) as row:
+            k.store(inverses.at(row, "float"), head.weigh(row, top + row, seen))
+            k.store(head.table.at(row, "ptr"), head.scores_of(row))
+        with k.loop(0, width, columns) as first:
+            head.multiply_values(is_few, bottom - top, first, seen, sums)
+            with k.loop(0, bottom - top) as row:
+                inverse = k.load(inverses.at(row, "float"), "float")
+                lanes = k.target.lanes if a.output.strides[1] == 1 else 1
+                is_exact = isinstance(a.width, int) and a.width % lanes == 0
+                for n, used in k.vectors(0, k.min(width - first, columns), lanes, is_exact=is_exact):
+                    total = k.load(sums.at(row * columns + n, "float"), "float", used)
+                    k.store(head.element(a.output, top + row, first + n), total * inverse)
+
+
+class _Head:
+    def __init__(self, k: Kernel, a: Attention, counters: Counters) -> None:
+        self.k, self.a, self.counters, self.columns = k, a, counters, k.target.tile_columns
+        length = volume(a.columns)
+        padded = dims.ceildiv(length, self.columns) * self.columns
+        # One more vector keeps rows whose length is a power of two out of each other's cache sets.
+        self.stride, self.length = k.dim(padded + 16), k.dim(length)
+        self.scores = k.scratch(k.target.tile_rows * (padded + 16) * 4)
+        self.table = k.scratch(k.target.tile_rows * 8)
+        self.keys = k.scratch(padded * a.depth * 4)
+        self.values = k.scratch(dims.ceildiv(a.width, self.columns) * self.columns * length * 4)
+        self.reads_keys_in_place = a.query is not None and a.key is not None and a.query.strides[1] == a.key.strides[0] == 1  # fmt: skip
+        self.reads_values_in_place = a.value.strides[1] == 1 and a.width % self.columns == 0
+
+    def element(self, matrix: Matrix, row: Val | int, column: Val | int) -> Val:
+        k = self.k
+        corner = k.slot(matrix.slot).at(k.dim(matrix.offset, self.counters), "float")
+        return corner.at(k.dim(matrix.strides[0]) * row, "float").at(k.dim(matrix.strides[1]) * column, "float")
+
+    def scores_of(self, row: Val) -> Val:
+        return self.scores.at(row * self.stride, "float")
+
+    def pack(self, is_few: Val, seen: Val) -> None:
+        k, a = self.k, self.a
+        for matrix, in_place, depth, width, room, panels in (
+            (a.key, self.reads_keys_in_place, k.dim(a.depth), seen, k.dim(a.depth), self.keys),
+            (a.value, self.reads_values_in_place, seen, k.dim(a.width), self.length, self.values),
+        ):
+            if matrix is not None:
+                with k.loop(0, k.select(is_few, 0, width) if in_place else width, self.columns) as first:
+                    strides = k.dim(matrix.strides[0]) * 4, k.dim(matrix.strides[1]) * 4
+                    filled = k.min(width - first, self.columns)
+                    pack_panel(k, self.element(matrix, 0, first), strides, depth, filled, panels.at(first * room * 4))
+
+    def multiply_keys(self, is_few: Val, top: Val, rows: Val, seen: Val) -> None:
+        k, query, key, depth = self.k, self.a.query, self.a.key, self.k.dim(self.a.depth)
+        if query is None or key is None:
+            return
+        if self.reads_keys_in_place:
+            with k.loop(0, k.select(is_few, rows, 0)) as row, k.loop(0, seen) as column:
+                total = _dot(k, self.element(query, top + row, 0), self.element(key, 0, column), depth)
+                k.store(self.scores_of(row).at(column, "float"), total)
+            seen = k.select(is_few, 0, seen)
+        with k.loop(0, rows) as row:
+            k.store(self.table.at(row, "ptr"), self.element(query, top + row, 0))
+        with k.loop(0, seen, self.columns) as first:
+            multiply_tile(
+                k, FLOAT32, table=self.table, rows=rows, depth=depth, step=k.dim(query.strides[1]) * 4,
+                panel=self.keys.at(first * depth * 4), out=self.scores.at(first, "float"), out_stride=self.stride * 4,
+            )  # fmt: skip
+
+    def weigh(self, row: Val, position: Val, seen: Val) -> Val:
+        """Turn one row of products into weights, and return one over their sum."""
+        k, a, lanes, scores = self.k, self.a, self.k.target.lanes, self.scores_of(row)
+        emitter, at = Emitter(k), Point({**self.counters, a.rows[0][0]: position})
+        peaks = {n: k.variable(k.const(-math.inf, "float", n)) for n in (2 * lanes, 1)}
+        for column, used in k.vectors(0, seen, 2 * lanes):
+            acc = k.load(scores.at(column, "float"), "float", used)
+            score = emitter.value(a.score, at.along(a.columns[0][0], column, used, acc)).splat(used)
+            k.store(scores.at(column, "float"), score)
+            peaks[used].set(k.max(score, peaks[used].get()))
+        k.store(scores.at(seen, "float"), k.const(-math.inf, "float", lanes))
+        peak = k.max(peaks[2 * lanes].get().fold(k.max), peaks[1].get())
+        peak = k.select(peak.equals(-math.inf), 0, peak) if a.zeroes == "empty" else peak
+        sums = k.variable(k.const(0, "float", lanes))
+        with k.loop(0, seen, lanes) as column:
+            shifted = k.load(scores.at(column, "float"), "float", lanes) - peak
+            weight = emitter.value(scalars.apply("exp_weight", scalars.accumulator(DType.FLOAT)), Point(acc=shifted))
+            k.store(scores.at(column, "float"), weight)
+            sums.set(sums.get() + weight)
+        total = sums.get().fold(Val.__add__)
+        if a.zeroes != "nan":
+            return k.select(total.equals(0), 0, 1 / total)
+        with k.loop(0, k.select(total > 0, 0, seen), lanes) as column:
+            k.store(scores.at(column, "float"), k.const(0, "float", lanes))
+        return k.select(total > 0, 1 / total, 0)
+
+    def multiply_values(self, is_few: Val, rows: Val, first: Val, seen: Val, out: Val) -> None:
+        k, value = self.k, self.a.value
+
+        def multiply(panel: Val, stride: Val | None) -> None:
+            multiply_tile(k, FLOAT32, table=self.table, rows=rows, depth=seen, panel=panel, panel_stride=stride, out=out)
+
+        if not self.reads_values_in_place:
+            return multiply(self.values.at(first * self.length * 4), None)
+        with k.when(is_few):
+            multiply(self.element(value, 0, first), k.dim(value.strides[0]) * 4)
+        with k.when(~is_few):
+            return multiply(self.values.at(first * self.length * 4), None)
+
+
+def _dot(k: Kernel, a: Val, b: Val, depth: Val) -> Val:
+    lanes = 2 * k.target.lanes
+    sums = {n: k.variable(k.const(0, "float", n)) for n in (lanes, 1)}
+    for position, used in k.vectors(0, depth, lanes):
+        x, y = (k.load(start.at(position, "float"), "float", used) for start in (a, b))
+        sums[used].set(k.fma(x, y, sums[used].get()))
+    return sums[lanes].get().fold(Val.__add__) + sums[1].get()

@@ -1,0 +1,184 @@
+"""Emits scalar expressions, for one element or for a vector of neighbours."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from ferrule.graph import DType
+from ferrule.graph.dims import Symbol
+from ferrule.lowering import Loops, Scalar, Store, estimate, scalars, volume
+from ferrule.lowering.maths import EXPANSIONS
+from ferrule_ep_cpu.kernels.arithmetic import compute, element_of
+from ferrule_ep_cpu.kernels.kernel import Counters, Kernel
+from ferrule_ep_cpu.llvm.ir import BYTES, Val
+
+_UNROLLED = 25  # A window of up to this many taps is written out.
+_LONGEST_FLOAT_SUM = 4096  # For each lane. A longer sum is kept in float64.
+
+
+@dataclass(frozen=True)
+class Point:
+    """Where an expression is evaluated. With a `vector` counter, at `lanes` values of it, from the one given."""
+
+    counters: Counters = field(default_factory=dict)
+    vector: Symbol | None = None
+    lanes: int = 1
+    acc: Val | None = None
+
+    def along(self, counter: Symbol, position: Val, lanes: int, acc: Val | None = None) -> Point:
+        return Point({**self.counters, counter: position}, counter if lanes > 1 else None, lanes, acc)
+
+
+def strided_loads(roots: Iterable[Scalar], counter: Symbol) -> tuple[int, int]:
+    """How many loads move by one element with `counter`, and how many jump."""
+    loads = (x for x in scalars.walk(roots) if x.op in ("load", "reload"))
+    steps = [scalars.step_of(x.args[0], counter) for x in loads]
+    return sum(step == 1 for step in steps), sum(step not in (0, 1) for step in steps)
+
+
+class Emitter:
+    def __init__(self, k: Kernel) -> None:
+        self.k = k
+        self._memo: dict[tuple[object, ...], Val] = {}
+        self._uses_acc: dict[Scalar, bool] = {}
+
+    def value(self, x: Scalar, at: Point) -> Val:
+        """A vector only if `x` varies along it."""
+        if x not in self._uses_acc:
+            for part in scalars.walk([x]):
+                self._uses_acc[part] = part.op == "acc" or any(self._uses_acc[arg] for arg in part.args)
+        along = (at.vector, at.lanes) if at.vector in x.free else None
+        key = (x, along, at.acc if self._uses_acc[x] else None, *[at.counters[counter].name for counter in x.free])
+        if key not in self._memo:
+            self._memo[key] = self._emit(x, at)
+        return self._memo[key]
+
+    def _emit(self, x: Scalar, at: Point) -> Val:
+        if x.op == "const":
+            return self.k.const(x.detail, element_of(x.dtype))
+        if x.op == "acc":
+            assert at.acc is not None
+            return at.acc
+        if x.op in _STRUCTURAL:
+            return _STRUCTURAL[x.op](self, x, at)
+        if x.op in EXPANSIONS and x.dtype is DType.FLOAT:
+            return self.value(EXPANSIONS[x.op](*x.args), at)
+        return compute(self.k, x, [self.value(arg, at) for arg in x.args])
+
+    def _index(self, x: Scalar, at: Point) -> Val:
+        dim, names = x.detail
+        counters = {**at.counters, **{name: self.value(arg, at) for name, arg in zip(names, x.args, strict=True)}}
+        if at.vector is not None and at.vector in x.free:
+            counters[at.vector] = counters[at.vector] + self.k.numbers(range(at.lanes))
+        return self.k.dim(dim, counters)
+
+    def _addresses(self, slot: int, address: Scalar, element: str, at: Point) -> list[Val]:
+        """One pointer if the lanes lie side by side or do not vary; otherwise one for each lane."""
+        base = self.k.slot(slot)
+        if at.vector is None or at.vector not in address.free:
+            return [base.at(self.value(address, at), element)]
+        step = scalars.step_of(address, at.vector)
+        if step is None:
+            offsets = self.value(address, at)
+            return [base.at(offsets.lane(lane), element) for lane in range(at.lanes)]
+        first = base.at(self.value(address, replace(at, vector=None)), element)
+        return [first.at(self.k.dim(step, at.counters) * n, element) for n in range(1 if step == 1 else at.lanes)]
+
+    def _load(self, x: Scalar, at: Point) -> Val:
+        k, element = self.k, "i8" if x.dtype is DType.BOOL else element_of(x.dtype)
+        read = k.read if x.op == "load" else k.load
+        pointers = self._addresses(x.detail, x.args[0], element, at)
+        lanes = at.lanes if at.vector in x.args[0].free else 1
+        mask = self.value(x.args[1], at) if len(x.args) > 1 else None
+        if mask is not None and mask.lanes > 1 and lanes > len(pointers) and BYTES[element] >= 4:
+            zero = k.const(0, element, lanes)
+            result = k.intrinsic(f"masked.load.{zero.suffix}.p0", pointers[0], mask, zero, element=element, lanes=lanes)
+        elif len(pointers) == 1 and (mask is None or mask.lanes == 1):
+            result = read(pointers[0] if mask is None else k.select(mask, pointers[0], k.zeros), element, lanes)
+        else:
+            if len(pointers) == 1:
+                pointers = [pointers[0].at(n * (lanes > 1), element) for n in range(at.lanes)]
+            result = Val(k, "poison", element, at.lanes, k.top)
+            for n, pointer in enumerate(pointers):
+                item = read(pointer if mask is None else k.select(mask.lane(n), pointer, k.zeros), element)
+                result = k.pure(f"insertelement {result}, {item}, i32 {n}", element, at.lanes, result, item)
+        return result.differs(0) if x.dtype is DType.BOOL else result
+
+    def store(self, store: Store, at: Point) -> None:
+        x = self.value(store.value, at).splat(at.lanes)
+        x = x.convert("zext", "i8") if x.element == "i1" else x
+        pointers = self._addresses(store.slot, store.address, x.element, at)
+        if at.vector not in store.address.free:
+            x = x.lane(x.lanes - 1)
+        for lane, pointer in enumerate(pointers):
+            self.k.store(pointer, x if len(pointers) == 1 else x.lane(lane))
+
+    def _checked(self, x: Scalar, at: Point) -> Val:
+        k = self.k
+        found, ok, limit = (self.value(arg, at) for arg in x.args)
+        with k.within(max(found.scope, ok.scope, key=lambda scope: scope.depth)):
+            with k.when(~ok.convert("bitcast", f"i{ok.lanes}", 1).equals(_all_ones(k, ok.lanes))):
+                culprit = found
+                if found.lanes > 1:
+                    lane = k.intrinsic(f"experimental.cttz.elts.i64.{ok.suffix}", ~ok, k.const(0, "i1"), element="i64", lanes=1)  # fmt: skip
+                    culprit = k.effect(f"extractelement {found}, {lane}", found.element)
+                k.fail(x.detail, culprit.convert("sext", "i64"), limit)
+            # A new name in this scope, so that nothing that uses it can move ahead of the check.
+            return k.effect(f"freeze {found}", found.element, found.lanes)
+
+    def _reduce(self, x: Scalar, at: Point) -> Val:
+        k, (term,), (combiner, loops) = self.k, x.args, x.detail
+        at = at if at.vector in x.free else replace(at, vector=None, lanes=1)
+        count = volume(loops)
+        if isinstance(count, int) and 0 < count <= (_UNROLLED if at.lanes > 1 else 7):
+            total = None
+            for point in itertools.product(*(range(extent) for _, extent in loops)):
+                fixed = {counter: k.const(n) for (counter, _), n in zip(loops, point, strict=True)}
+                inner = replace(at, counters={**at.counters, **fixed})
+                total = self.value(term, inner) if total is None else self._combine(combiner, total, term, inner)
+            assert total is not None
+            return total
+        scope = max((at.counters[counter].scope for counter in x.free), key=lambda s: s.depth, default=k.top)
+        with k.within(scope):
+            return self._accumulate(combiner, term, loops, at)
+
+    def _accumulate(self, combiner: str, term: Scalar, loops: Loops, at: Point) -> Val:
+        k, (last, extent), count = self.k, loops[-1], volume(loops)
+        lanes = 1
+        if at.lanes == 1 and estimate(extent) >= k.target.lanes:
+            # Several vectors at once hide the latency of an addition.
+            fits = (n for n in (4, 2, 1) if isinstance(extent, int) and extent % (n * k.target.lanes) == 0)
+            lanes = k.target.lanes * next(fits, 2 if estimate(extent) >= 4 * k.target.lanes else 1)
+        is_long = not isinstance(count, int) or count > _LONGEST_FLOAT_SUM * lanes
+        wide = term.cast(DType.DOUBLE) if is_long and combiner == "add" and term.dtype is DType.FLOAT else term
+        start = self.value(scalars.identity(combiner, wide.dtype), at)
+        totals = {n: k.variable(start.splat(n * at.lanes)) for n in {lanes, 1}}
+        with contextlib.ExitStack() as stack:
+            outer = {counter: stack.enter_context(k.loop(0, k.dim(size))) for counter, size in loops[:-1]}
+            inner = replace(at, counters={**at.counters, **outer})
+            for position, n in k.vectors(0, k.dim(extent), lanes):
+                point = inner.along(last, position, n) if lanes > 1 else replace(inner, counters={**inner.counters, last: position})  # fmt: skip
+                totals[n].set(self._combine(combiner, totals[n].get(), wide, point))
+        operation = scalars.apply(combiner, wide, wide)
+        total = totals[1].get()
+        if lanes > 1:
+            total = compute(k, operation, [total, totals[lanes].get().fold(lambda a, b: compute(k, operation, [a, b]))])
+        return total.convert("fptrunc", element_of(term.dtype))
+
+    def _combine(self, combiner: str, total: Val, term: Scalar, at: Point) -> Val:
+        if combiner == "add" and term.op == "mul" and term.dtype is DType.FLOAT:
+            return self.k.fma(*(self.value(factor, at) for factor in term.args), total)
+        return compute(self.k, scalars.apply(combiner, term, term), [total, self.value(term, at)])
+
+
+def _all_ones(k: Kernel, bits: int) -> Val:
+    return Val(k, "-1", f"i{bits}", 1, k.top)
+
+
+_STRUCTURAL = {
+    "index": Emitter._index, "load": Emitter._load, "reload": Emitter._load, "checked": Emitter._checked,
+    "reduce": Emitter._reduce,
+}  # fmt: skip

@@ -1,0 +1,67 @@
+"""Fused loop nests."""
+
+from __future__ import annotations
+
+import contextlib
+
+from ferrule.graph import Dim, dims
+from ferrule.lowering import Loops, Nest, Scalar, estimate, scalars, volume
+from ferrule_ep_cpu.kernels.expressions import Emitter, Point, strided_loads
+from ferrule_ep_cpu.kernels.kernel import Kernel, generates
+
+_GRAIN = 8192  # Elements in a task: a few microseconds.
+_CHUNK_MULTIPLE = 64  # Of every vector length.
+_STRIDED_CHUNK = 256  # Few enough cache lines that the next row still finds them.
+
+_UNUSED = dims.symbols(dims.variable("unused"))
+
+
+@generates(Nest)
+def generate_nest(k: Kernel, nest: Nest) -> None:
+    loops: Loops = nest.loops or tuple((counter, 1) for counter in _UNUSED)
+    outer, (last, extent) = loops[:-1], loops[-1]
+    values = [store.value for store in nest.stores]
+    reductions = [x for x in scalars.walk(values) if x.op == "reduce"]
+    inner = [x for x in reductions if last in x.free]
+    lanes = _lanes(k, nest, loops, inner)
+    cost: Dim = (len(values) + sum(volume(x.detail[1]) for x in inner)) * volume(nest.ordered)
+    length, rows = k.dim(extent), k.dim(volume(outer))
+    if len(inner) < len(reductions):  # Each piece of a row would compute the row's statistics again.
+        chunk = length
+    else:
+        multiple = _CHUNK_MULTIPLE if lanes > 1 else 1
+        most = _STRIDED_CHUNK if outer and strided_loads(values, last)[1] else _GRAIN
+        chunk = k.min(k.ceildiv(k.max(k.const(_GRAIN) // k.dim(cost), 1), multiple) * multiple, most)
+        chunk = k.min(chunk, length)
+    chunks, rows_per_task = k.ceildiv(length, chunk), k.max(k.const(_GRAIN) // (chunk * k.dim(cost)), 1)
+    chunks = k.select(length.equals(0) | k.dim(volume(nest.ordered)).equals(0), 0, chunks) if chunks.number is None or nest.ordered else chunks  # fmt: skip
+    task = k.tasks(k.ceildiv(rows, rows_per_task) * chunks)
+    first_row = task // chunks * rows_per_task
+    first = k.const(0) if chunks.number == 1 or chunk is length else task % chunks * chunk
+    stop = k.min(first + chunk, length)
+    emitter, is_exact = Emitter(k), isinstance(extent, int) and extent % lanes == 0
+    with k.points(outer, first_row, k.min(first_row + rows_per_task, rows)) as (_, counters):
+        with contextlib.ExitStack() as stack:
+            counters |= {counter: stack.enter_context(k.loop(0, k.dim(size))) for counter, size in nest.ordered}
+            for position, count in k.vectors(first, stop, lanes, is_exact=is_exact):
+                for store in nest.stores:
+                    emitter.store(store, Point(counters).along(last, position, count))
+
+
+def _lanes(k: Kernel, nest: Nest, loops: Loops, reductions: list[Scalar]) -> int:
+    """How many turns of the innermost loop are computed at once."""
+    last, extent = loops[-1]
+    if any(scalars.step_of(store.address, last) is None for store in nest.stores):
+        return 1
+    for x in reductions:
+        counter, size = x.detail[1][-1]
+        if estimate(size) >= k.target.lanes and strided_loads([x], counter)[1] < strided_loads([x], last)[1]:
+            return 1  # The reduction takes the vectors instead.
+    lanes = k.target.lanes
+    if not isinstance(extent, int):
+        return lanes
+    if extent % (2 * lanes) == 0 and len(nest.stores) == 1:
+        return 4 * lanes if reductions and extent % (4 * lanes) == 0 else 2 * lanes
+    while lanes > max(extent, 1):
+        lanes //= 2
+    return lanes

@@ -1,0 +1,77 @@
+"""Lays out a matrix's columns as panels: in NumPy for a weight, and natively for an operand that changes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ferrule.graph import Array
+from ferrule_ep_cpu.kernels.kernel import ROUTINES, Kernel
+from ferrule_ep_cpu.llvm.ir import Function, Operand, Val
+from ferrule_ep_cpu.target import Target
+
+_BLOCK = 8
+
+
+def pack_weight(weight: Array, batch_rank: int, columns: int, allocate: Callable[[int], Array]) -> Array:
+    """[*batch, *taps, depth, width] -> [*batch, panel, *taps, depth, columns], with integers in pairs."""
+    if weight.dtype.kind == "i":
+        weight = weight.reshape(*weight.shape[:-2], -1, 2, weight.shape[-1])
+    else:
+        weight = weight[..., None, :]
+    *leading, pair, width = weight.shape
+    whole, panels = width // columns, -(-width // columns)
+    shape = (*leading[:batch_rank], panels, *leading[batch_rank:], columns, pair)
+    packed = allocate(int(np.prod(shape)) * weight.itemsize).view(weight.dtype).reshape(shape)
+    target = np.moveaxis(packed, (batch_rank, -2), (-2, -1))  # [*leading, pair, panel, column]
+    source = weight[..., : whole * columns].reshape(*leading, pair, whole, columns)
+    for member in range(pair):
+        target[..., member, :whole, :] = source[..., member, :, :]
+    if whole < panels:
+        target[..., whole, : width - whole * columns] = weight[..., whole * columns :]
+    return packed
+
+
+def pack_panel(k: Kernel, source: Val, strides: tuple[Operand, Operand], depth: Operand, width: Val, panel: Val) -> None:
+    """Copy `depth` by `width` words into a panel, and zero its other columns. Strides are bytes."""
+    k.routine("pack", source, *strides, depth, width, panel)
+
+
+def transposed(rows: list[Val]) -> list[Val]:
+    """An 8 by 8 block, in the shuffles that x86 and Arm both have."""
+    for distance, low, high in (
+        (1, (0, 8, 1, 9, 4, 12, 5, 13), (2, 10, 3, 11, 6, 14, 7, 15)),
+        (2, (0, 1, 8, 9, 4, 5, 12, 13), (2, 3, 10, 11, 6, 7, 14, 15)),
+        (4, (0, 1, 2, 3, 8, 9, 10, 11), (4, 5, 6, 7, 12, 13, 14, 15)),
+    ):
+        rows = [rows[n & ~distance].shuffle(high if n & distance else low, rows[n | distance]) for n in range(_BLOCK)]
+    return [rows[n] for n in (0, 2, 1, 3, 4, 6, 5, 7)]
+
+
+def _pack(target: Target) -> Function:
+    f = Function("pack", ["ptr", "i64", "i64", "i64", "i64", "ptr"])
+    source, down, across, depth, width, panel = f.parameters
+    columns = target.tile_columns
+
+    def place(row: Val, column: Operand) -> Val:
+        return panel.at(row * columns, "float").at(column, "float")
+
+    with f.when(across.equals(4) & width.equals(columns)):
+        with f.loop(0, depth) as row:
+            f.store(place(row, 0), f.load(source.at(row * down), "float", columns))
+        f.leave()
+    with f.loop(0, f.select(width < columns, depth, 0)) as row:
+        f.store(place(row, 0), f.const(0, "float", columns))
+    block_rows, block_columns = f.select(down.equals(4), depth // _BLOCK * _BLOCK, 0), width // _BLOCK * _BLOCK
+    with f.loop(0, block_columns, _BLOCK) as column, f.loop(0, block_rows, _BLOCK) as row:
+        lines = [f.load(source.at((column + n) * across).at(row, "float"), "float", _BLOCK) for n in range(_BLOCK)]
+        for n, line in enumerate(transposed(lines)):
+            f.store(place(row + n, column), line)
+    with f.loop(f.select(block_columns.equals(width), block_rows, 0), depth) as row:
+        with f.loop(f.select(row < block_rows, block_columns, 0), width) as column:
+            f.store(place(row, column), f.load(source.at(row * down).at(column * across), "float"))
+    return f
+
+
+ROUTINES["pack"] = _pack

@@ -1,0 +1,127 @@
+"""The matrix micro-kernel: a few rows times one panel of columns, summed in registers.
+
+Each row is read where it lies, through a table of pointers with a line for each tap. That makes a convolution a
+matrix product with no im2col buffer. A panel holds `tile_columns` words for each step of the depth. A word is a
+float32, or two neighbouring integers of the depth.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ferrule_ep_cpu.kernels.kernel import ROUTINES, Kernel
+from ferrule_ep_cpu.llvm.ir import Function, Operand, Val
+from ferrule_ep_cpu.target import Target
+
+UNROLL = 4
+CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Words:
+    """How a panel is stored and multiplied."""
+
+    name: str
+    element: str  # Of the sums.
+    bytes: int  # Of one word in the panel.
+    load: Callable[[Function, Val, int], Val]
+    multiply_add: Callable[[Function, Target, Val, Val, Val], Val]
+
+
+def dot_pairs(f: Function, target: Target, a: Val, b: Val, total: Val) -> Val:
+    """`total + a[2 i] * b[2 i] + a[2 i + 1] * b[2 i + 1]`, for int16s."""
+    lanes = total.lanes
+    a, b = (x.convert("bitcast", "i16", 2 * lanes) for x in (a, b))
+    if lanes == 16 and "avx512vnni" in target.features:
+        return f.intrinsic("x86.avx512.vpdpwssd.512", total, a, b)
+    if lanes == 8 and not target.features.isdisjoint({"avxvnni", "avx512vnni"}):
+        return f.intrinsic("x86.avx512.vpdpwssd.256", total, a, b)
+    if (lanes == 16 and "avx512bw" in target.features) or (lanes == 8 and "avx2" in target.features):
+        name = "x86.avx512.pmaddw.d.512" if lanes == 16 else "x86.avx2.pmadd.wd"
+        return total + f.intrinsic(name, a, b, element="i32", lanes=lanes)
+    products = a.convert("sext", "i32") * b.convert("sext", "i32")
+    return total + (products.shuffle(range(0, 2 * lanes, 2)) + products.shuffle(range(1, 2 * lanes, 2)))
+
+
+FLOAT32 = Words("f32", "float", 4, lambda f, at, n: f.load(at, "float", n), lambda f, _, a, b, c: f.fma(a, b, c))
+INT16 = Words("i16", "i32", 4, lambda f, at, n: f.load(at, "i16", 2 * n), dot_pairs)
+INT8 = Words("i8", "i32", 2, lambda f, at, n: f.load(at, "i8", 2 * n).convert("sext", "i16"), dot_pairs)
+
+
+def multiply_tile(
+    k: Kernel, words: Words, *, table: Val, rows: Val, depth: Operand, panel: Val, out: Val,
+    taps: Operand = 1, table_stride: Operand = 0, skip: Operand = 0, step: Operand = 4,
+    panel_stride: Operand | None = None, out_stride: Operand | None = None, resume: Operand = 0,
+    ahead: Val | None = None, ahead_step: Operand = 0,
+) -> None:  # fmt: skip
+    """Strides, `skip` and `step` are bytes: a row's word `n` is at its pointer plus `skip + n * step`.
+
+    With `resume`, the sums start from what `out` holds. `ahead` is prefetched, `ahead_step` bytes for every
+    `UNROLL` steps of the depth.
+    """
+    dense = k.target.tile_columns * words.bytes
+    is_dense = panel_stride is None and k.lift(step).number == 4
+    k.routine(
+        f"tile_{words.name}_{'dense' if is_dense else 'strided'}", table, table_stride, taps, rows, skip, depth, step,
+        panel, dense if panel_stride is None else panel_stride, out,
+        k.target.tile_columns * 4 if out_stride is None else out_stride, resume, panel if ahead is None else ahead,
+        ahead_step,
+    )  # fmt: skip
+
+
+def _tile(name: str, words: Words, is_dense: bool, target: Target) -> Function:
+    signature = "ptr i64 i64 i64 i64 i64 i64 ptr i64 ptr i64 i64 ptr i64"
+    f = Function(name, signature.split(), has_fma=target.has_fma)
+    table, table_stride, taps, rows, skip, depth, step, panel, stride, out, out_stride, resume, *ahead = f.parameters
+    lanes, vectors, line_bytes = target.lanes, range(target.tile_vectors), target.tile_columns * words.bytes
+    if is_dense:
+        step, stride = f.const(4), f.const(line_bytes)
+
+    def multiply(count: int) -> None:
+        # Through a variable, so that the addresses are not all computed ahead of the choice of `count`.
+        corner = f.variable(out).get()
+        places = [[corner.at(out_stride * row + 4 * lanes * v) for v in vectors] for row in range(count)]
+        sums = [[f.variable(f.const(0, words.element, lanes)) for _ in vectors] for _ in range(count)]
+        pairs = [pair for row in zip(sums, places, strict=True) for pair in zip(*row, strict=True)]
+        with f.when(resume.differs(0)):
+            for total, place in pairs:
+                total.set(f.load(place, words.element, lanes))
+        cursor, future = f.variable(panel), f.variable(ahead[0])
+
+        def advance(starts: list[Val], position: Val, steps: int) -> None:
+            line = cursor.get()
+            for n in range(steps):
+                right = [words.load(f, line.at(stride * n + words.bytes * lanes * v), lanes) for v in vectors]
+                for start, row in zip(starts, sums, strict=True):
+                    left = f.load(start.at(position * step).at(step * n), words.element).splat(lanes)
+                    for total, column in zip(row, right, strict=True):
+                        total.set(words.multiply_add(f, target, left, column, total.get()))
+            cursor.set(line.at(stride * steps))
+
+        with f.loop(0, taps) as tap:
+            starts = [f.load(table.at(tap * table_stride + 8 * row), "ptr").at(skip) for row in range(count)]
+            whole = depth // UNROLL * UNROLL if is_dense else f.const(0)
+            if is_dense:
+                with f.loop(0, whole, UNROLL) as position:
+                    for offset in range(0, line_bytes, CACHE_LINE):
+                        f.prefetch(future.get().at(offset))
+                    future.set(future.get().at(ahead[1]))
+                    advance(starts, position, UNROLL)
+            with f.loop(whole, depth) as position:
+                advance(starts, position, 1)
+        for total, place in pairs:
+            f.store(place, total.get())
+
+    for count in range(target.tile_rows, 0, -1):
+        with f.when(rows.equals(count)):
+            multiply(count)
+            f.leave()
+    return f
+
+
+for _words in (FLOAT32, INT16, INT8):
+    for _kind in ("dense", "strided"):
+        _name = f"tile_{_words.name}_{_kind}"
+        ROUTINES[_name] = functools.partial(_tile, _name, _words, _kind == "dense")

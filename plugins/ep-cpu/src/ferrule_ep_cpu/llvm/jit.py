@@ -1,0 +1,97 @@
+"""Compiles IR, and loads the result into this process."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import hashlib
+import itertools
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from ferrule import debug
+from ferrule_ep_cpu.llvm import cache
+from ferrule_ep_cpu.llvm.ir import Function, module_text
+from ferrule_ep_cpu.target import Target
+
+Kept = TypeVar("Kept")
+
+# LLVM's context is shared, and a fork must not copy it in the middle of a change.
+lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+_library_numbers = itertools.count()
+
+
+def immortal(x: Kept) -> Kept:
+    """Worker threads may still be running native code while the interpreter shuts down."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(x))
+    return x
+
+
+@functools.cache
+def _engine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return immortal(llvm.create_lljit_compiler())
+
+
+@functools.cache
+def _machine(target: Target) -> Any:
+    triple = llvm.get_process_triple()
+    if not triple.replace("arm64", "aarch64").startswith(target.architecture):
+        triple = f"{target.architecture}-unknown-linux-gnu"
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    features = ",".join(f"+{name}" for name in sorted(target.features))
+    return llvm.Target.from_triple(triple).create_target_machine(target.cpu, features, 2, "pic", "small")
+
+
+def emit_object(text: str, target: Target) -> bytes:
+    with lock:
+        machine, context = _machine(target), llvm.create_context()
+        with llvm.parse_assembly(text, context) as module:
+            module.triple, module.data_layout = machine.triple, str(machine.target_data)
+            if debug.enabled("verify"):
+                module.verify()
+            passes = llvm.create_new_module_pass_manager()
+            passes.add_sroa_pass()
+            passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(0)))
+            if debug.enabled("asm"):
+                debug.show("asm", str(target), machine.emit_assembly(module.clone()))
+            code: bytes = machine.emit_object(module)
+            return code
+
+
+class Library:
+    """Loaded functions. Their code is unmapped when this is dropped."""
+
+    def __init__(
+        self, functions: Sequence[Function], target: Target, folder: Path | None, imports: Mapping[str, int] | None = None
+    ) -> None:
+        text = module_text(functions)
+        debug.show("ir", str(target), text)
+        machine = f"{llvmlite.__version__} {llvm.get_process_triple()} {target.cpu} {sorted(target.features)}"
+        key = hashlib.sha256(f"{machine}\n{text}".encode()).hexdigest()[:40]
+        code = None if folder is None or debug.enabled("asm") else cache.read(folder, key)
+        if code is None:
+            code = emit_object(text, target)
+            if folder is not None:
+                cache.write(folder, key, code)
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for name, address in (imports or {}).items():
+            builder.import_symbol(name, address)
+        for function in functions:
+            builder.export_symbol(function.name)
+        with lock:
+            self._tracker = builder.link(_engine(), f"library{next(_library_numbers)}")
+
+    def address(self, name: str) -> int:
+        return int(self._tracker[name])

@@ -1,0 +1,70 @@
+"""Aligned memory, in huge pages where the system grants them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import mmap
+import os
+
+import numpy as np
+
+from ferrule.errors import Fail
+from ferrule.graph import Array
+
+ALIGNMENT = 128
+_HUGE_PAGE = 2 << 20
+_REGION = 16 * _HUGE_PAGE
+
+
+def round_up(size: int, multiple: int = ALIGNMENT) -> int:
+    return -(-size // multiple) * multiple
+
+
+@functools.cache
+def machine_bytes() -> int:
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, OSError, ValueError):
+        return 1 << 46
+
+
+def too_large(size: int, subject: str) -> Fail:
+    return Fail(
+        f"{subject} needs {size / 2**30:,.1f} GiB of memory, which is more than this machine can give "
+        f"(it has {machine_bytes() / 2**30:,.1f} GiB). Use a smaller batch or shorter inputs."
+    )
+
+
+def aligned_zeros(size: int, subject: str = "the model") -> Array:
+    """Bytes that take no memory until they are written."""
+    if size > machine_bytes():
+        raise too_large(size, subject)
+    alignment = _HUGE_PAGE if size >= _HUGE_PAGE // 2 and hasattr(mmap, "MADV_HUGEPAGE") else ALIGNMENT
+    try:
+        if alignment == ALIGNMENT:
+            block = np.zeros(size + alignment, np.uint8)
+        else:
+            pages = mmap.mmap(-1, round_up(size, alignment) + alignment, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            with contextlib.suppress(OSError):
+                pages.madvise(mmap.MADV_HUGEPAGE)
+            block = np.frombuffer(pages, np.uint8)
+    except (MemoryError, OSError):
+        raise too_large(size, subject) from None
+    start = -block.ctypes.data % alignment
+    return block[start : start + size]
+
+
+class Regions:
+    """Hands out weights' memory from large regions, since most weights are smaller than a huge page."""
+
+    def __init__(self) -> None:
+        self._rest = aligned_zeros(0)
+
+    def take(self, size: int) -> Array:
+        if not 1 << 16 <= size <= _REGION // 2:
+            return aligned_zeros(size)
+        if size > self._rest.size:
+            self._rest = aligned_zeros(_REGION)
+        taken, self._rest = self._rest[:size], self._rest[round_up(size) :]
+        return taken

@@ -1,0 +1,89 @@
+"""The process's worker threads, which all sessions share."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import math
+import os
+import sys
+import threading
+from pathlib import Path
+
+from ferrule_ep_cpu.llvm import jit
+from ferrule_ep_cpu.runtime.layout import MAX_THREADS, RANGE_STRIDE, Pool
+from ferrule_ep_cpu.runtime.memory import aligned_zeros
+from ferrule_ep_cpu.runtime.runner import runner_functions
+from ferrule_ep_cpu.target import find_target
+
+
+@functools.cache
+def default_threads() -> int:
+    """One for each physical core that this process may use, within its container's quota."""
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    count = len(allowed)
+    with contextlib.suppress(OSError):
+        count = len({Path(f"/sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list").read_text() for n in allowed})
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = map(int, " ".join(Path("/sys/fs/cgroup", name).read_text() for name in names).split())
+            count = min(count, math.ceil(quota / period)) if quota > 0 else count
+    return count
+
+
+class WorkerPool:
+    def __init__(self, folder: Path | None) -> None:
+        target = find_target("generic")
+        self._library = jit.Library(runner_functions(target), target, folder)
+        self.run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object)(self._library.address("run"))
+        self._work = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)(self._library.address("work"))
+        self._words = aligned_zeros(8 * (Pool.RANGES + MAX_THREADS * RANGE_STRIDE)).view("int64")
+        self.address = self._words.ctypes.data
+        self._reset()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        """Also after a fork, which copies no thread."""
+        give_way = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+        self._words[:] = 0
+        self._words[Pool.YIELD] = ctypes.cast(give_way, ctypes.c_void_p).value
+        self._words[Pool.THREADS] = 1
+        self._workers = 0
+        self._asleep: dict[int, threading.Lock] = {}
+        self._starting = threading.Lock()
+
+    def wake(self, threads: int) -> None:
+        """Have `threads - 1` workers look for tasks."""
+        if self._workers < threads - 1:
+            self._start(threads - 1)
+        if self._asleep:
+            for number in range(1, threads):
+                if (alarm := self._asleep.pop(number, None)) is not None:
+                    alarm.release()
+
+    def _start(self, workers: int) -> None:
+        # Where the system refuses another thread, the ones that exist do the work.
+        with self._starting, contextlib.suppress(RuntimeError):
+            while self._workers < workers:
+                self._workers += 1
+                threading.Thread(target=self._serve, args=[self._workers], name="ferrule-worker", daemon=True).start()
+
+    def _serve(self, number: int) -> None:
+        alarm = threading.Lock()
+        alarm.acquire()
+        while True:
+            self._work(self.address, number)
+            self._asleep[number] = alarm
+            alarm.acquire()
+
+
+_pools: list[WorkerPool] = []
+
+
+def shared_pool(folder: Path | None) -> WorkerPool:
+    with jit.lock:
+        if not _pools:
+            _pools.append(jit.immortal(WorkerPool(folder)))
+        return _pools[0]

@@ -1,0 +1,98 @@
+"""The processors that code is generated for."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from ferrule.errors import InvalidArgument
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    architecture: str
+    cpu: str  # LLVM's name, which picks the instruction scheduler.
+    features: frozenset[str]
+    lanes: int  # float32s in a vector register.
+    tile_rows: int  # The matrix kernel keeps `tile_rows * tile_vectors` sums in registers.
+    tile_vectors: int
+    l2_bytes: int = 1 << 20
+
+    @property
+    def tile_columns(self) -> int:
+        return self.lanes * self.tile_vectors
+
+    @property
+    def has_fma(self) -> bool:
+        return not self.features.isdisjoint({"fma", "neon"})
+
+    @property
+    def converts_halves(self) -> bool:
+        return not self.features.isdisjoint({"f16c", "neon"})
+
+    def __str__(self) -> str:
+        return self.name
+
+
+_AVX2 = frozenset({"avx", "avx2", "fma", "f16c", "bmi", "bmi2"})
+_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+_USEFUL = frozenset({"avx512vnni", "avxvnni", "dotprod"})
+
+
+def _architecture() -> str:
+    name: str = llvm.get_process_triple().split("-")[0]
+    return "aarch64" if name == "arm64" else name
+
+
+@functools.cache
+def targets() -> dict[str, Target]:
+    """Best first."""
+    return {
+        "avx512": Target("avx512", "x86_64", "x86-64", _AVX512, 16, 6, 4),
+        "avx2": Target("avx2", "x86_64", "x86-64", _AVX2, 8, 6, 2),
+        "neon": Target("neon", "aarch64", "generic", frozenset({"neon"}), 4, 6, 4),
+        "generic": Target("generic", _architecture(), "generic", frozenset(), 4, 4, 2),
+    }
+
+
+@functools.cache
+def _host_features() -> frozenset[str]:
+    try:
+        found = {name for name, is_on in llvm.get_host_cpu_features().items() if is_on}
+    except RuntimeError:  # LLVM cannot tell on every system.
+        found = set()
+    return frozenset(found | ({"neon"} if _architecture() == "aarch64" else set()))
+
+
+def can_run(target: Target) -> bool:
+    return target.architecture == _architecture() and target.features <= _host_features()
+
+
+def _l2_bytes() -> int:
+    try:
+        text = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip()
+        return min(max(int(text[:-1]) << {"K": 10, "M": 20}[text[-1]], 1 << 18), 1 << 21)
+    except (OSError, ValueError, KeyError, IndexError):
+        return 1 << 20
+
+
+@functools.cache
+def find_target(name: str = "") -> Target:
+    """The best target that this machine runs, or the named one.
+
+    "avx512-split" has AVX-512's vectors and tiles in whatever instructions the machine has, to test them anywhere.
+    """
+    best = next(target for target in targets().values() if can_run(target))
+    if name == "avx512-split":
+        return replace(best, name=name, lanes=16, tile_rows=6, tile_vectors=4)
+    if name and name not in targets():
+        raise InvalidArgument(f"the CPU target '{name}' is unknown; choose one of {', '.join(targets())}")
+    chosen = targets()[name] if name else best
+    if not can_run(chosen):
+        raise InvalidArgument(f"this processor cannot run the CPU target '{name}'; its best is '{best}'")
+    extra = _host_features() & _USEFUL if chosen is best and chosen.name != "generic" else frozenset()
+    return replace(chosen, features=chosen.features | extra, l2_bytes=_l2_bytes())
