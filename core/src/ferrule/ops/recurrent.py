@@ -111,12 +111,12 @@ def _layer(
         if bias is not None:
             outer, inner = (section(g, part(bias, way), 0, i * size, (i + 1) * size) for i in (0, 1))
             if options.get("linear_before_reset"):
-                inner, extra = (
-                    g.Pad(section(g, inner, 0, 0, 2 * hidden), [0, hidden]),
-                    section(g, inner, 0, 2 * hidden, size),
-                )
+                extra = section(g, inner, 0, 2 * hidden, size)
+                inner = g.Pad(section(g, inner, 0, 0, 2 * hidden), [0, hidden])
             gates = gates + (outer + inner)
-        start = [full(g, [batch, hidden], 0, x.dtype) if s is None else part(s, way, bool(layout) + 0) for s in states]
+        start = [
+            full(g, [batch, hidden], 0, x.dtype) if s is None else part(s, way, 1 if layout else 0) for s in states
+        ]
         mine = slice(way * len(usual), (way + 1) * len(usual))
         y, *last = g.emit(
             f"ferrule.{cell}Scan", gates, part(r, way), *start, lengths, extra, outputs=1 + len(states),

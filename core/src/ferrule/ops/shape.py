@@ -195,9 +195,9 @@ def tile(g: Builder, x: Value, repeats: Value) -> Value:
 
 def _bound(check: Checker, index: Dim, size: Dim, low: int, high: Dim) -> Dim:
     """A start or end of a slice, counted from the front and clamped."""
-    if isinstance(index, int) and abs(index) >= _FAR:
-        if abs(index) >= dims.LARGEST_SIZE or check.assume(le(size + 1, abs(index))):
-            return high if index > 0 else dims.minimum(low, high)
+    far = index if isinstance(index, int) and abs(index) >= _FAR else 0
+    if far and (abs(far) >= dims.LARGEST_SIZE or check.assume(le(size + 1, abs(far)))):
+        return high if far > 0 else dims.minimum(low, high)
     return dims.minimum(dims.maximum(index if check.assume(le(0, index)) else index + size, low), high)
 
 
