@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ferrule import errors
+    from ferrule.compat import replace_onnxruntime
     from ferrule.providers.custom import register_operator
     from ferrule.providers.discovery import register_provider, unregister_provider
+    from ferrule.providers.query import get_manifest, has_kernel
     from ferrule.providers.selection import get_available_providers
     from ferrule.session.binding import IOBinding
     from ferrule.session.environment import get_all_providers, get_device, set_default_logger_severity
@@ -28,12 +30,14 @@ __version__ = "0.1.0"
 __all__ = [
     "ExecutionMode", "ExecutionOrder", "GraphOptimizationLevel", "IOBinding", "InferenceSession", "ModelMetadata",
     "NodeArg", "OrtValue", "RunOptions", "SessionOptions", "errors", "get_all_providers", "get_available_providers",
-    "get_device", "load_model", "register_operator", "register_provider", "set_default_logger_severity",
-    "unregister_provider",
+    "get_device", "get_manifest", "has_kernel", "load_model", "register_operator", "register_provider",
+    "replace_onnxruntime", "set_default_logger_severity", "unregister_provider",
 ]  # fmt: skip
 
 # Each name is imported on first use, so that listing providers or printing help does not load the compiler.
 _HOMES = {
+    "compat": ("replace_onnxruntime",),
+    "providers.query": ("get_manifest", "has_kernel"),
     "providers.custom": ("register_operator",),
     "providers.discovery": ("register_provider", "unregister_provider"),
     "providers.selection": ("get_available_providers",),

@@ -59,7 +59,8 @@ class Compiler:
                 "a lower graph_optimization_level may avoid it."
             ) from error
         self.compilations += 1
-        return Variant(graph.constraints, plan, types, typed.rest and Program(self, typed.rest, stage + 1))
+        rest = None if typed.rest is None else Program(self, typed.rest, stage + 1)
+        return Variant(graph.constraints, plan, types, rest)
 
     def analyze(
         self, source: Graph, inputs: Sequence[Any] | None, earlier: Sizes, stage: int
@@ -77,7 +78,7 @@ class Compiler:
         fallen = {n: found for n, found in placements.items() if found.refusals and _name_of(found) == HOST}
         if fallen and self.strict:
             raise Unsupported(
-                f"these nodes need the CPU provider, which session.disable_cpu_ep_fallback forbids:\n{summarize(fallen)}"
+                f"session.disable_cpu_ep_fallback is set, but these nodes need the CPU:\n{summarize(fallen)}"
             )
         if fallen and not self.has_warned:
             self.has_warned = True
@@ -90,7 +91,7 @@ class Compiler:
 
 
 def _name_of(placement: Placement) -> str | None:
-    return placement.provider and placement.provider.name
+    return None if placement.provider is None else placement.provider.name
 
 
 def summarize(placements: Mapping[Node, Placement], most: int | None = None) -> str:
@@ -133,7 +134,9 @@ class _PlanBuilder:
             if slot in results or (is_last and slot < len(self._graph.inputs)):
                 (slot,) = self._add(copy_result, [slot], 1)
             results[slot] = None
-        return Plan(self._steps, len(self._graph.inputs), self._slot_count, list(results))
+        plan = Plan(self._steps, len(self._graph.inputs), self._slot_count, list(results))
+        plan.result_names = [value.name for value in self._graph.outputs if is_last]
+        return plan
 
     def _launch(self, segment: Segment, provider: OpenProvider) -> None:
         device = provider.provider.device

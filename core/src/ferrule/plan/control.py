@@ -105,7 +105,7 @@ class Branch(Control):
 @CONTROL_STEPS("Loop")
 class Loop(Control):
     def input_types(self, own: list[Value | None], body: Graph) -> list[Type | None]:
-        return [None, None, *(value and value.type for value in own[2:])]
+        return [None, None, *(value.type if value else None for value in own[2:])]
 
     def execute(self, own: list[Any], captured: list[Any], run: Run | None) -> Sequence[Any]:
         count, condition = [*own, None, None][:2]

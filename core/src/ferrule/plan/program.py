@@ -124,11 +124,15 @@ class Program:
                 return variant, sizes
         return None
 
-    def plans(self, *, newest_only: bool = False) -> Iterator[Plan]:
-        """The plans compiled so far, with those of later stages and of bodies."""
+    def parts(self, *, newest_only: bool = True) -> Iterator[Program]:
+        """This program, and those of the later stages and the bodies that have been met so far."""
         pending = [self]
         while pending:
-            for variant in pending.pop().variants[: 1 if newest_only else None]:
-                yield variant.plan
+            yield (part := pending.pop())
+            for variant in part.variants[: 1 if newest_only else None]:
                 pending += [variant.rest] if variant.rest else []
-                pending += [body for step in variant.plan.steps for body in getattr(step.action, "bodies", ())]
+                pending += [body for step in variant.plan.steps for body in getattr(step.action, "bodies", ())][::-1]
+
+    def plans(self, *, newest_only: bool = False) -> Iterator[Plan]:
+        for part in self.parts(newest_only=newest_only):
+            yield from (variant.plan for variant in part.variants[: 1 if newest_only else None])

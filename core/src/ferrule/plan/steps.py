@@ -120,6 +120,7 @@ class Plan:
 
     def __init__(self, steps: list[Step], input_count: int, slot_count: int, results: list[int]) -> None:
         self.steps, self.slot_count, self.results = steps, slot_count, results
+        self.result_names: list[str] = []  # Of the results that go to the caller.
         self._blank = [None] * (slot_count - input_count)
         last_use = {slot: step for step in steps for slot in (*step.writes, *step.reads)}
         for slot in last_use.keys() - set(results):

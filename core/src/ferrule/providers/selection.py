@@ -42,7 +42,7 @@ def requests(providers: Any, provider_options: Any = None) -> list[Request]:
         if isinstance(provider_options, Mapping) or len(provider_options) != len(providers):
             raise ValueError("'provider_options' must be a list with one dict for each of 'providers'")
         providers = list(zip(providers, provider_options, strict=True))
-    found = [(entry, {}) if isinstance(entry, str) else entry for entry in providers]
+    found: list[Any] = [(entry, {}) if isinstance(entry, str) else entry for entry in providers]
     for entry in found:
         match entry:
             case (str(), Mapping()):

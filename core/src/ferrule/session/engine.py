@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ferrule.errors import Fail, InvalidArgument, InvalidGraph
@@ -86,10 +86,18 @@ class Engine:
                 del self._routes[next(iter(self._routes))]
             return route
 
+    def extract(self, outputs: Sequence[str] | None = None, parameters: Sequence[str] = ()) -> Graph:
+        """`Model.extract`, with the sizes and initializers that the options fix."""
+        return self.model.extract(outputs, parameters, {d.name: d.type for d in self.inputs}, self._constants)
+
+    @property
+    def declared(self) -> Model:
+        return replace(self.model, inputs=self.inputs)
+
     def _new_route(self, extra: tuple[str, ...], parameters: tuple[str, ...]) -> Route:
         inputs = self.inputs + [found for found in self.model.overridable if found.name in parameters]
         outputs = [*(found.name for found in self.model.outputs), *extra]
-        graph = self.model.extract(outputs, parameters, {found.name: found.type for found in inputs}, self._constants)
+        graph = self.extract(outputs, parameters)
         feeds = Feeds(inputs, has_devices=self.compiler.has_devices)
         program = Program(self.compiler, graph, validate=feeds.check_shapes)
         return Route(feeds, program, {name: position for position, name in enumerate(outputs)})

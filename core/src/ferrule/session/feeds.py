@@ -124,7 +124,7 @@ def _tensor(data: Any, dtype: DType | None, subject: str) -> Array | Buffer:
         raise InvalidArgument(f"{subject} has rank {len(data.shape)}; the limit is {MAX_RANK}")
     if isinstance(data, Buffer):
         return data
-    return _strings(data, subject) if actual is DType.STRING else np.require(data, actual.numpy, "CA")
+    return _strings(data, subject) if actual is DType.STRING else np.require(data, actual.numpy, ["C", "A"])
 
 
 def _from_python(data: Any, dtype: DType | None, subject: str) -> Array:

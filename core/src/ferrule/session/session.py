@@ -113,7 +113,7 @@ class InferenceSession:
         try:
             inputs = route.feeds.take_as_is(feed) or route.feeds.convert(feed)
             if (recording := engine.recording(route.program, inputs, options)) is not None:
-                targets = binding and binding.targets(recording.variant, recording.sizes, positions, inputs)
+                targets = binding.targets(recording.variant, recording.sizes, positions, inputs) if binding else None
                 results = recording.replay(inputs, run, targets)
             elif binding is None:
                 results = route.program.run(inputs, run)

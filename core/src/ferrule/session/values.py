@@ -40,13 +40,14 @@ def numpy_type(element_type: Any) -> np.dtype[Any]:
 def at_address(address: int, shape: Sequence[int], dtype: np.dtype[Any], device: Device | None) -> Array | Buffer:
     """A tensor over memory that the caller owns."""
     shape = tuple(map(int, shape))
-    if min(shape, default=0) < 0 or dtype.kind == "O" or (not address and math.prod(shape)):
+    count = math.prod(shape)
+    if min(shape, default=0) < 0 or dtype.kind == "O" or (count and not address):
         raise InvalidArgument(f"no {dtype.name} tensor of shape {list(shape)} can lie at the address {address}")
     if device is not None:
         return device.from_pointer(address, shape, dtype)
-    if math.prod(shape) == 0:
+    if count == 0:
         return np.empty(shape, dtype)
-    memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
+    memory: Any = (ctypes.c_char * (count * dtype.itemsize)).from_address(address)
     return np.frombuffer(memory, dtype).reshape(shape)
 
 
@@ -60,7 +61,7 @@ class OrtValue:
     def ortvalue_from_numpy(cls, numpy_obj: Array, device_type: str = "cpu", device_id: int = 0) -> OrtValue:
         """On the CPU, the value shares the memory of a contiguous array."""
         array = np.asarray(numpy_obj)
-        return cls(move(np.require(array, numpy_type(array.dtype), "CA"), find_device(device_type, device_id)))
+        return cls(move(np.require(array, numpy_type(array.dtype), ["C", "A"]), find_device(device_type, device_id)))
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: Array, onnx_element_type: int) -> OrtValue:

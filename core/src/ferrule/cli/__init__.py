@@ -1,0 +1,64 @@
+"""The `ferrule` command. Each subcommand is a module, imported when it is used."""
+
+from __future__ import annotations
+
+import importlib
+import warnings
+from typing import Any
+
+import click
+
+import ferrule
+from ferrule.errors import FerruleError
+
+_COMMANDS = (
+    "bench", "check", "compare", "demo", "exec", "explain", "inspect", "new-provider", "ops", "optimize", "profile",
+    "providers", "run",
+)  # fmt: skip
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted({*_COMMANDS, *_from_plugins()})
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in _COMMANDS:
+            return importlib.import_module(f"ferrule.cli.{cmd_name.replace('-', '_')}").command
+        if (plugin := _from_plugins().get(cmd_name)) is None:
+            return None
+        for command in plugin.call("ferrule_commands") or ():
+            if command.name == cmd_name:
+                return command
+        problem = plugin.problem or "its hook ferrule_commands does not return it"
+        raise click.ClickException(f"the command '{cmd_name}' of the plugin '{plugin.name}' cannot be used: {problem}")
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """A plugin's commands are listed from its manifest, so that help imports no plugin."""
+        rows = {name: plugin.manifest.commands[name] for name, plugin in _from_plugins().items()}
+        rows |= {name: found.get_short_help_str(70) for name in _COMMANDS if (found := self.get_command(ctx, name))}
+        with formatter.section("Commands"):
+            formatter.write_dl(sorted(rows.items()))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
+            try:
+                return super().invoke(ctx)
+            except FerruleError as error:
+                raise click.ClickException(str(error)) from error
+            except BrokenPipeError:
+                raise
+            except OSError as error:
+                raise click.ClickException(str(error)) from error
+
+
+def _from_plugins() -> dict[str, Any]:
+    from ferrule.providers.discovery import plugins
+
+    return {name: plugin for plugin in reversed(plugins()) for name in plugin.manifest.commands}
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(ferrule.__version__, prog_name="ferrule")
+def main() -> None:
+    """Run, inspect and optimize ONNX models."""

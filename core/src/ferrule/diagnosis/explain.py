@@ -1,0 +1,155 @@
+"""What became of a model's nodes: which were fused, where each runs and why, and what is copied."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from ferrule.formats.model import listing
+from ferrule.graph import Graph, Node
+from ferrule.plan.control import Control
+from ferrule.plan.steps import Launch, PlacedNode, Plan, Transfer
+from ferrule.providers.contract import KernelTime
+from ferrule.session.engine import Engine
+
+
+@dataclass(frozen=True)
+class SegmentReport:
+    provider: str  # "core" for control flow.
+    nodes: list[PlacedNode]
+    kernels: list[KernelTime]  # What the provider launches, if it tells.
+
+
+@dataclass(frozen=True)
+class CopyReport:
+    value: str
+    source: str
+    target: str
+    before: int  # The number of the segment that reads it, or the one after the last for an output.
+
+
+@dataclass(frozen=True)
+class NodeReport:
+    """One of the user's nodes. `providers` is empty if nothing runs for it."""
+
+    name: str
+    op: str
+    providers: tuple[str, ...]
+    segments: tuple[int, ...]
+    runs_as: str
+    reason: str
+
+
+@dataclass
+class Explanation:
+    source: str
+    segments: list[SegmentReport] = field(default_factory=list)
+    copies: list[CopyReport] = field(default_factory=list)
+    nodes: list[NodeReport] = field(default_factory=list)
+    is_complete: bool = True  # False if part of the model compiles only once a run reaches it.
+
+    def summary(self) -> Iterator[str]:
+        yield f"{self.source}: {len(self.nodes)} nodes, {len(self.segments)} segments, {len(self.copies)} copies"
+        for number in range(len(self.segments) + 1):
+            yield from (f"  copy '{c.value}' from {c.source} to {c.target}" for c in self.copies if c.before == number)
+            for segment in self.segments[number : number + 1]:
+                kinds = Counter(kernel.kind for kernel in segment.kernels)
+                launches = "".join(f", {count} {kind} kernels" for kind, count in kinds.items())
+                yield f"  segment {number} on {segment.provider}: {len(segment.nodes)} nodes{launches}"
+        kernels = [kernel for segment in self.segments for kernel in segment.kernels]
+        fused = Counter(
+            n.op for segment in self.segments for n in segment.kernels or segment.nodes if len(n.origins) > 1
+        )
+        if fused:
+            yield "fused: " + ", ".join(f"{count} {op}" for op, count in fused.most_common())
+        if slow := [kernel.name for kernel in kernels if kernel.kind == "numpy"]:
+            yield f"in NumPy: {listing(slow)}"
+        if not self.is_complete:
+            yield "Some nodes compile only when a run reaches them. Give inputs that do, to see where they go."
+
+    def __str__(self) -> str:
+        rows = [
+            (n.name, n.op, "+".join(n.providers) or "-", "; ".join(filter(None, (n.runs_as, n.reason))))
+            for n in self.nodes
+        ]
+        widths = [min(60, max((len(row[column]) for row in rows), default=0)) for column in range(3)] + [0]
+        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([*self.summary(), "", *table])
+
+    def html(self) -> str:
+        """One page that needs no other file."""
+        from ferrule.diagnosis.page import render
+
+        return render(self)
+
+
+def explain(engine: Engine) -> Explanation:
+    found = Explanation(engine.model.source.strip("'"))
+    program = engine.main.program
+    for plan in program.plans(newest_only=True):
+        _add_plan(found, plan)
+    waiting = {
+        name
+        for part in program.parts()
+        if not part.variants
+        for node in all_nodes(part.source)
+        for name in node.origins
+    }
+    found.is_complete = not waiting
+    placed: dict[str, list[tuple[int, PlacedNode]]] = {}
+    launched: dict[str, list[KernelTime]] = {}
+    for number, segment in enumerate(found.segments):
+        for part in segment.nodes:
+            for name in part.origins:
+                placed.setdefault(name, []).append((number, part))
+        for kernel in segment.kernels:
+            for name in kernel.origins:
+                launched.setdefault(name, []).append(kernel)
+    for node in all_nodes(engine.model.graph):
+        parts = placed.get(node.name, [])
+        numbers = tuple(dict.fromkeys(number for number, _ in parts))
+        providers = tuple(dict.fromkeys(found.segments[number].provider for number in numbers))
+        reasons = dict.fromkeys(f"not on {name}: {why}" for _, part in parts for name, why in part.refusals)
+        fate = _fate(node, launched.get(node.name) or [part for _, part in parts], node.name in waiting)
+        found.nodes.append(NodeReport(node.name, node.op, providers, numbers, fate, "; ".join(reasons)))
+    return found
+
+
+def all_nodes(graph: Graph) -> Iterator[Node]:
+    """With those of bodies."""
+    for node in graph.nodes:
+        yield node
+        for item in node.attributes.values():
+            if isinstance(item, Graph):
+                yield from all_nodes(item)
+
+
+def _add_plan(found: Explanation, plan: Plan) -> None:
+    homes: dict[int, str] = {}  # Where each slot's value lies, given a feed on the host.
+    for step in plan.steps:
+        action = step.action
+        if isinstance(action, Launch):
+            homes.update(dict.fromkeys(step.writes, str(action.provider.provider.device or "host")))
+            found.segments.append(SegmentReport(action.provider.name, action.nodes, action.executable.kernels() or []))
+        elif isinstance(action, Control):
+            found.segments.append(SegmentReport("core", [action.node], []))
+        elif isinstance(action, Transfer):
+            source, target = homes.get(step.reads[0], "host"), str(action.device or "host")
+            homes[step.writes[0]] = target
+            if source != target:
+                found.copies.append(CopyReport(action.name, source, target, len(found.segments)))
+    for slot, name in zip(plan.results, plan.result_names, strict=False):
+        if homes.get(slot, "host") != "host":
+            found.copies.append(CopyReport(name, homes[slot], "host", len(found.segments)))
+
+
+def _fate(node: Node, parts: list[KernelTime] | list[PlacedNode], is_waiting: bool) -> str:
+    if not parts:
+        return "not compiled yet" if is_waiting else "computed at load, or not needed"
+    kinds = "".join(f" ({kind})" for kind in dict.fromkeys(p.kind for p in parts if isinstance(p, KernelTime)))
+    if len(parts) > 1:
+        return f"runs as {', '.join(dict.fromkeys(part.op for part in parts))}{kinds}"
+    if len(parts[0].origins) > 1:
+        return f"fused into {parts[0].op} '{parts[0].name}'{kinds}"
+    return f"runs as {parts[0].op}{kinds}"

@@ -1,0 +1,301 @@
+"""From a graph to an ONNX model that other runtimes load."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, defs, helper, numpy_helper
+
+import ferrule
+from ferrule.errors import Fail
+from ferrule.errors import NotImplemented as Unsupported
+from ferrule.formats.model import Declaration, Model
+from ferrule.formats.size_nodes import SizeNodes
+from ferrule.formats.upgrades import OPSETS, upgrade
+from ferrule.graph import (
+    OPERATORS,
+    Constant,
+    Graph,
+    MapType,
+    Node,
+    OptionalType,
+    SequenceType,
+    TensorType,
+    Type,
+    Value,
+)
+from ferrule.ops.control import CONTROL_FLOW
+
+OLDEST_OPSET = 18
+# Protobuf stops at 2 GB, so the weights of a model that comes near go into a file beside it.
+MAX_EMBEDDED_BYTES = 1536 * 2**20
+
+
+class NotStandard(Unsupported):
+    """The graph holds something that only Ferrule would understand."""
+
+
+def write_model(
+    graph: Graph, path: str | os.PathLike[str], like: Model | None = None, rest: Graph | None = None
+) -> None:
+    """Save a typed or untyped graph. `rest` is its later stage, if it has one.
+
+    `like` gives the names and declarations of the outputs, the inputs' dimension names and the metadata. The model
+    takes the oldest opset that says what the graph means, and fails a run that breaks the graph's assumptions.
+    """
+    path = Path(path)
+    writer = _Writer(like)
+    model = writer.model(graph, rest)
+    is_large = sum(c.size * c.dtype.itemsize for _, c in writer.weights) > MAX_EMBEDDED_BYTES
+    data_path = path.with_name(path.name + ".data")
+    try:
+        with _replacing(path) as file, _replacing(data_path) if is_large else contextlib.nullcontext() as data:
+            for name, constant in writer.weights:
+                tensor = numpy_helper.from_array(constant.read(), name)
+                if data is not None and len(raw := tensor.raw_data) >= 1024:
+                    offset = data.seek(-data.tell() % 4096, os.SEEK_CUR)
+                    onnx.external_data_helper.set_external_data(tensor, data_path.name, offset, data.write(raw))
+                    tensor.ClearField("raw_data")
+                model.graph.initializer.append(tensor)
+            file.write(model.SerializeToString())
+    except OSError as error:
+        raise Fail(f"cannot write '{path}': {error.strerror}") from None
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[IO[bytes]]:
+    """The old file stays whole until the new one is, and may be the one that the weights come from."""
+    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        with temporary.open("xb") as file:
+            yield file
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+class _Writer:
+    def __init__(self, like: Model | None) -> None:
+        self._like = like
+        self.weights: list[tuple[str, Constant]] = []
+        self._names: dict[Any, str] = {}  # By value, or by a constant's key.
+        self._taken: dict[str, dict[str, int]] = {"value": {}, "node": {}}
+        self._opsets = {"": max(OLDEST_OPSET, min(like.opsets.get("", 0), OPSETS[""]) if like else 0)}
+
+    def model(self, graph: Graph, rest: Graph | None) -> onnx.ModelProto:
+        like = self._like
+        self._sizes = SizeNodes(graph)
+        self._aliases = dict(zip(rest.inputs, graph.outputs, strict=True)) if rest else {}
+        nodes = [*graph.nodes, *(rest.nodes if rest else ())]
+        outputs = [self._aliases.get(value, value) for value in (rest or graph).outputs]
+        declared = {found.name: found for found in (*like.inputs, *like.overridable)} if like else {}
+        results = like.outputs if like else [_declaration(value) for value in outputs]
+        for value in graph.inputs:
+            self._names[value] = self._unique(value.name, "value")
+        guard = self._sizes.guard(outputs)
+        copies = []
+        for value, found in zip(outputs, results, strict=True):
+            is_new = found.name not in self._taken["value"]
+            self._taken["value"].setdefault(found.name, 0)
+            if is_new and value.producer is not None and value not in self._names:
+                self._names[value] = found.name
+            elif is_new:
+                copies.append((value, found.name))
+        nodes = [*self._sizes.for_all([*_all_nodes(nodes), *guard], outputs), *nodes, *guard]
+        for node in _all_nodes(nodes):
+            self._raise_opset(node)
+        protos = [self._node(node) for node in nodes]
+        protos += [self._identity(value, name) for value, name in copies]
+        fed = [declared.get(value.name) or _declaration(value) for value in graph.inputs]
+        if like is not None:
+            names = {value.name for value in graph.inputs}
+            self.weights += [(d.name, like.initializers[d.name]) for d in like.overridable if d.name in names]
+        infos = [_info(_completed(found, value)) for found, value in zip(results, outputs, strict=True)]
+        main = helper.make_graph(protos, graph.name or "main", list(map(_info, fed)), infos)
+        opsets = [helper.make_opsetid(domain, version) for domain, version in self._opsets.items()]
+        ir_version = max(10, helper.find_min_ir_version_for(opsets, ignore_unknown=True))
+        model = helper.make_model(main, opset_imports=opsets, ir_version=ir_version)
+        model.producer_name, model.producer_version = "ferrule", ferrule.__version__
+        if like is not None:
+            model.producer_name, model.producer_version = like.producer_name, like.producer_version
+            model.domain, model.doc_string, model.graph.doc_string = (
+                like.domain,
+                like.description,
+                like.graph_description,
+            )
+            if like.version != 2**63 - 1:
+                model.model_version = like.version
+            helper.set_model_props(model, like.metadata)
+        return model
+
+    def _unique(self, wish: str, kind: str) -> str:
+        taken = self._taken[kind]
+        name = wish = wish or kind
+        while name in taken:
+            taken[wish] += 1
+            name = f"{wish}_{taken[wish]}"
+        taken[name] = 0
+        return name
+
+    def _name(self, value: Value | None) -> str:
+        if value is None:
+            return ""
+        value = self._aliases.get(value, value)
+        if value not in self._names and value.symbolic is not None:
+            return self._name(self._sizes.value(value))
+        key = value if value in self._names or value.constant is None else value.constant.key
+        if key not in self._names:
+            self._names[key] = self._unique(value.name, "value")
+            if value.constant is not None:
+                self.weights.append((self._names[key], value.constant))
+        return self._names[key]
+
+    def _identity(self, value: Value, name: str) -> onnx.NodeProto:
+        return helper.make_node("Identity", [self._name(value)], [name], self._unique(f"{name}/Identity", "node"))
+
+    def _raise_opset(self, node: Node) -> None:
+        domain, _, op_type = node.op.rpartition(".")
+        if domain == "ferrule" or (not domain and not defs.has(op_type)):
+            raise NotStandard(f"{node} has no form in today's ONNX")
+        version = self._opsets.get(domain) or (self._like.opsets.get(domain, 1) if self._like else 1)
+        while defs.has(op_type, domain) and not _fits(node, op_type, domain, version):
+            version += 1
+            if version > OPSETS.get(domain, 1):
+                raise NotStandard(f"{node} has attributes that ONNX lacks")
+        self._opsets[domain] = version
+
+    def _node(self, node: Node) -> onnx.NodeProto:
+        domain, _, op_type = node.op.rpartition(".")
+        own = len(node.inputs) - node.attributes.get("captures", 0)
+        inputs = [self._name(value) for value in node.inputs]
+        name = self._unique(node.name or op_type, "node")
+        proto = helper.make_node(op_type, inputs[:own], [self._name(v) for v in node.outputs], name, domain=domain)
+        schema = defs.get_schema(op_type, self._opsets[domain], domain) if defs.has(op_type, domain) else None
+        for key, item in _attributes(node, schema).items():
+            kind = schema.attributes[key].type.value if schema else None
+            if isinstance(item, Graph):
+                item = self._body(item, inputs[own:])
+            proto.attribute.append(_attribute(key, item, kind))
+        for key, text in (node.metadata or {}).items():
+            if key == "doc_string":
+                proto.doc_string = text
+            else:
+                proto.metadata_props.add(key=key, value=text)
+        return proto
+
+    def _body(self, body: Graph, captured: list[str]) -> onnx.GraphProto:
+        declared, body = body.declared, body.copy(body.inputs, body.outputs, {})  # It may be written more than once.
+        own = body.inputs[: len(body.inputs) - len(captured)]
+        self._names.update(zip(body.inputs[len(own) :], captured, strict=True))
+        inputs = [_info(_declaration(Value(self._name(value), value.type))) for value in own]
+        nodes = [self._node(node) for node in body.nodes]
+        outputs = []
+        for value, found in zip(body.outputs, declared, strict=True):
+            # A body's output must be the result of one of its own nodes.
+            nodes.append(self._identity(value, self._unique(value.name, "value")))
+            outputs.append(_info(_declaration(Value(nodes[-1].output[0], found))))
+        return helper.make_graph(nodes, body.name or "body", inputs, outputs)
+
+
+def _all_nodes(nodes: Sequence[Node]) -> Iterator[Node]:
+    for node in nodes:
+        yield node
+        for item in node.attributes.values():
+            if isinstance(item, Graph):
+                yield from _all_nodes(item.nodes)
+
+
+def _attributes(node: Node, schema: defs.OpSchema | None) -> dict[str, Any]:
+    """Those that differ from their defaults, or that the schema requires."""
+    defaults = OPERATORS[node.op].defaults if node.op in OPERATORS else {}
+    required = {key for key, found in schema.attributes.items() if found.required} if schema else set()
+    kept = {
+        key: item
+        for key, item in node.attributes.items()
+        if item is not None and (key in required or key not in defaults or item != defaults[key])
+    }
+    if node.op in CONTROL_FLOW:
+        kept.pop("captures", None)
+    if kept.get("nearest_mode") == "floor_up_ceil_down":  # Resize before opset 11.
+        scales = node.input(2)
+        if scales is None or scales.constant is None or (scales.read({}) < 1).any():
+            raise NotStandard(f"{node} rounds in a way that today's ONNX lacks")
+        kept["nearest_mode"] = "floor"
+    return kept
+
+
+def _fits(node: Node, op_type: str, domain: str, version: int) -> bool:
+    """Whether the node means at `version` what it means today."""
+    if not defs.has(op_type, version, domain):
+        return False
+    schema = defs.get_schema(op_type, version, domain)
+    count = len(node.inputs) - node.attributes.get("captures", 0)
+    if (
+        not schema.min_input <= count <= schema.max_input
+        or not _attributes(node, schema).keys() <= schema.attributes.keys()
+    ):
+        return False
+    allowed = {found.type_param_str: found.allowed_type_strs for found in schema.type_constraints}
+    for parameters, values in ((schema.inputs, node.inputs), (schema.outputs, node.outputs)):
+        for parameter, value in zip(parameters, values, strict=False):
+            spelt = f"tensor({value.dtype})" if value is not None and isinstance(value.type, TensorType) else None
+            if spelt is not None and spelt not in allowed.get(parameter.type_str, [spelt]):
+                return False
+    probe = Node(
+        node.op, [value and Value() for value in node.inputs], [Value() for _ in node.outputs], node.attributes
+    )
+    try:
+        return upgrade(probe, version) == [probe]
+    except ferrule.errors.InvalidGraph:
+        return False
+
+
+def _attribute(key: str, item: Any, kind: Any) -> onnx.AttributeProto:
+    if isinstance(item, Constant):
+        item = numpy_helper.from_array(item.read())
+        key, kind = key.removeprefix("sparse_"), None
+    elif isinstance(item, Type):
+        item = _type(item, None)
+    elif kind in (AttributeProto.FLOAT, AttributeProto.FLOATS):
+        item = np.asarray(item, float).tolist()
+    elif kind in (AttributeProto.INT, AttributeProto.INTS):
+        item = np.asarray(item, np.int64).tolist()
+    return helper.make_attribute(key, item, attr_type=kind or (AttributeProto.INTS if item == () else None))
+
+
+def _declaration(value: Value) -> Declaration:
+    if not isinstance(value.type, TensorType):
+        return Declaration(value.name, value.type, None)
+    shape = [dim if isinstance(dim, int) else str(dim) if str(dim).isidentifier() else None for dim in value.shape]
+    return Declaration(value.name, value.type, tuple(shape))
+
+
+def _completed(found: Declaration, value: Value) -> Declaration:
+    """ONNX's checker insists on an output's type and rank."""
+    is_stale = isinstance(value.type, TensorType) and (found.shape is None or len(found.shape) != value.rank)
+    return _declaration(Value(found.name, value.type)) if is_stale else found
+
+
+def _info(found: Declaration) -> onnx.ValueInfoProto:
+    info = helper.make_value_info(found.name, _type(found.type, found.shape))
+    for axis, denotation in zip(info.type.tensor_type.shape.dim, found.denotations, strict=False):
+        if denotation:
+            axis.denotation = denotation
+    return info
+
+
+def _type(found: Type, shape: Sequence[int | str | None] | None) -> onnx.TypeProto:
+    if isinstance(found, SequenceType):
+        return helper.make_sequence_type_proto(_type(found.element, None))
+    if isinstance(found, OptionalType):
+        return helper.make_optional_type_proto(_type(found.element, shape))
+    if isinstance(found, MapType):
+        return helper.make_map_type_proto(int(found.key), _type(found.element, ()))
+    return onnx.TypeProto() if found.dtype is None else helper.make_tensor_type_proto(int(found.dtype), shape)

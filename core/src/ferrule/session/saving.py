@@ -1,0 +1,31 @@
+"""Saves a model as the optimizer leaves it."""
+
+from __future__ import annotations
+
+import os
+import warnings
+
+from ferrule import passes
+from ferrule.formats.exporter import NotStandard, write_model
+from ferrule.graph import NeedsExample
+from ferrule.graph.specialize import specialize
+from ferrule.session.engine import Engine
+
+
+def save_optimized(engine: Engine, path: str | os.PathLike[str]) -> None:
+    """Nothing that suits only one provider is saved, and an initializer that a feed may override stays one."""
+    model, compiler = engine.model, engine.compiler
+    source = engine.extract(parameters=[found.name for found in model.overridable])
+    try:
+        stage = specialize(source, compiler.evaluator)
+    except NeedsExample as reason:
+        warnings.warn(f"'{path}' is saved without optimization, since {reason}", stacklevel=3)
+        write_model(source, path, engine.declared)
+        return
+    passes.optimize(stage.graph, compiler.level, compiler.rewrites)
+    passes.decompose(stage.graph, lambda node: node.op.startswith("ferrule."))
+    try:
+        write_model(stage.graph, path, engine.declared, stage.rest)
+    except NotStandard as reason:
+        write_model(source, path, engine.declared)
+        warnings.warn(f"'{path}' is saved without optimization, since {reason}", stacklevel=3)
