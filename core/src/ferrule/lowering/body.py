@@ -23,7 +23,7 @@ class Body:
 
     def __init__(self, graph: Graph, view: Callable[[Value], View], inlined: Collection[Node] = ()) -> None:
         self.graph, self.view, self.inlined = graph, view, inlined
-        self.given: dict[Value, Scalar] = {}  # Results that the kernel itself supplies, such as a product's sum.
+        self._given: dict[Value, Scalar] = {}
         self._slots: dict[tuple[Buffer, int, Hashable], int] = {}
         self._checks: dict[Node, int] = {}
         self._bound: dict[Symbol, Scalar] = {}
@@ -54,9 +54,11 @@ class Body:
 
     def at(self, value: Value, index: Sequence[Dim]) -> Scalar:
         """One element of `value`, which is broadcast to the rank of `index`."""
-        if value in self.given:
-            return self.given[value]
-        own = tuple(0 if size == 1 else i for size, i in zip(value.shape, index[len(index) - value.rank :], strict=True))
+        if value in self._given:
+            return self._given[value]
+        own = tuple(
+            0 if size == 1 else i for size, i in zip(value.shape, index[len(index) - value.rank :], strict=True)
+        )
         if (value, own) not in self._elements:
             node = value.producer
             if node is not None and node in self.inlined:
@@ -67,6 +69,11 @@ class Body:
                 element = self.load(self.view(value), own)
             self._elements[value, own] = element
         return self._elements[value, own]
+
+    def given(self, source: Value, element: Scalar, value: Value, index: Sequence[Dim]) -> Scalar:
+        """`at(value, index)`, where the kernel itself supplies the element of `source`, such as a product's sum."""
+        self._given, self._elements = {source: element}, {}
+        return self.at(value, index)
 
     def _literal(self, value: Value) -> Scalar | None:
         if value.size != 1 or value.dtype.itemsize < 4 and value.dtype.is_float or value.dtype > DType.UINT64:

@@ -2,44 +2,53 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
-from ferrule.graph import Dim, Node, dims
+from ferrule.graph import Dim, DType, Node, dims
+from ferrule.lowering.body import Body, Index
 from ferrule.lowering.groups import Group
 from ferrule.lowering.kernels import Attention, Product
 from ferrule.lowering.memory import View
 from ferrule.lowering.nests import by_cost, channels_last
 from ferrule.lowering.reductions import reduced_count, window_of, window_source
-from ferrule.lowering.scalars import accumulator, merge_loops
+from ferrule.lowering.scalars import Scalar, accumulator, merge_loops
 from ferrule.lowering.schedule import Schedule, merge_stores
 
 
+def multiply(
+    body: Body, left: View, right: View, target: View, epilogue: Callable[[Index, Scalar], Scalar]
+) -> tuple[Product, View]:
+    """The kernel for `target = epilogue(left @ right)`, and its `Step.right`."""
+    shape = target.shape
+    left, right = left.expand((*shape[:-1], left.shape[-1])), right.expand((*shape[:-2], *right.shape[-2:]))
+    # Leading axes along which the right operand stays the same are just more rows.
+    varying = [axis for axis, stride in enumerate(right.strides[:-2]) if stride != 0]
+    batch, outer = body.loops([size if axis in varying else 1 for axis, size in enumerate(shape[:-1])])
+    rows, inner = body.loops([1 if axis in varying else size for axis, size in enumerate(shape[:-1])])
+    columns, column = body.loop(shape[-1])
+    index = (*(a + b for a, b in zip(outer, inner, strict=True)), column)
+    value = epilogue(index, accumulator(DType.INT32 if left.dtype.is_integer else left.dtype))
+    slot, address = body.locate(left, (*index[:-1], 0))
+    left_rows, (left_address,) = merge_loops(rows, [body.index(address)])
+    rows, (store,) = merge_stores(rows, [body.store(target, index, value)])
+    kernel = Product(
+        batch, rows, columns, (), left.shape[-1], left.dtype, slot, left_rows, left_address, None, left.strides[-1],
+        body.matrix(right, outer[:-1], "right"), store,
+    )  # fmt: skip
+    return kernel, right.transpose([*varying, len(shape) - 2, len(shape) - 1])
+
+
 def lower_product(schedule: Schedule, group: Group, node: Node) -> View:
-    shape, result = node.output.shape, group.root.output
-    left, right = (schedule.view(x) for x in node.operands)
+    result, (left, right) = group.root.output, (schedule.view(x) for x in node.operands)
     if left.dtype.is_integer:  # Neighbours along the depth are read as one word.
         left = left if left.strides[-1] == 1 else schedule.arranged(left, node)
         if right.strides[-2] != 1 and right.as_constant() is None:
             rank = len(right.shape)
             right = schedule.arranged(right, node, (*range(rank - 2), rank - 1, rank - 2))
-    left, right = left.expand((*shape[:-1], left.shape[-1])), right.expand((*shape[:-2], *right.shape[-2:]))
     target, body = schedule.destination(result), schedule.body(group.nodes)
-    # Leading axes along which the right operand stays the same are just more rows.
-    varies = [stride != 0 for stride in right.strides[:-2]] + [False]
-    batch, outer = body.loops([size if v else 1 for size, v in zip(shape, varies, strict=False)])
-    rows, inner = body.loops([1 if v else size for size, v in zip(shape, varies, strict=False)])
-    columns, column = body.loop(shape[-1])
-    index = (*(a + b for a, b in zip(outer, inner, strict=True)), column)
-    body.given[node.output] = accumulator(node.output.dtype)
-    slot, address = body.locate(left, (*index[:-1], 0))
-    left_rows, (left_address,) = merge_loops(rows, [body.index(address)])
-    rows, (store,) = merge_stores(rows, [body.store(target, index, body.at(result, index))])
-    kernel = Product(
-        batch, rows, columns, (), left.shape[-1], left.dtype, slot, left_rows, left_address, None, left.strides[-1],
-        body.matrix(right, outer[:-1], "right"), store,
-    )  # fmt: skip
-    kept = [axis for axis, stride in enumerate(right.strides[:-2]) if stride != 0] + [len(shape) - 2, len(shape) - 1]
-    schedule.steps.append(body.step(kernel, by_cost(group), _flops(node), right.transpose(kept)))
+    kernel, right = multiply(body, left, right, target, lambda at, total: body.given(node.output, total, result, at))
+    schedule.steps.append(body.step(kernel, by_cost(group), _flops(node), right))
     return target
 
 
@@ -74,12 +83,12 @@ def lower_convolution(schedule: Schedule, group: Group, node: Node) -> View:
     taps, tap = body.loops(tap_counts)
     index = (image, which * width + column, *position)
     total = accumulator(node.output.dtype)
-    body.given[node.output] = total if bias is None else total + body.at(bias, index[1:2])
+    value = body.given(node.output, total if bias is None else total + body.at(bias, index[1:2]), result, index)
     source, bounds = window_source(found, x.shape[2:], tuple(position), tap)
     slot, address = body.locate(x, (image, which * weight.shape[1], *source))
     mask = body.inside(bounds)
     left_rows, (left_address, *masks) = merge_loops(rows, [body.index(address), *(() if mask is None else (mask,))])
-    rows, (store,) = merge_stores(rows, [body.store(target, index, body.at(result, index))])
+    rows, (store,) = merge_stores(rows, [body.store(target, index, value)])
     kernel = Product(
         batch, rows, columns, taps, depth, x.dtype, slot, left_rows, left_address, masks[0] if masks else None, 1,
         body.matrix(right, (which, *tap), "right"), store,
@@ -105,13 +114,15 @@ def lower_attention(schedule: Schedule, group: Group) -> View:
 
     query = key = None
     depth: Dim = 0
-    if product is not None:
-        body.given[product.output] = accumulator(scores.dtype)
+    if product is None:
+        score = body.at(scores, (*outer, row, column))
+    else:
+        score = body.given(product.output, accumulator(scores.dtype), scores, (*outer, row, column))
         query, key = (body.matrix(over_batch(schedule.view(x)), outer) for x in product.operands)
         depth = product.operands[0].shape[-1]
     value, output = body.matrix(over_batch(schedule.view(node.operands[1])), outer), body.matrix(target, outer)
     kernel = Attention(
-        batch, rows, columns, depth, shape[-1], query, key, value, output, body.at(scores, (*outer, row, column)),
+        batch, rows, columns, depth, shape[-1], query, key, value, output, score,
         node.attributes["zeroes"], node.attributes["reach"],
     )  # fmt: skip
     flops = 2 * dims.product(shape[:-1]) * length * (depth + shape[-1])

@@ -7,6 +7,7 @@ import math
 from ferrule.graph import OPERATORS, Builder, DType, Graph, Node, Value, dims
 from ferrule.lowering.attention import attention_fusions, whole_attention
 from ferrule.lowering.operators import WIDE_PRODUCT
+from ferrule.lowering.quantized import coded_weights
 from ferrule.lowering.support import can_lower
 from ferrule.ops.common import expand, reshape, section, transpose
 from ferrule.ops.conv import transposed_window, window
@@ -24,7 +25,7 @@ _MAX_CHAIN = 16
 
 def prepare(graph: Graph, *extra: Rewrites, fuse: bool = True) -> None:
     """Rewrite `graph` for `lower`. `extra` are a provider's own rewrites, which are tried first."""
-    if apply(graph, *extra, required, whole_attention, *([attention_fusions, optional] if fuse else [])):
+    if apply(graph, *extra, coded_weights, required, whole_attention, *([attention_fusions, optional] if fuse else [])):
         apply(graph, fold, cleanup)
         merge_duplicates(graph, len(graph.nodes))
 

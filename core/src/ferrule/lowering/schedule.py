@@ -58,6 +58,8 @@ class Schedule:
     def _inside(self, value: Value, parent: Node, order: tuple[int, ...]) -> View | None:
         if parent.op == "Concat":
             return self.pieces(parent, order)[parent.operands.index(value)]
+        if parent.op in _UPDATES:
+            return self.destination(parent.output, order)
         if parent.op == "Reshape":
             return self.destination(parent.output).reshape(value.shape)
         perm = permutation(parent)
@@ -100,6 +102,8 @@ class Schedule:
         return self._arranged[view, order]
 
 
+# An operand that nothing else reads is computed where the result goes, and updated there.
+_UPDATES = ("ScatterElements", "ScatterND")
 _MAX_NESTING = 16
 _MAX_PIECES = 256
 
@@ -113,6 +117,8 @@ def _parents(nodes: Sequence[Node], outputs: Collection[Value]) -> dict[Value, t
             parts = node.operands
         elif node.op in ("Reshape", "Transpose") and (depth or node.output in outputs):
             parts = [x for x in node.operands[:1] if x.only_user is node]
+        elif node.op in _UPDATES:
+            parts = [x for x in node.operands[:1] if x.only_user is node and node.operands.count(x) == 1]
         else:
             continue
         for part in parts if depth < _MAX_NESTING else ():

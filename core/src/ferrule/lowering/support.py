@@ -8,6 +8,7 @@ from ferrule.graph import DType, Node, Table, TensorType, dims, is_static
 from ferrule.lowering.body import element_rule
 from ferrule.lowering.nests import node_rule
 from ferrule.lowering.operators import SOFTMAX_PRODUCT, WIDE_PRODUCT
+from ferrule.lowering.quantized import N_BITS, has_coded_weight
 from ferrule.lowering.reductions import ROW_OPERATORS
 from ferrule.lowering.views import view_rule
 from ferrule.ops.common import HALVES, INTEGERS
@@ -20,7 +21,7 @@ MOVERS = frozenset({*view_rule, "Gather", "GatherElements", "GatherND", "Pad", "
 _FLOAT32_ONLY = frozenset({*ROW_OPERATORS, "Gelu", "Sigmoid", "Conv", "ConvTranspose", "MatMul", SOFTMAX_PRODUCT})
 
 # Operators that `prepare` rewrites into ones with a rule.
-_REWRITTEN = frozenset({"ConvTranspose", "MatMulInteger", "Attention"})
+_REWRITTEN = frozenset({"ConvTranspose", "MatMulInteger", "Attention", N_BITS})
 
 OPERATORS = frozenset({*element_rule, *view_rule, *node_rule, *_REWRITTEN, SOFTMAX_PRODUCT, WIDE_PRODUCT})
 
@@ -31,6 +32,8 @@ def can_lower(node: Node) -> bool:
     """Whether the node, as it is, becomes kernels. If not, its decomposition may."""
     if node.op == "Attention":
         return _is_plain_attention(node)
+    if node.op in (N_BITS, "DequantizeLinear"):
+        return has_coded_weight(node)
     if node.op not in OPERATORS or len(node.outputs) != 1:
         return False
     types = [value.type for value in (*node.operands, node.output)]

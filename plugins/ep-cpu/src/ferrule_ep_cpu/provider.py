@@ -32,6 +32,7 @@ class CpuProvider(Provider):
             min(settings.threads or default_threads(), MAX_THREADS),
             cache_folder(options.get("cache_dir", "")),
             fuse=settings.optimization_level >= 2,
+            winograd=settings.optimization_level >= 3 and options.get("winograd", True),
         )
 
     @classmethod
@@ -52,7 +53,7 @@ class CpuProvider(Provider):
             prepare(graph, fuse=self._compiler.fuse)
             if any(node.op not in KERNELS and not self._takes_natively(node) for node in graph.nodes):
                 decompose(graph, lambda node: node.op not in KERNELS and not self._takes_natively(node))
-        return compile_phases(graph, self._takes_natively, self._compiler.compile, self._compiler.weights.plain)
+        return compile_phases(graph, self._takes_natively, self._compiler.compile, self._compiler.weights.get)
 
     @property
     def evaluator(self) -> Evaluator:

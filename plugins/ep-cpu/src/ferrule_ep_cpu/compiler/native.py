@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+import contextlib
+from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from ferrule.graph import Array, DType, Graph, Node, Value
-from ferrule.lowering import Buffer, Product, Step, can_lower, lower
-from ferrule.ops.common import HALVES
+from ferrule.lowering import Product, Schedule, Step, View, can_lower, lower
+from ferrule.lowering.quantized import CodedMatrix
+from ferrule.lowering.winograd import lower_winograd
 from ferrule_ep_cpu.compiler.weights import Weights
 from ferrule_ep_cpu.kernels import attention, loops  # noqa: F401
 from ferrule_ep_cpu.kernels.kernel import GENERATORS, ROUTINES, Kernel
 from ferrule_ep_cpu.kernels.matmul import PanelProduct
+from ferrule_ep_cpu.kernels.codes import Codes
+from ferrule_ep_cpu.kernels.packing import CodePanels, Panels
+from ferrule_ep_cpu.kernels.recurrent import SCANS, lower_scan, takes_scan
+from ferrule_ep_cpu.kernels.trees import FOREST, lower_forest, takes_forest
 from ferrule_ep_cpu.kernels.tile import FLOAT32, INT8, INT16
 from ferrule_ep_cpu.llvm import jit
 from ferrule_ep_cpu.runtime.executable import Entry, NativeExecutable
@@ -25,6 +31,9 @@ from ferrule_ep_cpu.target import Target
 _FLOAT32_ONLY = frozenset({"Erf", "Expm1", "Log1p"})
 # With this many weights to read and pack, another thread compiles meanwhile.
 _OVERLAP_ELEMENTS = 1 << 20
+
+# Operators that lowering leaves to the provider: whether a node suits the kernel, and the rule that schedules it.
+OWN_KERNELS = {FOREST: (takes_forest, lower_forest), **dict.fromkeys(SCANS, (takes_scan, lower_scan))}
 
 _routines: dict[tuple[str, Target], jit.Library] = {}
 
@@ -45,52 +54,69 @@ class Compiler:
     threads: int
     folder: Path | None
     fuse: bool
-    weights: Weights = field(default_factory=Weights)
+    winograd: bool
+
+    def __post_init__(self) -> None:
+        self.weights = Weights(self.target.tile_columns)
 
     def takes(self, node: Node) -> bool:
+        if node.op in OWN_KERNELS:
+            return OWN_KERNELS[node.op][0](node)
         if not can_lower(node):
             return False
         dtypes = {value.dtype for value in (*node.operands, node.output)}
-        if node.op == "Cast" and DType.FLOAT16 in dtypes & HALVES:
+        if node.op == "Cast" and DType.FLOAT16 in dtypes:
             return self.target.converts_halves
         return node.op not in _FLOAT32_ONLY or DType.DOUBLE not in dtypes
+
+    def schedule(
+        self, graph: Graph, nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value]
+    ) -> tuple[Schedule, list[Array]]:
+        """The steps, and the weights that had to be packed to choose their kernels."""
+        rules = {op: rule for op, (_, rule) in OWN_KERNELS.items()}
+        group_rule = lower_winograd if self.winograd else None
+        schedule = lower(graph, nodes, inputs, outputs, fuse=self.fuse, node_rules=rules, group_rule=group_rule)
+        packed: list[Array] = []
+        for step in schedule.steps:
+            if isinstance(step.kernel, Product):
+                step.kernel = self._choose_panels(step, step.kernel, packed)
+        return schedule, packed
 
     def compile(
         self, graph: Graph, nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value]
     ) -> NativeExecutable:
-        schedule = lower(graph, nodes, inputs, outputs, fuse=self.fuse)
-        loaders: dict[Buffer, Callable[[], Array]] = {}
-        for step in schedule.steps:
-            if isinstance(step.kernel, Product):
-                self._choose_panels(step, step.kernel, loaders)
-            for buffer, _ in step.operands:
-                if buffer.known is not None and buffer.known.constant is not None:
-                    loaders.setdefault(buffer, partial(self.weights.plain, buffer.known.constant))
+        schedule, _packed = self.schedule(graph, nodes, inputs, outputs)
+        buffers = (buffer for step in schedule.steps for buffer, _ in step.operands)
+        weights = {buffer: buffer.known.constant for buffer in buffers if buffer.known and buffer.known.constant}
         functions = generate(schedule.steps, self.target)
         load = partial(self._load, list(functions.values()))
-        if self.threads > 1 and sum(b.size for b in loaders if isinstance(b.size, int)) > _OVERLAP_ELEMENTS:
-            with ThreadPoolExecutor(1, "ferrule-compiler") as helper:
-                pending = helper.submit(load)
-                constants, library = {buffer: read() for buffer, read in loaders.items()}, pending.result()
-        else:
-            constants, library = {buffer: read() for buffer, read in loaders.items()}, load()
-        entries = {key: Entry(library.address(k.name), list(k.symbols), k.scratch_bytes) for key, k in functions.items()}
+        with contextlib.ExitStack() as stack:
+            if sum(weight.size for weight in weights.values()) > _OVERLAP_ELEMENTS:
+                load = stack.enter_context(ThreadPoolExecutor(1, "ferrule-compiler")).submit(load).result
+            constants, library = {buffer: self.weights.get(weight) for buffer, weight in weights.items()}, load()
+        entries = {
+            key: Entry(library.address(k.name), list(k.symbols), k.scratch_bytes) for key, k in functions.items()
+        }
         return NativeExecutable(
             schedule, [entries[step.kernel] for step in schedule.steps], constants, (inputs, outputs),
             shared_pool(self.folder), self.threads, library,
         )  # fmt: skip
 
-    def _choose_panels(self, step: Step, product: Product, loaders: dict[Buffer, Callable[[], Array]]) -> None:
-        weight = step.right and step.right.as_constant()
+    def _choose_panels(self, step: Step, product: Product, packed: list[Array]) -> PanelProduct:
+        assert step.right is not None
+        weight, source = step.right.as_constant(), step.right.buffer.known
         words = FLOAT32 if product.dtype is DType.FLOAT else INT16
-        if weight is not None:
-            buffer = Buffer(weight.dtype, weight.size, Value.of(weight))
-            step.operands[product.right.slot] = buffer, 0
-            loaders[buffer] = partial(self.weights.panels, weight, len(product.batch), self.target.tile_columns)
-            if words is INT16:
-                panels = loaders[buffer]()
-                words, loaders[buffer] = INT8 if panels.itemsize == 1 else INT16, lambda: panels
-        step.kernel = PanelProduct(product, words, weight is not None)
+        if weight is None or source is None:
+            return PanelProduct(product, words, is_packed=False)
+        if isinstance(source.constant, CodedMatrix) and weight.shape == source.shape and step.right.is_dense():
+            step.operands[product.right.slot] = View.of(CodePanels(source.constant)).buffer, 0
+            return PanelProduct(product, words, is_packed=False, codes=Codes.of(source.constant))
+        panels = Panels(weight, len(product.batch))
+        step.operands[product.right.slot] = View.of(panels).buffer, 0
+        if words is INT16:
+            packed.append(self.weights.get(panels))
+            words = INT8 if packed[-1].itemsize == 1 else INT16
+        return PanelProduct(product, words, is_packed=True)
 
     def _load(self, functions: list[Kernel]) -> jit.Library:
         imports = {}

@@ -124,6 +124,8 @@ def compile_phases(
         operands = dict.fromkeys(value for node in nodes for value in node.operands if not value.is_known)
         inputs = [value for value in operands if value.producer is None or number.get(value.producer) != phase]
         made = [value for node in nodes for value in node.outputs]
-        outputs = [value for value in made if value in results or any(number.get(u, phase) != phase for u in value.users)]
+        outputs = [
+            value for value in made if value in results or any(number.get(u, phase) != phase for u in value.users)
+        ]
         parts.append(_Part(compile_native(graph, nodes, inputs, outputs), inputs, outputs, True))
     return Phases(graph, parts, read)

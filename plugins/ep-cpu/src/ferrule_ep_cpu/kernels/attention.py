@@ -9,7 +9,7 @@ from ferrule.lowering import Attention, Matrix, scalars, volume
 from ferrule_ep_cpu.kernels.expressions import Emitter, Point
 from ferrule_ep_cpu.kernels.kernel import Counters, Kernel, generates
 from ferrule_ep_cpu.kernels.packing import pack_panel
-from ferrule_ep_cpu.kernels.tile import FLOAT32, multiply_tile
+from ferrule_ep_cpu.kernels.tile import FLOAT32, RowTiles, multiply_tile
 from ferrule_ep_cpu.llvm.ir import Val
 
 _BLOCK_TILES = 44  # Keys and values are packed once for this many tiles of rows.
@@ -20,26 +20,22 @@ _UNPACKED_ROWS = 2  # Up to here, as in decoding, packing would cost more than i
 def generate_attention(k: Kernel, a: Attention) -> None:
     tile_rows, columns = k.target.tile_rows, k.target.tile_columns
     rows, length, width, heads = (k.dim(n) for n in (volume(a.rows), volume(a.columns), a.width, volume(a.batch)))
-    tiles = k.ceildiv(rows, tile_rows)
-    blocks = k.min(k.max(k.ceildiv(tiles, _BLOCK_TILES), k.ceildiv(k.threads, heads)), tiles)
+    tiles = RowTiles(k, rows)
+    blocks = k.min(k.max(k.ceildiv(tiles.count, _BLOCK_TILES), k.ceildiv(k.threads, heads)), tiles.count)
     task = k.tasks(k.select(width > 0, heads * blocks, 0))
     head = _Head(k, a, k.decode(a.batch, task // blocks))
-    first_tile, last_tile = (tiles * n // blocks for n in (task % blocks, task % blocks + 1))
-    small, larger = rows // tiles, rows % tiles
-
-    def first_row_of(tile: Val) -> Val:
-        return tile * small + k.min(tile, larger)
+    first_tile, last_tile = (tiles.count * n // blocks for n in (task % blocks, task % blocks + 1))
 
     def visible(stop_row: Val) -> Val:
         """One masked column stays in, so that a row with none visible comes out as Softmax has it."""
         return length if a.reach is None else k.min(k.max(stop_row + k.dim(a.reach), 1), length)
 
     is_few = rows <= _UNPACKED_ROWS
-    head.pack(is_few, visible(first_row_of(last_tile)))
+    head.pack(is_few, visible(tiles.start(last_tile)))
     inverses = k.scratch(tile_rows * 4)
     sums = k.scratch(tile_rows * columns * 4)
     with k.loop(first_tile, last_tile) as tile:
-        top, bottom = first_row_of(tile), first_row_of(tile + 1)
+        top, bottom = tiles.start(tile), tiles.start(tile + 1)
         seen = visible(bottom)
         head.multiply_keys(is_few, top, bottom - top, seen)
         with k.loop(0, bottom - top) as row:
@@ -137,7 +133,9 @@ class _Head:
         k, value = self.k, self.a.value
 
         def multiply(panel: Val, stride: Val | None) -> None:
-            multiply_tile(k, FLOAT32, table=self.table, rows=rows, depth=seen, panel=panel, panel_stride=stride, out=out)
+            multiply_tile(
+                k, FLOAT32, table=self.table, rows=rows, depth=seen, panel=panel, panel_stride=stride, out=out
+            )
 
         if not self.reads_values_in_place:
             return multiply(self.values.at(first * self.length * 4), None)

@@ -118,7 +118,9 @@ class Kernel(Function):
             with self.loop(self.max(first - start, 0), self.min(stop - start, extent)) as position:
                 yield start + position, self.decode(loops[:-1], line) | {counter: position}
 
-    def vectors(self, first: Operand, stop: Operand, lanes: int, *, is_exact: bool = False) -> Iterator[tuple[Val, int]]:
+    def vectors(
+        self, first: Operand, stop: Operand, lanes: int, *, is_exact: bool = False
+    ) -> Iterator[tuple[Val, int]]:
         """`for position, lanes in k.vectors(...)` writes its body twice: for whole vectors, then for what is left."""
         length = self.lift(stop) - first
         is_exact = is_exact or lanes == 1 or (length.number is not None and length.number % lanes == 0)

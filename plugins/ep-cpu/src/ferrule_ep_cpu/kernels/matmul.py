@@ -6,115 +6,166 @@ from dataclasses import dataclass
 
 from ferrule.graph import DType, dims
 from ferrule.lowering import Product, volume
+from ferrule_ep_cpu.kernels.codes import CodedPanel, Codes, stage_row
 from ferrule_ep_cpu.kernels.expressions import Emitter, Point
-from ferrule_ep_cpu.kernels.kernel import Counters, Kernel, generates
+from ferrule_ep_cpu.kernels.kernel import Kernel, generates
 from ferrule_ep_cpu.kernels.packing import pack_panel
-from ferrule_ep_cpu.kernels.tile import UNROLL, Words, multiply_tile
+from ferrule_ep_cpu.kernels.tile import UNROLL, RowTiles, Words, multiply_tile
 from ferrule_ep_cpu.llvm.ir import Val
 
 import os
+
 _BLOCK_TILES = int(os.environ.get("BT", 22))  # Tiles of rows in a block.
 _KC = int(os.environ.get("KC", 4))
+_SHALLOW = int(os.environ.get("SH", 256))  # Up to this depth, writing the result costs more than reading the panels.
 _TASK_DEPTH = 4096  # Steps of the depth that a task should take for each row, to repay its table of pointers.
 _TASKS_PER_THREAD = 8
 _MIN_TASK = 1 << 11  # Rows times steps of the depth.
+_UNDECODED_ROWS = 3  # Up to here, multiplying each row by the codes is faster than decoding them once.
 
 
 @dataclass(frozen=True)
 class PanelProduct:
     product: Product
     words: Words
-    is_packed: bool  # Whether the right operand is stored as panels. If not, each task packs its own.
+    is_packed: bool  # Whether the right operand is stored as panels of words. If not, each task makes its own.
+    codes: Codes | None = None
 
 
 @generates(PanelProduct)
 def generate_product(k: Kernel, kernel: PanelProduct) -> None:
-    p, words, target = kernel.product, kernel.words, k.target
-    columns, itemsize = target.tile_columns, p.dtype.itemsize
-    line = columns * words.bytes
-    steps = p.depth // 2 if p.dtype is DType.INT16 else p.depth
-    depth, taps, rows, width = (k.dim(n) for n in (steps, volume(p.taps), volume(p.rows), volume(p.columns)))
-    most_rows = target.tile_rows * _BLOCK_TILES * (1 if kernel.is_packed else 2)
-    blocks, panels, batches = k.ceildiv(rows, most_rows), k.ceildiv(width, columns), k.dim(volume(p.batch))
-    fair_share = batches * blocks * panels // (k.threads * _TASKS_PER_THREAD)
-    span = k.min(k.ceildiv(_TASK_DEPTH, taps * depth), fair_share)
-    span = k.max(k.max(span, k.const(_MIN_TASK) // (taps * depth * k.min(rows, most_rows))), 1)
-    groups = k.ceildiv(panels, span)
-    task = k.tasks(batches * blocks * groups)
-    batch, block, first_panel = task // groups // blocks, task // groups % blocks, task % groups * span
-    counters = k.decode(p.batch, batch)
-    # Rows are dealt evenly to tiles, and tiles to blocks: a short tile runs at a fraction of the speed.
-    all_tiles = k.ceildiv(rows, target.tile_rows)
-    first_tile, last_tile = (all_tiles * n // blocks for n in (block, block + 1))
-    small, larger = rows // all_tiles, rows % all_tiles
-
-    def first_row_of(tile: Val) -> Val:
-        return tile * small + k.min(tile, larger)
-
-    first_row = first_row_of(first_tile)
-    table = _point_at_rows(k, p, counters, first_row, first_row_of(last_tile), most_rows)
-
-    # A part of a panel stays in the cache while every tile of the block passes over it.
-    part = target.l2_bytes // _KC // line
-    part_depth = k.max(k.ceildiv(k.ceildiv(depth, k.ceildiv(depth, part)), UNROLL) * UNROLL, UNROLL)
-    part_taps = k.ceildiv(taps, k.ceildiv(taps, k.max(k.const(part) // depth, 1)))
-    is_split = (part_depth < depth) | (part_taps < taps)
-    sums = k.scratch(most_rows * columns * 4)
-    packed = k.slot(p.right.slot) if kernel.is_packed else k.scratch((part + UNROLL) * line)
-    emitter, (column, _) = Emitter(k), p.columns[0]
-    with (
-        k.loop(first_panel, k.min(first_panel + span, panels)) as panel,
-        k.loop(0, taps, part_taps) as tap,
-        k.loop(0, k.max(depth, 1), part_depth) as start,
-    ):
-        count, length = k.min(taps - tap, part_taps), k.min(depth - start, part_depth)
-        first_column = panel * columns
-        filled = k.min(width - first_column, columns)
-        if kernel.is_packed:
-            weights = packed.at((((batch * panels + panel) * taps + tap) * depth + start) * line)
-        else:
-            weights = packed
-            down, across = (k.dim(stride) for stride in p.right.strides)
-            with k.loop(0, count) as n:
-                corner = k.dim(p.right.offset, counters | k.decode(p.taps, tap + n)) + first_column * across
-                source = k.slot(p.right.slot).at(corner * itemsize + start * down * 4)
-                pack_panel(k, source, (down * 4, across * itemsize), length, filled, packed.at(n * length * line))
-        # The tiles share the work of fetching the next part.
-        size, fetchers = count * length * line, k.max(last_tile - first_tile, UNROLL)
-        with k.loop(first_tile, last_tile) as tile:
-            top, bottom = first_row_of(tile), first_row_of(tile + 1)
-            out = sums.at(k.select(is_split, (top - first_row) * columns * 4, 0))
-            multiply_tile(
-                k, words, table=table.at(tap * most_rows - first_row + top, "ptr"), table_stride=most_rows * 8, taps=count,
-                rows=bottom - top, skip=start * k.dim(p.left_step) * 4, step=k.dim(p.left_step) * 4, depth=length,
-                panel=weights, out=out, resume=tap + start,
-                ahead=weights.at(size + size // fetchers * (tile - first_tile)) if kernel.is_packed else None,
-                ahead_step=k.const(UNROLL * line) // fetchers if kernel.is_packed else 0,
-            )  # fmt: skip
-            is_last = (tap + count).equals(taps) & (start + length).equals(depth)
-            with k.when(is_last), k.loop(top, bottom) as row:
-                at = Point(counters | k.decode(p.rows, row))
-                total = volume(p.columns)
-                is_full = isinstance(total, int) and total % columns == 0
-                lanes = min(columns, 2 * target.lanes) if is_full else target.lanes
-                is_exact = isinstance(total, int) and total % lanes == 0
-                for n, used in k.vectors(0, columns if is_full else filled, lanes, is_exact=is_exact):
-                    acc = k.load(out.at((row - top) * columns + n, "float"), words.element, used)
-                    emitter.store(p.store, at.along(column, first_column + n, used, acc))
+    task = _Task(k, kernel)
+    if kernel.codes is not None:
+        with k.when(task.rows <= _UNDECODED_ROWS):
+            task.multiply_codes(kernel.codes)
+            k.leave()
+    steps = task.depth * task.taps
+    if kernel.is_packed and steps.number is not None and steps.number <= _SHALLOW:
+        task.multiply_by_rows()
+    else:
+        task.multiply_by_panels()
 
 
-def _point_at_rows(k: Kernel, p: Product, counters: Counters, first: Val, stop: Val, most_rows: int) -> Val:
-    """The table of pointers, [tap, row]. A tap that falls in the padding points at zeros."""
-    table, emitter, itemsize = k.scratch(volume(p.taps) * most_rows * 8), Emitter(k), p.dtype.itemsize
-    zeros = k.zeros
-    if p.left_mask is not None and not dims.is_nonnegative(256 - p.depth):
-        zeros = k.scratch((p.depth + 16) * itemsize)
-        with k.loop(0, k.dim(p.depth) * itemsize, 16) as position:
-            k.store(zeros.at(position), k.const(0, "i8", 16))
-    with k.loop(0, k.dim(volume(p.taps))) as tap, k.points(p.left_rows, first, stop) as (row, position):
-        at = Point({**counters, **k.decode(p.taps, tap), **position})
-        pointer = k.slot(p.left_slot).at(emitter.value(p.left_address, at) * itemsize)
-        if p.left_mask is not None:
-            pointer = k.select(emitter.value(p.left_mask, at), pointer, zeros)
-        k.store(table.at(tap * most_rows - first + row, "ptr"), pointer)
-    return table
+class _Task:
+    def __init__(self, k: Kernel, kernel: PanelProduct) -> None:
+        p, target = kernel.product, k.target
+        self.k, self.kernel, self.p, self.emitter = k, kernel, p, Emitter(k)
+        self.columns, self.line = target.tile_columns, target.tile_columns * kernel.words.bytes
+        self.depth = k.dim(p.depth // 2 if p.dtype is DType.INT16 else p.depth)
+        self.taps, self.rows, self.width, batches = (k.dim(volume(n)) for n in (p.taps, p.rows, p.columns, p.batch))
+        self.most_rows = target.tile_rows * _BLOCK_TILES * (1 if kernel.is_packed else 2)
+        blocks, self.panels = k.ceildiv(self.rows, self.most_rows), k.ceildiv(self.width, self.columns)
+        steps, fair_share = self.taps * self.depth, batches * blocks * self.panels // (k.threads * _TASKS_PER_THREAD)
+        wanted = _TASK_DEPTH * (1 if kernel.codes is None else 4)
+        span = k.max(k.const(_MIN_TASK) // (steps * k.min(self.rows, self.most_rows)), 1)
+        span = k.max(k.min(k.ceildiv(wanted, steps), fair_share), span)
+        groups = k.ceildiv(self.panels, span)
+        task = k.tasks(batches * blocks * groups)
+        self.batch, block, group = task // groups // blocks, task // groups % blocks, task % groups
+        self.first_panel, self.last_panel = (self.panels * n // groups for n in (group, group + 1))
+        self.counters = k.decode(p.batch, self.batch)
+        self.tiles = RowTiles(k, self.rows)
+        self.first_tile, self.last_tile = (self.tiles.count * n // blocks for n in (block, block + 1))
+        self.first_row = self.tiles.start(self.first_tile)
+        self.table = self._point_at_rows()
+        self.sums = k.scratch(self.most_rows * self.columns * 4)
+
+    def _point_at_rows(self) -> Val:
+        """The table of pointers, [tap, row]. A tap that falls in the padding points at zeros."""
+        k, p, itemsize = self.k, self.p, self.p.dtype.itemsize
+        table, zeros = k.scratch(volume(p.taps) * self.most_rows * 8), k.zeros
+        if p.left_mask is not None and not dims.is_nonnegative(256 - p.depth):
+            zeros = k.scratch((p.depth + 16) * itemsize)
+            with k.loop(0, k.dim(p.depth) * itemsize, 16) as position:
+                k.store(zeros.at(position), k.const(0, "i8", 16))
+        stop = self.tiles.start(self.last_tile)
+        with k.loop(0, self.taps) as tap, k.points(p.left_rows, self.first_row, stop) as (row, position):
+            at = Point({**self.counters, **k.decode(p.taps, tap), **position})
+            pointer = k.slot(p.left_slot).at(self.emitter.value(p.left_address, at) * itemsize)
+            if p.left_mask is not None:
+                pointer = k.select(self.emitter.value(p.left_mask, at), pointer, zeros)
+            k.store(table.at(tap * self.most_rows - self.first_row + row, "ptr"), pointer)
+        return table
+
+    def _stored_panel(self, panel: Val) -> Val:
+        return self.k.slot(self.p.right.slot).at(
+            (self.batch * self.panels + panel) * self.taps * self.depth * self.line
+        )
+
+    def _multiply(self, tile: Val, weights: Val, out: Val, taps: Val, depth: Val, tap: Val, start: Val) -> None:
+        """One tile's sums over part of the taps and of the depth."""
+        k, top, step = self.k, self.tiles.start(tile), self.k.dim(self.p.left_step) * 4
+        # The tiles of a block share the work of fetching the weights that come next.
+        size, fetchers = taps * depth * self.line, k.max(self.last_tile - self.first_tile, UNROLL)
+        multiply_tile(
+            k, self.kernel.words, table=self.table.at(tap * self.most_rows - self.first_row + top, "ptr"),
+            table_stride=self.most_rows * 8, taps=taps, rows=self.tiles.start(tile + 1) - top, skip=start * step,
+            step=step, depth=depth, panel=weights, out=out, resume=tap + start,
+            ahead=weights.at(size + size // fetchers * (tile - self.first_tile)) if self.kernel.is_packed else None,
+            ahead_step=k.const(UNROLL * self.line) // fetchers if self.kernel.is_packed else 0,
+        )  # fmt: skip
+
+    def _finish(self, top: Val, bottom: Val, panel: Val, sums: Val) -> None:
+        """Apply what follows the product, while the sums are still in the first-level cache."""
+        k, p, columns, total = self.k, self.p, self.columns, volume(self.p.columns)
+        is_full = isinstance(total, int) and total % columns == 0
+        lanes = min(columns, 2 * k.target.lanes) if is_full else k.target.lanes
+        is_exact = isinstance(total, int) and total % lanes == 0
+        filled = columns if is_full else k.min(self.width - panel * columns, columns)
+        with k.loop(top, bottom) as row:
+            at = Point(self.counters | k.decode(p.rows, row))
+            for n, used in k.vectors(0, filled, lanes, is_exact=is_exact):
+                acc = k.load(sums.at((row - top) * columns + n, "float"), self.kernel.words.element, used)
+                self.emitter.store(p.store, at.along(p.columns[0][0], panel * columns + n, used, acc))
+
+    def multiply_by_rows(self) -> None:
+        """Each tile of rows meets all the task's panels, so the result is written in the order of memory."""
+        k = self.k
+        with k.loop(self.first_tile, self.last_tile) as tile, k.loop(self.first_panel, self.last_panel) as panel:
+            self._multiply(tile, self._stored_panel(panel), self.sums, self.taps, self.depth, k.const(0), k.const(0))
+            self._finish(self.tiles.start(tile), self.tiles.start(tile + 1), panel, self.sums)
+
+    def multiply_by_panels(self) -> None:
+        """A part of a panel stays in the cache while every tile of the block passes over it."""
+        k, depth, taps = self.k, self.depth, self.taps
+        part = k.target.l2_bytes // _KC // self.line
+        part_depth = k.max(k.ceildiv(k.ceildiv(depth, k.ceildiv(depth, part)), 8) * 8, 8)
+        part_taps = k.ceildiv(taps, k.ceildiv(taps, k.max(k.const(part) // depth, 1)))
+        is_split = (part_depth < depth) | (part_taps < taps)
+        own = None if self.kernel.is_packed else k.scratch((part + 16) * self.line)
+        with (
+            k.loop(self.first_panel, self.last_panel) as panel,
+            k.loop(0, taps, part_taps) as tap,
+            k.loop(0, k.max(depth, 1), part_depth) as start,
+        ):
+            count, length = k.min(taps - tap, part_taps), k.min(depth - start, part_depth)
+            if own is not None:
+                self._make_part(panel, tap, count, start, length, own)
+            weights = self._stored_panel(panel).at((tap * depth + start) * self.line) if own is None else own
+            with k.loop(self.first_tile, self.last_tile) as tile:
+                top = self.tiles.start(tile)
+                out = self.sums.at(k.select(is_split, (top - self.first_row) * self.columns * 4, 0))
+                self._multiply(tile, weights, out, count, length, tap, start)
+                with k.when((tap + count).equals(taps) & (start + length).equals(depth)):
+                    self._finish(top, self.tiles.start(tile + 1), panel, out)
+
+    def _make_part(self, panel: Val, tap: Val, count: Val, start: Val, length: Val, part: Val) -> None:
+        k, right, itemsize = self.k, self.p.right, self.p.dtype.itemsize
+        if self.kernel.codes is not None:
+            CodedPanel(k, self.kernel.codes, k.slot(right.slot), panel).decode(start, length, part)
+            return
+        down, across = (k.dim(stride) for stride in right.strides)
+        filled = k.min(self.width - panel * self.columns, self.columns)
+        with k.loop(0, count) as n:
+            corner = k.dim(right.offset, self.counters | k.decode(self.p.taps, tap + n)) + panel * self.columns * across
+            source = k.slot(right.slot).at(corner * itemsize + start * down * 4)
+            pack_panel(k, source, (down * 4, across * itemsize), length, filled, part.at(n * length * self.line))
+
+    def multiply_codes(self, form: Codes) -> None:
+        k = self.k
+        with k.loop(0, self.rows) as row:
+            source = k.load(self.table.at(row, "ptr"), "ptr")
+            staged = stage_row(k, form, source, k.dim(self.p.left_step), self.depth)
+            with k.loop(self.first_panel, self.last_panel) as panel:
+                CodedPanel(k, form, k.slot(self.p.right.slot), panel).multiply_row(*staged, self.sums)
+                self._finish(row, row + 1, panel, self.sums)

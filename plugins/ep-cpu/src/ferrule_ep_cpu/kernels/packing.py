@@ -6,12 +6,31 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ferrule.graph import Array
+from ferrule.graph import Array, Constant
+from ferrule.lowering.quantized import CodedMatrix
 from ferrule_ep_cpu.kernels.kernel import ROUTINES, Kernel
 from ferrule_ep_cpu.llvm.ir import Function, Operand, Val
 from ferrule_ep_cpu.target import Target
 
 _BLOCK = 8
+
+
+class Panels(Constant):
+    """Marks a [*batch, *taps, depth, width] weight that its kernel reads as panels."""
+
+    __slots__ = ("batch_rank",)
+
+    def __init__(self, weight: Constant, batch_rank: int = 0) -> None:
+        super().__init__(weight.dtype, weight.shape, weight.read, (weight.key, "panels", batch_rank))
+        self.batch_rank = batch_rank
+
+
+class CodePanels(Constant):
+    __slots__ = ("matrix",)
+
+    def __init__(self, matrix: CodedMatrix) -> None:
+        super().__init__(matrix.dtype, matrix.shape, matrix.read, (matrix.key, "codes"))
+        self.matrix = matrix
 
 
 def pack_weight(weight: Array, batch_rank: int, columns: int, allocate: Callable[[int], Array]) -> Array:
@@ -33,7 +52,9 @@ def pack_weight(weight: Array, batch_rank: int, columns: int, allocate: Callable
     return packed
 
 
-def pack_panel(k: Kernel, source: Val, strides: tuple[Operand, Operand], depth: Operand, width: Val, panel: Val) -> None:
+def pack_panel(
+    k: Kernel, source: Val, strides: tuple[Operand, Operand], depth: Operand, width: Val, panel: Val
+) -> None:
     """Copy `depth` by `width` words into a panel, and zero its other columns. Strides are bytes."""
     k.routine("pack", source, *strides, depth, width, panel)
 

@@ -17,6 +17,7 @@ from ferrule_ep_cpu.target import Target
 
 UNROLL = 4
 CACHE_LINE = 64
+_SUMS_IN_FLIGHT = 8
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,17 @@ def dot_pairs(f: Function, target: Target, a: Val, b: Val, total: Val) -> Val:
 FLOAT32 = Words("f32", "float", 4, lambda f, at, n: f.load(at, "float", n), lambda f, _, a, b, c: f.fma(a, b, c))
 INT16 = Words("i16", "i32", 4, lambda f, at, n: f.load(at, "i16", 2 * n), dot_pairs)
 INT8 = Words("i8", "i32", 2, lambda f, at, n: f.load(at, "i8", 2 * n).convert("sext", "i16"), dot_pairs)
+
+
+class RowTiles:
+    """Deals rows evenly to tiles, since a short tile runs at a fraction of the speed."""
+
+    def __init__(self, k: Kernel, rows: Val) -> None:
+        self.k, self.count = k, k.ceildiv(rows, k.target.tile_rows)
+        self._small, self._larger = rows // self.count, rows % self.count
+
+    def start(self, tile: Val) -> Val:
+        return tile * self._small + self.k.min(tile, self._larger)
 
 
 def multiply_tile(
@@ -88,13 +100,16 @@ def _tile(name: str, words: Words, is_dense: bool, target: Target) -> Function:
         with f.when(resume.differs(0)):
             for total, place in pairs:
                 total.set(f.load(place, words.element, lanes))
+        # A short tile has too few sums to hide their latency, so steps of the depth take turns among copies.
+        copies = max(_SUMS_IN_FLIGHT // len(pairs), 1) if is_dense and words is FLOAT32 else 1
+        spares = [[[f.variable(f.const(0, "float", lanes)) for _ in row] for row in sums] for _ in range(copies - 1)]
         cursor, future = f.variable(panel), f.variable(ahead[0])
 
         def advance(starts: list[Val], position: Val, steps: int) -> None:
             line = cursor.get()
             for n in range(steps):
                 right = [words.load(f, line.at(stride * n + words.bytes * lanes * v), lanes) for v in vectors]
-                for start, row in zip(starts, sums, strict=True):
+                for start, row in zip(starts, [sums, *spares][n % copies], strict=True):
                     left = f.load(start.at(position * step).at(step * n), words.element).splat(lanes)
                     for total, column in zip(row, right, strict=True):
                         total.set(words.multiply_add(f, target, left, column, total.get()))
@@ -111,8 +126,8 @@ def _tile(name: str, words: Words, is_dense: bool, target: Target) -> Function:
                     advance(starts, position, UNROLL)
             with f.loop(whole, depth) as position:
                 advance(starts, position, 1)
-        for total, place in pairs:
-            f.store(place, total.get())
+        for n, (total, place) in enumerate(pairs):
+            f.store(place, sum((spare[n // len(vectors)][n % len(vectors)].get() for spare in spares), total.get()))
 
     for count in range(target.tile_rows, 0, -1):
         with f.when(rows.equals(count)):

@@ -245,7 +245,9 @@ class Function:
     def intrinsic(self, name: str, *operands: Val, element: str | None = None, lanes: int | None = None) -> Val:
         """A pure call. The result is like the first operand, unless that is said otherwise."""
         element, lanes = element or operands[0].element, lanes or operands[0].lanes
-        return self.pure(self._call_text(f"llvm.{name}", type_name(element, lanes), operands), element, lanes, *operands)
+        return self.pure(
+            self._call_text(f"llvm.{name}", type_name(element, lanes), operands), element, lanes, *operands
+        )
 
     def call(self, name: str, *operands: Operand, result: str = "i64") -> Val:
         return self.effect(self._call_text(name, result, [self.lift(x) for x in operands]), result)
@@ -306,6 +308,9 @@ class Function:
         """`range(first, stop, step)`, for a positive step."""
         n, scope = self._label(), Scope(self.scope.depth + 1)
         a, b, c = (self.lift(x).name for x in (first, stop, step))
+        if a == "0" and b.isdecimal() and c.isdecimal() and 0 < int(b) <= int(c):
+            yield self.const(0)
+            return
         head = [
             f"%{n}.any = icmp slt i64 {a}, {b}\nbr i1 %{n}.any, label %{n}.enter, label %{n}.end",
             f"{n}.enter:\nbr label %{n}.body\n{n}.body:\n%{n} = phi i64 [{a}, %{n}.enter], [%{n}.next, %{n}.latch]",

@@ -74,7 +74,11 @@ class Library:
     """Loaded functions. Their code is unmapped when this is dropped."""
 
     def __init__(
-        self, functions: Sequence[Function], target: Target, folder: Path | None, imports: Mapping[str, int] | None = None
+        self,
+        functions: Sequence[Function],
+        target: Target,
+        folder: Path | None,
+        imports: Mapping[str, int] | None = None,
     ) -> None:
         text = module_text(functions)
         debug.show("ir", str(target), text)

@@ -67,7 +67,9 @@ def _drain() -> Function:
             )
             task = f.load(_word(pool, Pool.FIRST_TASK), "i64") + f.select(is_own, first, end - 1)
             stride = f.load(_word(frame, Frame.SCRATCH_STRIDE), "i64")
-            f.call_pointer(function, frame, operands, task, f.load(_word(frame, Frame.SCRATCH), "ptr").at(thread * stride))
+            f.call_pointer(
+                function, frame, operands, task, f.load(_word(frame, Frame.SCRATCH), "ptr").at(thread * stride)
+            )
             finished.set(finished.get() + 1)
     with f.when(finished.get() > 0):
         f.effect(f"atomicrmw add {_word(pool, Pool.DONE)}, {finished.get()} acq_rel")
@@ -100,7 +102,9 @@ def _share(f: Function, target: Target, pool: Val, threads: Val, tasks: Val) -> 
         _release(f, _word(pool, Pool.DONE), 0)
         with f.loop(0, threads) as thread:
             begin, end = (f.ceildiv(count * n, threads) for n in (thread, thread + 1))
-            _release(f, _word(pool, Pool.RANGES + thread * RANGE_STRIDE), (threads << 2 * _BITS) | (begin << _BITS) | end)
+            _release(
+                f, _word(pool, Pool.RANGES + thread * RANGE_STRIDE), (threads << 2 * _BITS) | (begin << _BITS) | end
+            )
         _release(f, _word(pool, Pool.GENERATION), f.load(_word(pool, Pool.GENERATION), "i64") + 1)
         f.call("drain", pool, 0)
         spins = f.variable(0)
