@@ -35,12 +35,13 @@ def estimator(path, **options):
     return getattr(pytest.importorskip(f"sklearn.{module}"), name)(**options)
 
 
+# For plain trees and forests, skl2onnx 1.20 leaves the way that NaN goes out of the file.
 @pytest.mark.parametrize("classes", [2, 4])
 @pytest.mark.parametrize(
     "path, options, missing",
     [
-        ("tree.DecisionTreeClassifier", {"random_state": 0}, True),
-        ("ensemble.RandomForestClassifier", {"n_estimators": 9, "random_state": 0}, True),
+        ("tree.DecisionTreeClassifier", {"random_state": 0}, False),
+        ("ensemble.RandomForestClassifier", {"n_estimators": 9, "random_state": 0}, False),
         ("ensemble.GradientBoostingClassifier", {"n_estimators": 9, "random_state": 0}, False),
         ("ensemble.HistGradientBoostingClassifier", {"max_iter": 9}, True),
         ("ensemble.AdaBoostClassifier", {"n_estimators": 4, "random_state": 0}, False),

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 from ferrule import errors
 from ops.harness import Fixed, agrees, assert_same, integers, normal, one_node, oracle, parse, run, session
@@ -41,7 +42,7 @@ def test_resize_by_a_scale_serves_every_size():
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
 @pytest.mark.parametrize("align_corners", [0, 1])
-def test_grid_sample_matches_pytorch_or_onnxruntime(mode, padding, align_corners):
+def test_grid_sample(mode, padding, align_corners):
     options = {"mode": mode, "padding_mode": padding, "align_corners": align_corners}
     agrees("GridSample", IMAGE, normal(2, 4, 5, 2), **options)
 
@@ -75,7 +76,8 @@ def test_recurrent_options(op, gates, options):
 @pytest.mark.parametrize("ratio", [0, 2])
 def test_roi_align(mode, ratio):
     rois = np.float32([[1, 1, 8, 5.5], [-4, -3, 30, 20], [2, 2, 2.5, 2.2]])
-    agrees("RoiAlign", IMAGE, rois, [1, 0, 1], mode=mode, sampling_ratio=ratio, output_height=2, output_width=3)
+    options = {"mode": mode, "sampling_ratio": ratio, "output_height": 2, "output_width": 3}
+    agrees("RoiAlign", IMAGE, rois, [1, 0, 1], opset=16, **options)
 
 
 def test_max_roi_pool():
@@ -160,3 +162,20 @@ def test_a_position_outside_a_sequence_is_named():
     model = parse("""(float[n] x) => (float[?] y) <int64 i = {5}> { s = SplitToSequence(x)  y = SequenceAt(s, i) }""")
     with pytest.raises(errors.InvalidArgument, match="position 5 is outside a sequence of 3"):
         session(model).run(None, {"x": normal(3)})
+
+
+GGUF_BLOCKS = {
+    "q4_0": (32, 18), "q4_1": (32, 20), "q5_0": (32, 22), "q5_1": (32, 24), "q8_0": (32, 34), "q8_1": (32, 36),
+    "q2_k": (256, 84), "q3_k": (256, 110), "q4_k": (256, 144), "q5_k": (256, 176), "q6_k": (256, 210),
+    "iq4_nl": (32, 18), "mxfp4": (32, 17),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", GGUF_BLOCKS)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_dequantize_packed_against_the_reference(name):
+    elements, size = GGUF_BLOCKS[name]
+    data = integers(0, 256, 6 * size, dtype=np.uint8)
+    options = {"format": f"gguf:{name}", "shape": [3, 2 * elements], "opset": 29}
+    model, feeds = one_node("DequantizePacked", data, **options)
+    agrees("DequantizePacked", data, expected=ReferenceEvaluator(model).run(None, feeds), **options)

@@ -4,6 +4,7 @@ from ferrule.graph.rules import OPERATORS, decomposition
 from ferrule.ops import (  # noqa: F401
     activation,
     attention,
+    control,
     conv,
     elementwise,
     index,
@@ -25,7 +26,7 @@ from ferrule.ops import (  # noqa: F401
     vision,
 )
 
-# The operators that have no decomposition. A provider that runs them all runs every model.
-PRIMITIVES = frozenset(OPERATORS.keys() - decomposition.keys())
+# The operators that have no decomposition and no body. A provider that runs them all runs every model.
+PRIMITIVES = frozenset(OPERATORS.keys() - decomposition.keys() - control.CONTROL_FLOW)
 
 __all__ = ["PRIMITIVES"]

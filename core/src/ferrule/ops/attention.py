@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from ferrule.graph import Builder, Checker, Dim, DType, Shape, TensorType, Value, dims, le
+from ferrule.errors import NotImplemented as Unsupported
+from ferrule.graph import Builder, Checker, Dim, DType, Graph, Shape, TensorType, Value, dims, le
+from ferrule.graph.checker import NeedsValue
 from ferrule.graph.rules import composite, decomposition, type_rule
 from ferrule.ops.common import (
     FLOATS,
@@ -156,6 +158,43 @@ def visibility(
     if left_window_size >= 0:
         conditions.append(g.LessOrEqual(-left_window_size, ahead))
     return conditions
+
+
+@composite("ai.onnx.preview.FlexAttention", inline=True)
+def flex_attention(
+    g: Builder, q: Value, k: Value, v: Value, *captured: Value, scale: float | None = None,
+    score_mod: Graph | None = None, prob_mod: Graph | None = None, softmax_precision: int | None = None,
+    captures: int = 0,
+) -> Value:  # fmt: skip
+    g.check.rank(q, 4)
+    attention_type(g.check, q, k, v)
+    real = g.check.element_type(softmax_precision or (DType.DOUBLE if q.dtype is DType.DOUBLE else DType.FLOAT))
+    scores = _modified(g, score_mod, scaled_scores(g, cast(g, q, real), cast(g, k, real), scale), captured)
+    weights = _modified(g, prob_mod, g.Softmax(scores), captured)
+    return cast(g, grouped_product(g, weights, cast(g, v, real)), q.dtype)
+
+
+def _modified(g: Builder, body: Graph | None, x: Value, captured: tuple[Value, ...]) -> Value:
+    """The nodes of `body`, built in place."""
+    if body is None:
+        return x
+    typed, unknown = dict(zip(body.inputs, (x, *captured), strict=True)), len(g.graph.constraints.unknown)
+
+    def lookup(value: Value) -> Value:
+        return typed.get(value) or g.constant(value.constant)
+
+    for node in body.nodes:
+        try:
+            results = g.add(node.op, [v and lookup(v) for v in node.inputs], node.attributes, len(node.outputs))
+        except NeedsValue:
+            results = []
+        if not results or len(g.graph.constraints.unknown) > unknown:
+            raise Unsupported(f"{g.check.subject}: a shape in its modifier depends on data, at {node}")
+        typed.update(zip(node.outputs, results, strict=True))
+    (y,) = map(lookup, body.outputs)
+    g.check.dtype(x, y)
+    g.check.shape(y, *x.shape)
+    return y
 
 
 @composite("RotaryEmbedding")

@@ -26,6 +26,11 @@ def bit_width(dtype: DType) -> int:
     return narrow[0] if narrow else 8 * dtype.itemsize
 
 
+def integer_range(dtype: DType) -> tuple[int, int]:
+    bits = bit_width(dtype)
+    return (0, 2**bits - 1) if dtype.is_unsigned else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+
+
 def cast(g: Builder, x: Value, dtype: DType) -> Value:
     return x if x.dtype == dtype else g.Cast(x, to=dtype)
 

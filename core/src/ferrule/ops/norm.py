@@ -139,7 +139,7 @@ def group_norm(
     wide, area = _stashed(g, x, stash_type), dims.product(x.shape[2:])
     rows = reshape(g, wide, [x.shape[0], num_groups, width * area])
     y = g.LayerNormalization(rows, g.constant(1, wide.dtype), epsilon=epsilon)
-    per_group = g.check.rank(scale, 1)[0] == num_groups
+    per_group = not g.check.assume_equal(g.check.rank(scale, 1)[0], x.shape[1])
     y = y if per_group else reshape(g, y, x.shape)
     for vector in (scale, bias):
         g.check.shape(vector, y.shape[1])

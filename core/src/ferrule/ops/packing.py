@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -98,7 +98,7 @@ class _Blocks:
         codes = reshape(g, unpack_bits(g, self.bytes(start, count), bits), [blocks, count // run, run, 8 // bits])
         return self.real(reshape(g, move_axis(g, codes, 3, 2), [blocks, count * 8 // bits]))
 
-    def lookup(self, table: list[int], codes: Value) -> Value:
+    def lookup(self, table: Sequence[float], codes: Value) -> Value:
         return self.g.Gather(np.array(table, np.float32), cast(self.g, codes, DType.INT32))
 
     def real(self, x: Value) -> Value:
@@ -119,7 +119,22 @@ class _Blocks:
             factors.append(self.per_group(self.half(2 * i) * six_bits))
         return factors[0] * codes - factors[1]
 
+    def two_bits(self) -> Value:
+        """Q2_K: sixteen groups, with a 4-bit scale and a 4-bit minimum each."""
+        factors = self.planes(0, 16, 4, 16)
+        scale, low = (self.half(80 + 2 * i) * section(self.g, factors, 1, 16 * i, 16 * i + 16) for i in (0, 1))
+        return self.per_group(scale) * self.planes(16, 64, 2, 32) - self.per_group(low)
 
+    def three_bits(self) -> Value:
+        """Q3_K: sixteen groups, with a signed 6-bit scale each."""
+        scale = self.half(108) * (self.planes(96, 8, 4, 8) + self.planes(104, 4, 2, 4) * 16 - 32)
+        return self.per_group(scale) * (self.planes(32, 64, 2, 32) + self.planes(0, 32, 1, 32) * 4 - 4)
+
+    def power_of_two(self, start: int) -> Value:
+        return self.lookup([2.0 ** (code - 128) for code in range(256)], self.bytes(start, 1))
+
+
+_TWICE_FLOAT4 = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12]
 _IQ4 = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]
 
 # Elements and bytes in a block, and how to decode one.
@@ -130,6 +145,8 @@ _FORMATS: dict[str, tuple[int, int, Callable[[_Blocks], Value]]] = {
     "gguf:q5_1": (32, 24, lambda b: b.half(0) * (b.planes(8, 16, 4, 16) + b.planes(4, 4, 1, 1) * 16) + b.half(2)),
     "gguf:q8_0": (32, 34, lambda b: b.half(0) * b.signed(2, 32)),
     "gguf:q8_1": (32, 36, lambda b: b.half(0) * b.signed(4, 32)),
+    "gguf:q2_k": (256, 84, _Blocks.two_bits),
+    "gguf:q3_k": (256, 110, _Blocks.three_bits),
     "gguf:q4_k": (256, 144, lambda b: b.affine(b.planes(16, 128, 4, 32))),
     "gguf:q5_k": (256, 176, lambda b: b.affine(b.planes(48, 128, 4, 32) + b.planes(16, 32, 1, 32) * 16)),
     "gguf:q6_k": (
@@ -137,6 +154,7 @@ _FORMATS: dict[str, tuple[int, int, Callable[[_Blocks], Value]]] = {
         lambda b: b.per_group(b.half(208) * b.signed(192, 16))
         * (b.planes(0, 128, 4, 64) + b.planes(128, 64, 2, 32) * 16 - 32),
     ),
+    "gguf:mxfp4": (32, 17, lambda b: b.power_of_two(0) * b.lookup(_TWICE_FLOAT4, b.planes(1, 16, 4, 16))),
     "gguf:iq4_nl": (32, 18, lambda b: b.half(0) * b.lookup(_IQ4, b.planes(2, 16, 4, 16))),
 }  # fmt: skip
 

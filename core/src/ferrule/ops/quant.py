@@ -6,7 +6,7 @@ from typing import Any
 
 from ferrule.graph import Builder, Checker, DType, TensorType, Value, dims
 from ferrule.graph.rules import composite, decomposition, type_rule
-from ferrule.ops.common import BYTES, FLOATS, HALVES, along, bit_width, cast, reshape, section, widen, with_size
+from ferrule.ops.common import BYTES, FLOATS, HALVES, along, cast, integer_range, reshape, section, widen, with_size
 from ferrule.ops.shape import repeat
 
 _QUANTIZED = frozenset(d for d in DType if (d.is_integer and d.itemsize <= 4) or (d.is_float and d.itemsize == 1))
@@ -35,11 +35,6 @@ def spread(g: Builder, factor: Value, x: Value, axis: int, block_size: int = 0) 
     if block_size:
         return section(g, repeat(g, factor, axis, block_size), axis, 0, x.shape[axis])
     return along(g, factor, axis, x.rank)
-
-
-def integer_range(dtype: DType) -> tuple[int, int]:
-    bits = bit_width(dtype)
-    return (0, 2**bits - 1) if dtype.is_unsigned else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
 
 
 @type_rule("QuantizeLinear")

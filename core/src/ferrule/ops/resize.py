@@ -18,12 +18,12 @@ from ferrule.ops.common import (
     along,
     cast,
     expand,
+    integer_range,
     positions,
     reshape,
     transpose,
     widen,
 )
-from ferrule.ops.quant import integer_range
 from ferrule.ops.shape import repeat, sizes
 
 _TRANSFORMS = (
@@ -95,7 +95,7 @@ def _source(g: Builder, axis: _Axis, transform: str, roi: tuple[Value, ...], rea
         return (out + 0.5) / scale
     centre = (out + 0.5) / scale - 0.5
     if transform == "half_pixel_symmetric":
-        return centre + (axis.size - axis.length / scale) * 0.5
+        return centre - (axis.length / scale - axis.size) * 0.5
     return g.Where(several, centre, 0) if transform == "pytorch_half_pixel" else centre
 
 
@@ -194,7 +194,7 @@ def resize(
 
 def _reflect(g: Builder, place: Value, size: Dim, align_corners: int) -> Value:
     low, span = (0.0, dims.maximum(size - 1, 1)) if align_corners else (-0.5, size)
-    return span - g.Abs(g.Mod(g.Abs(place - low), 2 * span, fmod=1) - span) + low
+    return -g.Abs(g.Mod(g.Abs(place - low), 2 * span, fmod=1) - span) + span + low
 
 
 @composite("GridSample")

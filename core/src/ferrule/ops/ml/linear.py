@@ -93,6 +93,7 @@ def svm_classifier(
         g.check.fail(f"vectors_per_class, rho and coefficients do not fit {classes} classes")
     if min(vectors_per_class) < 0 or len(prob_a) != len(prob_b) or len(prob_a) not in (0, count):
         g.check.fail(f"vectors_per_class, prob_a and prob_b do not fit {classes} classes")
+    x = cast(g, x, DType.DOUBLE)  # The terms of a score are large, and cancel.
     similarity = _kernel(g, x, _matrix(g, x, "support_vectors", support_vectors, vectors), kernel_type, kernel_params)
 
     # shares[n, i, k] is what the vectors of class i add to its score against the k-th other class.

@@ -11,6 +11,7 @@ import numpy as np
 
 from ferrule.errors import InvalidArgument, division_error
 from ferrule.graph import Array, DType, Node
+from ferrule.ops.common import bit_width, integer_range
 from ferrule_ep_cpu.numpy_ops.table import is_float, kernel, wide
 
 _UFUNCS: dict[str, Callable[..., Any]] = {
@@ -159,6 +160,9 @@ def cast(node: Node, x: Array, *, to: int, saturate: int, round_mode: str) -> Ar
 
         x, limit = x.astype(np.float64), float(ml_dtypes.finfo(target.numpy).max)
         x = np.asarray(np.clip(x, -limit, limit)) if saturate else x
+    elif target.is_integer and source.is_float and bit_width(target) < 8:
+        low, high = integer_range(target)
+        x = np.where((x > low - 1) & (x < high + 1), x, 0).astype(np.int8)  # Undefined; ONNX's own tests expect 0.
     elif target.is_integer and source.is_float and target is not DType.UINT64:
         x = x.astype(np.int64)  # Out of range is undefined; wrapping is what most runtimes do.
     return x.astype(target.numpy)

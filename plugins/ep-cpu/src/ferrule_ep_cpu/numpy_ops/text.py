@@ -87,8 +87,7 @@ def tf_idf(
     coded, columns = np.array([codes[token] for token in pool], np.int64), np.array(ngram_indexes)
     factors = np.ones(columns.max() + 1, np.float32)
     if weights and mode != "TF":
-        # onnxruntime and the converters take the weights to be in the order of the output.
-        factors[: len(weights)] = weights[: len(factors)]
+        factors[columns] = weights
     tables, used = [], 0
     for n, (start, end) in enumerate(itertools.pairwise((*ngram_counts, len(pool))), 1):
         grams = _as_keys(coded[start:end].reshape(-1, n))
