@@ -183,6 +183,10 @@ def tame(g: RandomGraph, x: Tensor) -> Tensor:
     return g.add("Clip", x, -4.0, 4.0)
 
 
+def finite(g: RandomGraph, x: Tensor) -> Tensor:
+    return x if x.name[0] == "c" else tame(g, g.add("Where", g.add("IsNaN", x, dtype="bool"), 0.0, x, like=x))
+
+
 @step(5)
 def arithmetic(g):
     x = g.any(NUMBERS)
@@ -259,7 +263,7 @@ def _to(dtype: str) -> dict[str, int]:
 def cast(g):
     x, dtype = g.exact(), g.pick(TYPES)
     if x.is_real and dtype in WHOLES:  # Out of range is undefined.
-        x = g.add("Clip", g.add("Where", g.add("IsNaN", x, dtype="bool"), 0.0, x, like=x), 0.0, 100.0)
+        x = g.add("Abs", finite(g, x))
     elif x.dtype in WHOLES and dtype in REALS:  # Huge numbers would make sums inexact.
         x = g.add("Mod", x, 7.0)
     g.add("Cast", x, dtype=dtype, attributes=_to(dtype))
@@ -503,6 +507,8 @@ def attention(g):
         shape = (*(g.pick((n, 1)) for n in scores.shape[g.pick((0, 2)) : 3]), keys)
         mask = g.leaf(g.pick(("bool", "float32")), shape) if g.chance() else None
         lengths = g.add("Abs", g.add("Mod", g.leaf("int64", (batch,)), 9.0)) if g.chance(0.2) else None
+        # A kernel need not read the value of a hidden key, so NaN there may or may not spread.
+        v = finite(g, v)
         attributes = {"is_causal": g.pick((0, 1)), "softcap": g.usually(0.0, 2.0)}
         return g.add("Attention", q, k, v, mask, None, None, lengths, shape=result, exact=False, attributes=attributes)
     turned = g.add("Transpose", k, shape=(batch, shared, size, keys), attributes={"perm": [0, 1, 3, 2]})
@@ -545,6 +551,7 @@ def window(g):
     made = g.pick((1, 1, 2) if group > 2 else (1, 3, 16, 20))
     sides = (made * group, channels // group) if op == "Conv" else (channels, made)
     w, bias = g.leaf("float32", (*sides, *kernel)), g.weight("float32", made * group) if g.chance() else None
+    w = finite(g, w)  # Padding may be skipped, or multiplied as zeros.
     shape = (x.shape[0], made * group, *spatial)
     y = g.add(op, x, w, bias, shape=shape, exact=False, attributes=attributes | {"group": group})
     if g.chance(0.3):

@@ -33,7 +33,7 @@ def first(x, model):
 
 
 def uncached(x, model):
-    return model(x, use_cache=False)[0]
+    return model(x, attention_mask=torch.ones_like(x), use_cache=False)[0]
 
 
 def translate(x, model):
@@ -71,6 +71,10 @@ def tokens(batch):
     return integers(3, 50, batch, 3 + 2 * batch)
 
 
+def sentences(batch):
+    return integers(3, 50, batch, 7)  # The dynamo exporter fixes the length of a recurrent layer.
+
+
 def images(batch):
     return normal(batch, 3, 32, 32)
 
@@ -81,6 +85,7 @@ def audio(batch):
 
 ENCODER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 24}
 TEXT = ENCODER | {"vocab_size": 50}
+EAGER = {"attn_implementation": "eager"}  # torch.export fails on these models' fused attention.
 MODELS = {
     "yolos": (images, lambda: hub_model(
         "YolosForObjectDetection", lambda x, m: m(x).pred_boxes, image_size=[48, 48], patch_size=8, **ENCODER)),
@@ -89,22 +94,25 @@ MODELS = {
         hidden_sizes=[8, 16], patch_sizes=[7, 3], strides=[4, 2], num_attention_heads=[1, 2], mlp_ratios=[2, 2],
         decoder_hidden_size=8)),
     "swin": (images, lambda: hub_model(
-        "SwinModel", first, image_size=32, embed_dim=8, depths=[2], num_heads=[2], window_size=4)),
-    "convnext": (images, lambda: hub_model("ConvNextV2Model", first, num_stages=2, hidden_sizes=[8, 16], depths=[1, 1])),
+        "SwinModel", first, **EAGER, image_size=32, embed_dim=8, depths=[2], num_heads=[2], window_size=4)),
+    "convnext": (images, lambda: hub_model(
+        "ConvNextV2Model", first, num_stages=2, hidden_sizes=[8, 16], depths=[1, 1])),
     "wav2vec2": (audio, lambda: hub_model(
         "Wav2Vec2ForCTC", first, conv_dim=[8, 8], conv_stride=[5, 2], conv_kernel=[10, 3], num_conv_pos_embeddings=4,
         num_conv_pos_embedding_groups=2, **TEXT)),
     "t5": (tokens, lambda: hub_model(
-        "T5ForConditionalGeneration", translate, vocab_size=50, d_model=16, d_kv=8, d_ff=24, num_layers=1, num_heads=2)),
+        "T5ForConditionalGeneration", translate, vocab_size=50, d_model=16, d_kv=8, d_ff=24, num_layers=1,
+        num_heads=2, **EAGER)),
     "deberta": (tokens, lambda: hub_model(
         "DebertaV2Model", first, relative_attention=True, pos_att_type=["c2p", "p2c"], position_buckets=4, **TEXT)),
     "gpt2": (tokens, lambda: hub_model("GPT2LMHeadModel", uncached, vocab_size=50, n_embd=16, n_layer=1, n_head=2)),
     "llama": (tokens, lambda: hub_model("LlamaForCausalLM", uncached, num_key_value_heads=1, **TEXT)),
-    "recurrent": (tokens, lambda: Program(
+    "recurrent": (sentences, lambda: Program(
         recurrent, nn.Embedding(50, 6), nn.LSTM(6, 5, 2, batch_first=True, bidirectional=True),
         nn.GRU(10, 5, batch_first=True))),
     "diffusion": (images, lambda: Program(
-        diffusion_block, nn.Conv2d(3, 8, 3, 2, 1), nn.GroupNorm(2, 8), nn.Linear(8, 24), nn.ConvTranspose2d(8, 3, 4, 2, 1))),
+        diffusion_block, nn.Conv2d(3, 8, 3, 2, 1), nn.GroupNorm(2, 8), nn.Linear(8, 24),
+        nn.ConvTranspose2d(8, 3, 4, 2, 1))),
     "restoration": (images, lambda: Program(restoration, nn.Conv2d(3, 12, 3), nn.InstanceNorm2d(12), nn.PReLU(12))),
     "detection head": (images, lambda: Program(detection_head, nn.Conv2d(3, 6, 4, 4))),
 }  # fmt: skip
@@ -115,7 +123,7 @@ MODELS = {
 def test_agrees_with_pytorch(name, dynamo, tmp_path):
     torch.manual_seed(0)
     example, module, path = MODELS[name][0], MODELS[name][1]().eval(), tmp_path / "model.onnx"
-    axes = {0: "batch"} if example is images else {0: "batch", 1: "length"}
+    axes = {0: "batch"} if example in (images, sentences) else {0: "batch", 1: "length"}
     options = {"dynamic_shapes": (axes,), "external_data": False} if dynamo else {"dynamic_axes": {"x": axes}}
     torch.onnx.export(module, (torch.from_numpy(example(2)),), path, input_names=["x"], dynamo=dynamo, **options)
     ours = session(path.read_bytes())

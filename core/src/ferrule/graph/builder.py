@@ -199,7 +199,7 @@ class Builder:
         resolved = [self.graph.constraints.resolve(dim) for dim in np.asarray(contents, object).flat]
         if not all(map(_is_simple, resolved)):
             return None
-        value = Value("", result, symbolic=np.array(resolved, object).reshape(result.shape))  # type: ignore[arg-type]
+        value = Value("", result, symbolic=np.array(resolved, object).reshape(result.shape))
         return value if any(isinstance(dim, Expr) for dim in resolved) else Value.of(Constant.of(value.read({})))
 
     def _fold(self, node: Node) -> list[Value] | None:

@@ -229,7 +229,8 @@ def _on_sizes(op: str, function: Callable[..., Dim]) -> None:
             return None
         if op == "Cast" and attributes["to"] not in INDICES | _BOOL:
             return None
-        return np.frompyfunc(functools.partial(function, check, **attributes), len(inputs), 1)(*contents)
+        each: Any = np.frompyfunc(functools.partial(function, check, **attributes), len(inputs), 1)
+        return each(*contents)
 
 
 def _truncated_quotient(check: Checker, a: Dim, b: Dim) -> Dim:

@@ -40,7 +40,8 @@ def constant(
     value_int: int | None = None, value_ints: Ints | None = None,
     value_string: str | None = None, value_strings: Strings | None = None,
 ) -> Value:  # fmt: skip
-    forms = [(value, None), (sparse_value, None), (value_float, DType.FLOAT), (value_floats, DType.FLOAT)]
+    forms: list[tuple[object, DType | None]] = [(value, None), (sparse_value, None)]
+    forms += [(value_float, DType.FLOAT), (value_floats, DType.FLOAT)]
     forms += [(value_int, DType.INT64), (value_ints, DType.INT64)]
     forms += [(value_string, DType.STRING), (value_strings, DType.STRING)]
     given = [form for form in forms if form[0] is not None]

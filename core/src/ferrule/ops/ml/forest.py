@@ -33,9 +33,15 @@ def forest_type(
     dtype, (rows, width) = check.dtype(x, among=[DType.FLOAT, DType.DOUBLE]), check.rank(x, 2)
     check.choice("aggregate", aggregate, "sum", "min", "max")
     nodes, (leaves, columns) = features.size, leaf_values.shape
-    expected = [(roots, DType.INT32, (roots.size,)), (features, DType.INT32, (nodes,)), (thresholds, dtype, (nodes,))]
-    expected += [(children, DType.INT32, (nodes, 2)), (nan_goes_high, DType.BOOL, (nodes,))]
-    expected += [(leaf_values, dtype, (leaves, columns)), (leaf_columns, DType.INT32, (leaves,))]
+    expected = [
+        (roots, DType.INT32, [roots.size]),
+        (features, DType.INT32, [nodes]),
+        (thresholds, dtype, [nodes]),
+        (children, DType.INT32, [nodes, 2]),
+        (nan_goes_high, DType.BOOL, [nodes]),
+        (leaf_values, dtype, [leaves, columns]),
+        (leaf_columns, DType.INT32, [leaves]),
+    ]
     if any(table.type != TensorType(kind, shape) for table, kind, shape in expected):
         check.fail("the types and shapes of its tables do not fit together")
     links = children.read()

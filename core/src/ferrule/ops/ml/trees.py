@@ -64,7 +64,8 @@ def _by_ids(columns: _Columns, prefix: str) -> tuple[Array, Splits, Leaves]:
         read("nodes_featureids", length=count)[inner],
         modes[inner],
         read("nodes_values", np.float64, count)[inner],
-        *(find(trees[inner], read(f"nodes_{side}nodeids", length=count)[inner]) for side in ("true", "false")),
+        find(trees[inner], read("nodes_truenodeids", length=count)[inner]),
+        find(trees[inner], read("nodes_falsenodeids", length=count)[inner]),
         read("nodes_missing_value_tracks_true", bool, count, optional=True)[inner],
     )
     targets = read(f"{prefix}_ids")

@@ -158,7 +158,7 @@ def cast(node: Node, x: Array, *, to: int, saturate: int, round_mode: str) -> Ar
     if target.is_float and target.itemsize == 1:
         import ml_dtypes
 
-        x, limit = x.astype(np.float64), float(ml_dtypes.finfo(target.numpy).max)
+        x, limit = x.astype(np.float64), float(ml_dtypes.finfo(target.numpy).max)  # type: ignore[no-untyped-call]
         x = np.asarray(np.clip(x, -limit, limit)) if saturate else x
     elif target.is_integer and source.is_float and bit_width(target) < 8:
         low, high = integer_range(target)

@@ -15,12 +15,13 @@ from ferrule_ep_cpu.numpy_ops.table import check_indices, is_float, kernel, wide
 def gather(node: Node, x: Array, indices: Array, *, axis: int) -> Array:
     check_indices(node, indices, x.shape[axis])
     # Indexing reads a strided table in place, where `take` would copy it first.
-    return x[(*[slice(None)] * (axis % x.ndim), indices, ...)]
+    index: Any = (*[slice(None)] * (axis % x.ndim), indices, ...)
+    return x[index]
 
 
 def _elements(node: Node, x: Array, indices: Array, axis: int) -> tuple[Array, ...]:
     check_indices(node, indices, x.shape[axis])
-    grid = list(np.indices(indices.shape, sparse=True))
+    grid: list[Array] = list(np.indices(indices.shape, sparse=True))
     grid[axis] = indices
     return tuple(grid)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ def _generator(seed: float | None) -> np.random.Generator:
     return np.random.default_rng(None if seed is None else int(np.float64(seed).view(np.uint64)))
 
 
-def _precision(node: Node) -> type[np.float32] | type[np.float64]:
+def _precision(node: Node) -> Any:
     return np.float64 if node.output.dtype is DType.DOUBLE else np.float32
 
 

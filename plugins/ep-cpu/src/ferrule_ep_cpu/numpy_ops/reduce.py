@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from ferrule.graph import Array, Node
@@ -16,7 +18,7 @@ def _axes(x: Array, axes: Array | None, noop_with_empty_axes: int) -> tuple[int,
 
 @kernel("ReduceSum", "ReduceProd")
 def total(node: Node, x: Array, axes: Array | None = None, *, keepdims: int, noop_with_empty_axes: int) -> Array:
-    combine = np.add if node.op == "ReduceSum" else np.multiply
+    combine: Any = np.add if node.op == "ReduceSum" else np.multiply
     # NumPy sums pairwise only along a contiguous axis, so float32 would lose digits along the others.
     dtype = np.float64 if is_float(x) else x.dtype
     return combine.reduce(wide(x), _axes(x, axes, noop_with_empty_axes), dtype, keepdims=bool(keepdims))
@@ -25,7 +27,8 @@ def total(node: Node, x: Array, axes: Array | None = None, *, keepdims: int, noo
 @kernel("ReduceMax", "ReduceMin")
 def extremum(node: Node, x: Array, axes: Array | None = None, *, keepdims: int, noop_with_empty_axes: int) -> Array:
     is_min = node.op == "ReduceMin"
-    return (np.minimum if is_min else np.maximum).reduce(
+    combine: Any = np.minimum if is_min else np.maximum
+    return combine.reduce(
         wide(x), _axes(x, axes, noop_with_empty_axes), keepdims=bool(keepdims), initial=extreme(x.dtype, largest=is_min)
     )
 

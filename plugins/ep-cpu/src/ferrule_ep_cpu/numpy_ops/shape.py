@@ -46,12 +46,14 @@ def concat(node: Node, *inputs: Array, axis: int) -> Array:
 def pad(node: Node, x: Array, pads: Array, fill: Array | None = None, axes: Array | None = None, *, mode: Any) -> Array:
     amounts: Any = pad_amounts(checker(node), known(x), known(pads), known(axes))
     shape = [size + before + after for size, (before, after) in zip(x.shape, amounts, strict=True)]
-    kept = x[(*(slice(max(-a, 0), max(n + min(b, 0), 0)) for n, (a, b) in zip(x.shape, amounts, strict=True)), ...)]
+    index: Any = [slice(max(-a, 0), max(n + min(b, 0), 0)) for n, (a, b) in zip(x.shape, amounts, strict=True)]
+    kept = x[(*index, ...)]
     if mode != "constant" and kept.size and x.ndim:
         return np.pad(kept, np.maximum(amounts, 0), mode)
     result = np.full(shape, fill.reshape(()) if fill is not None else "" if x.dtype == object else 0, x.dtype)
     if kept.size:
-        result[(*(slice(max(a, 0), max(a, 0) + n) for n, (a, _) in zip(kept.shape, amounts, strict=True)), ...)] = kept
+        index = [slice(max(a, 0), max(a, 0) + n) for n, (a, _) in zip(kept.shape, amounts, strict=True)]
+        result[(*index, ...)] = kept
     return result
 
 

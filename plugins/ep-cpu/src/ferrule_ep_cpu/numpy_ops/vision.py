@@ -107,7 +107,7 @@ def decode_image(node: Node, stream: Array, *, pixel_format: str) -> Array:
         # Only the formats that ONNX names: some of Pillow's others start outside programs.
         formats = ["BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM"]
         with Image.open(io.BytesIO(stream.tobytes()), formats=formats) as image:
-            pixels = np.atleast_3d(image.convert("L" if pixel_format == "Grayscale" else "RGB"))
+            pixels = np.atleast_3d(np.asarray(image.convert("L" if pixel_format == "Grayscale" else "RGB")))
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InvalidArgument(f"{node} cannot decode its input as an image: {error}") from None
     return pixels[..., ::-1] if pixel_format == "BGR" else pixels
