@@ -551,7 +551,8 @@ def window(g):
     made = g.pick((1, 1, 2) if group > 2 else (1, 3, 16, 20))
     sides = (made * group, channels // group) if op == "Conv" else (channels, made)
     w, bias = g.leaf("float32", (*sides, *kernel)), g.weight("float32", made * group) if g.chance() else None
-    w = finite(g, w)  # Padding may be skipped, or multiplied as zeros.
+    # Padding, and the gaps in a transposed convolution, may be skipped or multiplied as zeros.
+    x, w = finite(g, x) if op == "ConvTranspose" else x, finite(g, w)
     shape = (x.shape[0], made * group, *spatial)
     y = g.add(op, x, w, bias, shape=shape, exact=False, attributes=attributes | {"group": group})
     if g.chance(0.3):

@@ -178,6 +178,12 @@ def in_float32(*ops: str) -> Callable[[Callable[..., Value]], Callable[..., Valu
     return register
 
 
+@composite("Erfc", inline=True)
+def erfc(g: Builder, x: Value) -> Value:
+    """Not in ONNX, but tf2onnx leaves it in Keras's GELU. Results under the type's epsilon become 0."""
+    return 1 - g.Erf(x)
+
+
 @in_float32("Tan")
 def tan(g: Builder, x: Value) -> Value:
     return g.Sin(x) / g.Cos(x)
