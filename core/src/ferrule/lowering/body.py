@@ -76,7 +76,7 @@ class Body:
         return self.at(value, index)
 
     def _literal(self, value: Value) -> Scalar | None:
-        if value.size != 1 or value.dtype.itemsize < 4 and value.dtype.is_float or value.dtype > DType.UINT64:
+        if value.size != 1 or (value.dtype.itemsize < 4 and value.dtype.is_float) or value.dtype > DType.UINT64:
             return None
         if value.constant is None:
             is_size = value.symbolic is not None and value.dtype is DType.INT64

@@ -55,7 +55,7 @@ class Product:
     columns: Loops  # Always one.
     taps: Loops
     depth: Dim
-    dtype: DType  # Of both operands: float32, or int16 with an int32 sum.
+    dtype: DType  # Of the left operand: float32, or an integer as in `operators.INTEGER_PRODUCT`.
     left_slot: int
     left_rows: Loops
     left_address: Scalar

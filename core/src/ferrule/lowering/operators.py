@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from ferrule.graph import Builder, Checker, Dim, DType, TensorType, Value, decomposition, type_rule
-from ferrule.ops.common import INFINITY
+from ferrule.ops.common import BYTES, INFINITY
 from ferrule.ops.linear import product_shape
 
 SOFTMAX_PRODUCT = "ferrule.SoftmaxMatMul"
-WIDE_PRODUCT = "ferrule.MatMulInt16"
+INTEGER_PRODUCT = "ferrule.IntegerMatMul"
 
 
 @type_rule(SOFTMAX_PRODUCT)
@@ -27,13 +27,14 @@ def softmax_product(g: Builder, scores: Value, value: Value, *, zeroes: str, rea
     return weights @ value
 
 
-@type_rule(WIDE_PRODUCT)
-def wide_product_type(check: Checker, a: Value, b: Value) -> TensorType:
-    """MatMulInteger once its zero points are subtracted. The depth is even."""
-    check.dtype(a, b, among=[DType.INT16])
+@type_rule(INTEGER_PRODUCT)
+def integer_product_type(check: Checker, a: Value, b: Value) -> TensorType:
+    """Of two int16 matrices, or of bytes and int8. The depth fills whole 32-bit words."""
+    check.dtype(a, among=[DType.INT16, *BYTES])
+    check.dtype(b, among=[DType.INT16 if a.dtype is DType.INT16 else DType.INT8])
     return TensorType(DType.INT32, product_shape(check, a.shape, b.shape))
 
 
-@decomposition(WIDE_PRODUCT)
-def wide_product(g: Builder, a: Value, b: Value) -> Value:
+@decomposition(INTEGER_PRODUCT)
+def integer_product(g: Builder, a: Value, b: Value) -> Value:
     return g.Cast(a, to=DType.INT32) @ g.Cast(b, to=DType.INT32)

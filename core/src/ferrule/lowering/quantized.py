@@ -24,7 +24,7 @@ class CodedMatrix(Constant):
     It reads like any constant, so a kernel that does not know it still gets the right numbers.
     """
 
-    __slots__ = ("bits", "block", "parts", "zero")
+    __slots__ = ("allows_int8", "bits", "block", "parts", "zero")
 
     def __init__(
         self,
@@ -43,6 +43,7 @@ class CodedMatrix(Constant):
         super().__init__(DType.FLOAT, shape, decode, key)
         self.bits, self.block, self.parts = bits, block, parts  # 4 or 8 bits, in blocks of a multiple of 8.
         self.zero = zero  # The one zero point, if they are all the same.
+        self.allows_int8 = False  # Whether the model lets the other factor be rounded to int8, block by block.
 
 
 def _unpack(packed: Array, bits: int) -> Array:
@@ -91,7 +92,9 @@ def multiply_by_codes(g: Builder, node: Node) -> Value | None:
         return _nibbles(_unpack(packed, 2)) if bits == 2 else packed, factors, points.astype(np.float32)
 
     zero = 2 ** (bits - 1) if zeros is None else None
-    y = a @ Value.of(CodedMatrix((depth, columns), max(bits, 4), block, zero, parts, _key(node, codes, scales, zeros)))
+    matrix = CodedMatrix((depth, columns), max(bits, 4), block, zero, parts, _key(node, codes, scales, zeros))
+    matrix.allows_int8 = node.attributes["accuracy_level"] == 4
+    y = a @ Value.of(matrix)
     return y if bias is None else y + bias
 
 

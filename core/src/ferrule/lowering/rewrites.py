@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from ferrule.graph import OPERATORS, Builder, DType, Graph, Node, Value, dims
+from ferrule.graph import OPERATORS, Builder, Graph, Node, Value, dims
 from ferrule.lowering.attention import attention_fusions, whole_attention
-from ferrule.lowering.operators import WIDE_PRODUCT
+from ferrule.lowering.integers import wide_products
 from ferrule.lowering.quantized import coded_weights
 from ferrule.lowering.support import can_lower
 from ferrule.ops.common import expand, reshape, section, transpose
@@ -25,7 +25,15 @@ _MAX_CHAIN = 16
 
 def prepare(graph: Graph, *extra: Rewrites, fuse: bool = True) -> None:
     """Rewrite `graph` for `lower`. `extra` are a provider's own rewrites, which are tried first."""
-    if apply(graph, *extra, coded_weights, required, whole_attention, *([attention_fusions, optional] if fuse else [])):
+    if apply(
+        graph,
+        *extra,
+        coded_weights,
+        wide_products,
+        required,
+        whole_attention,
+        *([attention_fusions, optional] if fuse else []),
+    ):
         apply(graph, fold, cleanup)
         merge_duplicates(graph, len(graph.nodes))
 
@@ -37,21 +45,6 @@ def vectors_as_matrices(g: Builder, node: Node) -> Value | None:
         return None
     a, b = reshape(g, a, (1, *a.shape)) if a.rank == 1 else a, reshape(g, b, (*b.shape, 1)) if b.rank == 1 else b
     return reshape(g, a @ b, node.output.shape)
-
-
-@required("MatMulInteger")
-def subtract_zero_points(g: Builder, node: Node) -> Value | None:
-    """In 16 bits no product saturates, whatever the signs."""
-    if not can_lower(node):
-        return None
-    factors = []
-    for position, x in enumerate(node.operands[:2]):
-        x, zero = g.Cast(x, to=DType.INT16), node.input(2 + position)
-        if zero is not None and zero.scalar() != 0:
-            shape = () if zero.size == 1 else (*zero.shape, 1) if zero.rank == 1 and position == 0 else zero.shape
-            x = x - g.Cast(reshape(g, zero, shape), to=DType.INT16)
-        factors.append(g.Pad(x, [0, 1], None, [-1 - position]) if node.operands[0].shape[-1] % 2 else x)
-    return g.emit(WIDE_PRODUCT, *factors)[0]
 
 
 @required("ConvTranspose")

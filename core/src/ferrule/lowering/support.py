@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ferrule.graph import DType, Node, Table, TensorType, dims, is_static
 from ferrule.lowering.body import element_rule
 from ferrule.lowering.nests import node_rule
-from ferrule.lowering.operators import SOFTMAX_PRODUCT, WIDE_PRODUCT
+from ferrule.lowering.operators import INTEGER_PRODUCT, SOFTMAX_PRODUCT
 from ferrule.lowering.quantized import N_BITS, has_coded_weight
 from ferrule.lowering.reductions import ROW_OPERATORS
 from ferrule.lowering.views import view_rule
@@ -23,7 +23,7 @@ _FLOAT32_ONLY = frozenset({*ROW_OPERATORS, "Gelu", "Sigmoid", "Conv", "ConvTrans
 # Operators that `prepare` rewrites into ones with a rule.
 _REWRITTEN = frozenset({"ConvTranspose", "MatMulInteger", "Attention", N_BITS})
 
-OPERATORS = frozenset({*element_rule, *view_rule, *node_rule, *_REWRITTEN, SOFTMAX_PRODUCT, WIDE_PRODUCT})
+OPERATORS = frozenset({*element_rule, *view_rule, *node_rule, *_REWRITTEN, SOFTMAX_PRODUCT, INTEGER_PRODUCT})
 
 _condition: Table[Callable[[Node], bool]] = Table()
 

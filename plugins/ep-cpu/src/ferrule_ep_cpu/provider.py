@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from ferrule.graph import Evaluator, Graph, Node, TensorType
 from ferrule.lowering import prepare, support
+from ferrule.lowering.integers import byte_products
 from ferrule.ops.common import HALVES
 from ferrule.passes import decompose
 from ferrule.providers.contract import Executable, KernelList, Provider, ProviderSettings
 from ferrule_ep_cpu.compiler.native import Compiler
 from ferrule_ep_cpu.compiler.phases import compile_phases
+from ferrule_ep_cpu.kernels.dots import byte_operand
 from ferrule_ep_cpu.llvm.cache import cache_folder
 from ferrule_ep_cpu.numpy_ops import KERNELS, numpy_kernel
 from ferrule_ep_cpu.runtime.layout import MAX_THREADS
@@ -50,7 +52,8 @@ class CpuProvider(Provider):
     def compile(self, graph: Graph) -> Executable:
         graph.evaluator = numpy_kernel
         if self._is_native:
-            prepare(graph, fuse=self._compiler.fuse)
+            left = byte_operand(self._compiler.target)
+            prepare(graph, *([byte_products(left)] if left else []), fuse=self._compiler.fuse)
             if any(node.op not in KERNELS and not self._takes_natively(node) for node in graph.nodes):
                 decompose(graph, lambda node: node.op not in KERNELS and not self._takes_natively(node))
         return compile_phases(graph, self._takes_natively, self._compiler.compile, self._compiler.weights.get)

@@ -15,13 +15,13 @@ from ferrule.lowering.quantized import CodedMatrix
 from ferrule.lowering.winograd import lower_winograd
 from ferrule_ep_cpu.compiler.weights import Weights
 from ferrule_ep_cpu.kernels import attention, loops  # noqa: F401
+from ferrule_ep_cpu.kernels.codes import Codes
 from ferrule_ep_cpu.kernels.kernel import GENERATORS, ROUTINES, Kernel
 from ferrule_ep_cpu.kernels.matmul import PanelProduct
-from ferrule_ep_cpu.kernels.codes import Codes
 from ferrule_ep_cpu.kernels.packing import CodePanels, Panels
 from ferrule_ep_cpu.kernels.recurrent import SCANS, lower_scan, takes_scan
+from ferrule_ep_cpu.kernels.tile import BYTES, FLOAT32, INT8, INT16
 from ferrule_ep_cpu.kernels.trees import FOREST, lower_forest, takes_forest
-from ferrule_ep_cpu.kernels.tile import FLOAT32, INT8, INT16
 from ferrule_ep_cpu.llvm import jit
 from ferrule_ep_cpu.runtime.executable import Entry, NativeExecutable
 from ferrule_ep_cpu.runtime.pool import shared_pool
@@ -105,7 +105,7 @@ class Compiler:
     def _choose_panels(self, step: Step, product: Product, packed: list[Array]) -> PanelProduct:
         assert step.right is not None
         weight, source = step.right.as_constant(), step.right.buffer.known
-        words = FLOAT32 if product.dtype is DType.FLOAT else INT16
+        words = {DType.FLOAT: FLOAT32, DType.INT16: INT16}.get(product.dtype, BYTES)
         if weight is None or source is None:
             return PanelProduct(product, words, is_packed=False)
         if isinstance(source.constant, CodedMatrix) and weight.shape == source.shape and step.right.is_dense():

@@ -31,6 +31,6 @@ class Weights:
         data = constant.read()
         if not isinstance(constant, Panels):
             return np.require(data, requirements="CA")
-        if data.dtype.kind == "i" and data.size and data.min() >= -128 and data.max() <= 127:
+        if data.dtype == np.int16 and data.size and data.min() >= -128 and data.max() <= 127:
             data = data.astype(np.int8)
-        return pack_weight(data, constant.batch_rank, self._columns, self._regions.take)
+        return pack_weight(data, constant.batch_rank, 4 // constant.dtype.itemsize, self._columns, self._regions.take)

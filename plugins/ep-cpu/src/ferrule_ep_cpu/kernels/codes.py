@@ -6,6 +6,7 @@ lines of 32-bit words. A word holds neighbouring codes of one column, lowest fir
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,11 +14,14 @@ import numpy as np
 
 from ferrule.graph import Array
 from ferrule.lowering.quantized import CodedMatrix
+from ferrule_ep_cpu.kernels.dots import dot_nibbles, has_nibble_dot
 from ferrule_ep_cpu.kernels.kernel import Kernel
 from ferrule_ep_cpu.kernels.tile import CACHE_LINE
 from ferrule_ep_cpu.llvm.ir import Operand, Val
 
 _PREFETCH_BYTES = 2048
+_LINES_AT_ONCE = 8
+_TINY = 1e-30
 
 
 @dataclass(frozen=True)
@@ -26,10 +30,11 @@ class Codes:
     block: int
     blocks: int
     zero: float | None
+    allows_int8: bool
 
     @staticmethod
     def of(matrix: CodedMatrix) -> Codes:
-        return Codes(matrix.bits, matrix.block, -(-matrix.shape[0] // matrix.block), matrix.zero)
+        return Codes(matrix.bits, matrix.block, -(-matrix.shape[0] // matrix.block), matrix.zero, matrix.allows_int8)
 
     @property
     def per_word(self) -> int:
@@ -85,47 +90,95 @@ class CodedPanel:
                         (code - zero) * scale,
                     )
 
-    def multiply_row(self, row: Val, block_sums: Val, out: Val) -> None:
-        """Straight from the codes, at the speed of memory. `row` is padded with zeros to whole blocks.
+    def _prefetch(self, block: Val) -> None:
+        size = self.form.block_lines * self.line
+        with self.k.loop(0, size, _LINES_AT_ONCE * CACHE_LINE) as offset:
+            for n in range(min(_LINES_AT_ONCE, size // CACHE_LINE + 1)):
+                self.k.prefetch(self.start.at(block * size + offset).at(_PREFETCH_BYTES + n * CACHE_LINE))
 
-        A code is masked but not shifted down. Each place in a half word has its own sum, which is scaled at the end.
-        """
-        k, form, lanes, vectors = self.k, self.form, self.k.target.lanes, range(self.k.target.tile_vectors)
-        places, zeros = 16 // form.bits, k.const(0, "float", lanes)
-        totals = [k.variable(zeros) for _ in vectors]
-        with k.loop(0, form.blocks) as block:
-            sums = [[k.variable(zeros) for _ in range(places)] for _ in vectors]
-            with k.loop(0, form.block // form.per_word) as line:
-                ahead = self.start.at((block * form.block_lines + line * form.block_lines * form.per_word // form.block) * self.line)  # fmt: skip
-                for offset in range(0, self.line + CACHE_LINE, CACHE_LINE):
-                    k.prefetch(ahead.at(_PREFETCH_BYTES + offset))
-                words = self._vectors(block, line + form.header_lines, "i32")
-                for n in range(form.per_word):
-                    factor = k.load(row.at(block * form.block + line * form.per_word, "float").at(4 * n), "float")
-                    mask = 2**form.bits - 1 << n % places * form.bits
-                    for word, partial in zip(words, sums, strict=True):
-                        code = ((word if n < places else word >> 16) & mask).convert("sitofp", "float")
-                        partial[n % places].set(k.fma(code, factor, partial[n % places].get()))
-            block_sum = k.load(block_sums.at(block, "float"), "float")
-            for total, partial, (scale, zero) in zip(totals, sums, self._factors(block), strict=True):
-                centred = partial[0].get() - block_sum * zero
-                for place in range(1, places):
-                    centred = k.fma(partial[place].get(), 2.0 ** -(place * form.bits), centred)
-                total.set(k.fma(centred, scale, total.get()))
+    def multiply_row(self, row: StagedRow, out: Val) -> None:
+        """Straight from the codes, at the speed of memory."""
+        k, lanes = self.k, self.k.target.lanes
+        totals = [k.variable(k.const(0, "float", lanes)) for _ in range(k.target.tile_vectors)]
+        with k.loop(0, self.form.blocks) as block:
+            self._prefetch(block)
+            sums = (
+                self._block_in_floats(row, block) if row.steps is None else self._block_in_bytes(row, row.steps, block)
+            )
+            block_sum = k.load(row.block_sums.at(block, "float"), "float")
+            for total, part, (scale, zero) in zip(totals, sums, self._factors(block), strict=True):
+                total.set(k.fma(part - block_sum * zero, scale, total.get()))
         for v, total in enumerate(totals):
             k.store(out.at(4 * lanes * v), total.get())
 
+    def _block_in_floats(self, row: StagedRow, block: Val) -> list[Val]:
+        """A code is masked but not shifted down. Each place in a half word has its own sum, scaled at the end."""
+        k, form, places = self.k, self.form, 16 // self.form.bits
+        zeros = k.const(0, "float", k.target.lanes)
+        sums = [[k.variable(zeros) for _ in range(places)] for _ in range(k.target.tile_vectors)]
+        with k.loop(0, form.block // form.per_word) as line:
+            words = self._vectors(block, line + form.header_lines, "i32")
+            for n in range(form.per_word):
+                factor = k.load(row.data.at(block * form.block + line * form.per_word, "float").at(4 * n), "float")
+                mask = 2**form.bits - 1 << n % places * form.bits
+                for word, partial in zip(words, sums, strict=True):
+                    code = ((word if n < places else word >> 16) & mask).convert("sitofp", "float")
+                    partial[n % places].set(k.fma(code, factor, partial[n % places].get()))
+        results = [partial[0].get() for partial in sums]
+        for place in range(1, places):
+            results = [
+                k.fma(p[place].get(), 2.0 ** -(place * form.bits), x) for p, x in zip(sums, results, strict=True)
+            ]
+        return results
 
-def stage_row(k: Kernel, form: Codes, source: Val, step: Val, depth: Val) -> tuple[Val, Val]:
-    """A padded copy of a row, and the sum of each of its blocks."""
-    row, block_sums = k.scratch(form.blocks * form.block * 4), k.scratch(form.blocks * 4)
-    for position, lanes in k.vectors(0, depth, k.target.lanes if step.number == 1 else 1):
-        k.store(row.at(position, "float"), k.load(source.at(position * step, "float"), "float", lanes))
-    with k.loop(depth, form.blocks * form.block) as position:
-        k.store(row.at(position, "float"), k.const(0, "float"))
-    with k.loop(0, form.blocks) as block:
-        total = k.variable(k.const(0, "float", 8))
-        with k.loop(0, form.block, 8) as position:
-            total.set(total.get() + k.load(row.at(block * form.block + position, "float"), "float", 8))
-        k.store(block_sums.at(block, "float"), total.get().fold(Val.__add__))
-    return row, block_sums
+    def _block_in_bytes(self, row: StagedRow, steps: Val, block: Val) -> list[Val]:
+        k, form, lanes = self.k, self.form, self.k.target.lanes
+        sums = [k.variable(k.const(0, "i32", lanes)) for _ in range(k.target.tile_vectors)]
+        lines = math.gcd(form.block // 8, 4)
+        with k.loop(0, form.block // 8, lines) as line:
+            pairs: list[list[tuple[Val, Val]]] = [[] for _ in sums]
+            for n in range(lines):
+                start = row.data.at(block * form.block + line * 8)
+                even, odd = (k.load(start.at(8 * n + offset), "i32").splat(lanes) for offset in (0, 4))
+                for found, word in zip(pairs, self._vectors(block, line + n + form.header_lines, "i32"), strict=True):
+                    found += [(word & 0x0F0F0F0F, even), ((word >> 4) & 0x0F0F0F0F, odd)]
+            for total, found in zip(sums, pairs, strict=True):
+                total.set(dot_nibbles(k, k.target, found, total.get()))
+        step = k.load(steps.at(block, "float"), "float")
+        return [total.get().convert("sitofp", "float") * step for total in sums]
+
+
+class StagedRow:
+    """A row padded with zeros to whole blocks, and each block's sum.
+
+    Where the model allows it, the row is rounded to int8 multiples of each block's step: in each eight, the even
+    positions and then the odd ones, as a word's nibbles come.
+    """
+
+    def __init__(self, k: Kernel, form: Codes, source: Val, stride: Val, depth: Val) -> None:
+        self.data, self.block_sums = k.scratch(form.blocks * form.block * 4), k.scratch(form.blocks * 4)
+        rounds = form.allows_int8 and form.bits == 4 and has_nibble_dot(k.target)
+        self.steps = k.scratch(form.blocks * 4) if rounds else None
+        for position, lanes in k.vectors(0, depth, k.target.lanes if stride.number == 1 else 1):
+            k.store(self.data.at(position, "float"), k.load(source.at(position * stride, "float"), "float", lanes))
+        with k.loop(depth, form.blocks * form.block) as position:
+            k.store(self.data.at(position, "float"), k.const(0, "float"))
+        with k.loop(0, form.blocks) as block:
+            first, total = block * form.block, k.variable(k.const(0, "float", 8))
+            if self.steps is not None:
+                peaks = k.variable(k.const(_TINY, "float", 8))
+                with k.loop(0, form.block, 8) as position:
+                    x = k.load(self.data.at(first + position, "float"), "float", 8)
+                    peaks.set(k.max(k.intrinsic("fabs.v8f32", x), peaks.get()))
+                peak = peaks.get().fold(k.max)
+                k.store(self.steps.at(block, "float"), peak / 127)
+            with k.loop(0, form.block, 8) as position:
+                x = k.load(self.data.at(first + position, "float"), "float", 8)
+                if self.steps is not None:
+                    # A NaN lives on in the block's sum.
+                    rounded = k.intrinsic("rint.v8f32", x * (127 / peak))
+                    codes = k.max(rounded, -127).convert("fptosi", "i32").convert("trunc", "i8")
+                    k.store(self.data.at(first + position), codes.shuffle([0, 2, 4, 6, 1, 3, 5, 7]))
+                    x = rounded * (peak / 127)
+                total.set(total.get() + x)
+            k.store(self.block_sums.at(block, "float"), total.get().fold(Val.__add__))

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 
-from ferrule.graph import DType, dims
+from ferrule.graph import dims
 from ferrule.lowering import Product, volume
-from ferrule_ep_cpu.kernels.codes import CodedPanel, Codes, stage_row
+from ferrule_ep_cpu.kernels.codes import CodedPanel, Codes, StagedRow
 from ferrule_ep_cpu.kernels.expressions import Emitter, Point
 from ferrule_ep_cpu.kernels.kernel import Kernel, generates
 from ferrule_ep_cpu.kernels.packing import pack_panel
 from ferrule_ep_cpu.kernels.tile import UNROLL, RowTiles, Words, multiply_tile
 from ferrule_ep_cpu.llvm.ir import Val
-
-import os
 
 _BLOCK_TILES = int(os.environ.get("BT", 22))  # Tiles of rows in a block.
 _KC = int(os.environ.get("KC", 4))
@@ -51,7 +50,7 @@ class _Task:
         p, target = kernel.product, k.target
         self.k, self.kernel, self.p, self.emitter = k, kernel, p, Emitter(k)
         self.columns, self.line = target.tile_columns, target.tile_columns * kernel.words.bytes
-        self.depth = k.dim(p.depth // 2 if p.dtype is DType.INT16 else p.depth)
+        self.depth = k.dim(p.depth // (4 // p.dtype.itemsize))
         self.taps, self.rows, self.width, batches = (k.dim(volume(n)) for n in (p.taps, p.rows, p.columns, p.batch))
         self.most_rows = target.tile_rows * _BLOCK_TILES * (1 if kernel.is_packed else 2)
         blocks, self.panels = k.ceildiv(self.rows, self.most_rows), k.ceildiv(self.width, self.columns)
@@ -165,7 +164,7 @@ class _Task:
         k = self.k
         with k.loop(0, self.rows) as row:
             source = k.load(self.table.at(row, "ptr"), "ptr")
-            staged = stage_row(k, form, source, k.dim(self.p.left_step), self.depth)
+            staged = StagedRow(k, form, source, k.dim(self.p.left_step), self.depth)
             with k.loop(self.first_panel, self.last_panel) as panel:
-                CodedPanel(k, form, k.slot(self.p.right.slot), panel).multiply_row(*staged, self.sums)
+                CodedPanel(k, form, k.slot(self.p.right.slot), panel).multiply_row(staged, self.sums)
                 self._finish(row, row + 1, panel, self.sums)

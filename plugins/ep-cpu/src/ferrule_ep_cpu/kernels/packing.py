@@ -33,12 +33,9 @@ class CodePanels(Constant):
         self.matrix = matrix
 
 
-def pack_weight(weight: Array, batch_rank: int, columns: int, allocate: Callable[[int], Array]) -> Array:
-    """[*batch, *taps, depth, width] -> [*batch, panel, *taps, depth, columns], with integers in pairs."""
-    if weight.dtype.kind == "i":
-        weight = weight.reshape(*weight.shape[:-2], -1, 2, weight.shape[-1])
-    else:
-        weight = weight[..., None, :]
+def pack_weight(weight: Array, batch_rank: int, per_word: int, columns: int, allocate: Callable[[int], Array]) -> Array:
+    """[*batch, *taps, depth, width] -> [*batch, panel, *taps, depth, columns], in words of `per_word` elements."""
+    weight = weight.reshape(*weight.shape[:-2], weight.shape[-2] // per_word, per_word, weight.shape[-1])
     *leading, pair, width = weight.shape
     whole, panels = width // columns, -(-width // columns)
     shape = (*leading[:batch_rank], panels, *leading[batch_rank:], columns, pair)

@@ -2,7 +2,7 @@
 
 Each row is read where it lies, through a table of pointers with a line for each tap. That makes a convolution a
 matrix product with no im2col buffer. A panel holds `tile_columns` words for each step of the depth. A word is a
-float32, or two neighbouring integers of the depth.
+float32, or two or four neighbouring integers of the depth.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ferrule_ep_cpu.kernels.dots import dot_pairs, dot_quads
 from ferrule_ep_cpu.kernels.kernel import ROUTINES, Kernel
 from ferrule_ep_cpu.llvm.ir import Function, Operand, Val
 from ferrule_ep_cpu.target import Target
@@ -31,24 +32,10 @@ class Words:
     multiply_add: Callable[[Function, Target, Val, Val, Val], Val]
 
 
-def dot_pairs(f: Function, target: Target, a: Val, b: Val, total: Val) -> Val:
-    """`total + a[2 i] * b[2 i] + a[2 i + 1] * b[2 i + 1]`, for int16s."""
-    lanes = total.lanes
-    a, b = (x.convert("bitcast", "i16", 2 * lanes) for x in (a, b))
-    if lanes == 16 and "avx512vnni" in target.features:
-        return f.intrinsic("x86.avx512.vpdpwssd.512", total, a, b)
-    if lanes == 8 and not target.features.isdisjoint({"avxvnni", "avx512vnni"}):
-        return f.intrinsic("x86.avx512.vpdpwssd.256", total, a, b)
-    if (lanes == 16 and "avx512bw" in target.features) or (lanes == 8 and "avx2" in target.features):
-        name = "x86.avx512.pmaddw.d.512" if lanes == 16 else "x86.avx2.pmadd.wd"
-        return total + f.intrinsic(name, a, b, element="i32", lanes=lanes)
-    products = a.convert("sext", "i32") * b.convert("sext", "i32")
-    return total + (products.shuffle(range(0, 2 * lanes, 2)) + products.shuffle(range(1, 2 * lanes, 2)))
-
-
 FLOAT32 = Words("f32", "float", 4, lambda f, at, n: f.load(at, "float", n), lambda f, _, a, b, c: f.fma(a, b, c))
 INT16 = Words("i16", "i32", 4, lambda f, at, n: f.load(at, "i16", 2 * n), dot_pairs)
 INT8 = Words("i8", "i32", 2, lambda f, at, n: f.load(at, "i8", 2 * n).convert("sext", "i16"), dot_pairs)
+BYTES = Words("bytes", "i32", 4, lambda f, at, n: f.load(at, "i8", 4 * n), dot_quads)
 
 
 class RowTiles:
@@ -136,7 +123,7 @@ def _tile(name: str, words: Words, is_dense: bool, target: Target) -> Function:
     return f
 
 
-for _words in (FLOAT32, INT16, INT8):
+for _words in (FLOAT32, INT16, INT8, BYTES):
     for _kind in ("dense", "strided"):
         _name = f"tile_{_words.name}_{_kind}"
         ROUTINES[_name] = functools.partial(_tile, _name, _words, _kind == "dense")

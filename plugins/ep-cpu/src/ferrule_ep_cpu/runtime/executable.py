@@ -17,7 +17,15 @@ from ferrule.graph.dims import Symbol
 from ferrule.lowering import Buffer, Schedule, assign_slots
 from ferrule.providers.contract import Executable, KernelTime
 from ferrule_ep_cpu.runtime.layout import Frame
-from ferrule_ep_cpu.runtime.memory import ALIGNMENT, aligned_zeros, machine_bytes, round_up, too_large
+from ferrule_ep_cpu.runtime.memory import (
+    ALIGNMENT,
+    RECYCLED_BYTES,
+    Recycler,
+    aligned_zeros,
+    machine_bytes,
+    round_up,
+    too_large,
+)
 from ferrule_ep_cpu.runtime.pool import WorkerPool
 
 # Under this many bytes and multiplications, waking a thread costs more than it saves.
@@ -87,7 +95,7 @@ class NativeExecutable(Executable):
             if lease.sizes is not sizes:
                 lease.bind(sizes)
             if outputs is None:
-                results = [np.empty(shape, dtype) for shape, dtype in lease.results]
+                results = [make(shape, dtype) for make, shape, dtype in lease.results]
             else:
                 results = _targets(lease, inputs, outputs)
             if self.is_poisoned:
@@ -120,7 +128,7 @@ class NativeExecutable(Executable):
         lease = self._idle.pop() if self._idle else _Lease(self)
         try:
             lease.bind(sizes)
-            results, times = [np.empty(shape, dtype) for shape, dtype in lease.results], []
+            results, times = [make(shape, dtype) for make, shape, dtype in lease.results], []
             arrays = (*inputs, *results)
             for number in range(len(self.steps)):
                 lease.frame[Frame.FIRST_STEP : Frame.LAST_STEP + 1] = number, number + 1
@@ -153,10 +161,10 @@ class NativeExecutable(Executable):
 def _targets(lease: _Lease, inputs: Sequence[Array], outputs: Sequence[Array | None]) -> list[Array]:
     """The caller's arrays, except those that kernels cannot safely write into."""
     results: list[Array] = []
-    for target, (shape, dtype) in zip(outputs, lease.results, strict=True):
+    for target, (make, shape, dtype) in zip(outputs, lease.results, strict=True):
         fits = target is not None and (target.shape, target.dtype) == (shape, dtype) and target.flags.carray
         if target is None or not fits or any(np.may_share_memory(target, x) for x in (*inputs, *results)):
-            target = np.empty(shape, dtype)
+            target = make(shape, dtype)
         results.append(target)
     return results
 
@@ -171,6 +179,7 @@ class _Lease:
         self._first_slot, self._gap = owner.first_slot, ALIGNMENT * owner.is_poisoned
         self._types = list(dict.fromkeys(value.tensor for value in owner.outputs))
         self._type_numbers = [self._types.index(value.tensor) for value in owner.outputs]
+        self._recyclers = [Recycler() for _ in owner.outputs]
         self._input_size = sum(value.size for value in owner.inputs)
         self._steps = owner.steps
         self.frame = np.zeros(owner.frame_size, np.int64)
@@ -195,8 +204,12 @@ class _Lease:
             return found[dim]
 
         shapes = [(tuple(map(evaluate, kind.shape)), kind.dtype.numpy) for kind in self._types]
-        self.results = [shapes[number] for number in self._type_numbers]
-        self.result_bytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.results)
+        lengths = [math.prod(shape) * dtype.itemsize for shape, dtype in shapes]
+        self.results = [
+            (recycler.take if lengths[n] >= RECYCLED_BYTES else np.empty, *shapes[n])
+            for n, recycler in zip(self._type_numbers, self._recyclers, strict=True)
+        ]
+        self.result_bytes = sum(lengths[n] for n in self._type_numbers)
         if any(math.prod(filter(None, shape)) >= 2**60 for shape, _ in shapes) or self.result_bytes > machine_bytes():
             raise too_large(self.result_bytes, self._largest(sizes))
         self._lengths = [max(map(evaluate, candidates)) for candidates in self._slot_sizes]

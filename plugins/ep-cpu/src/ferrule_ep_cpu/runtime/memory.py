@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import mmap
 import os
+import sys
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +17,7 @@ from ferrule.graph import Array
 
 ALIGNMENT = 128
 _HUGE_PAGE = 2 << 20
+RECYCLED_BYTES = 1 << 15
 _REGION = 16 * _HUGE_PAGE
 
 
@@ -68,3 +72,22 @@ class Regions:
             self._rest = aligned_zeros(_REGION)
         taken, self._rest = self._rest[:size], self._rest[round_up(size) :]
         return taken
+
+
+class Recycler:
+    """Memory for one large output. Fresh pages cost a fault each, so memory that the caller let go is used again."""
+
+    _KEPT = 2  # A decoder holds its previous cache while the next one is written.
+
+    def __init__(self) -> None:
+        self._blocks: list[Array] = []
+
+    def take(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        size, blocks = math.prod(shape) * dtype.itemsize, self._blocks
+        for n in range(len(blocks)):
+            # Every view of a block refers to it. With none, only the list and this call do.
+            if size <= blocks[n].size <= 2 * size and sys.getrefcount(blocks[n]) == 2:
+                return np.ndarray(shape, dtype, blocks[n])
+        grows = bool(blocks) and blocks[-1].size < size
+        blocks[:] = [*blocks[1 - self._KEPT :], np.empty(size + grows * size // 8, np.uint8)]
+        return np.ndarray(shape, dtype, blocks[-1])

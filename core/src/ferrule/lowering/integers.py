@@ -1,0 +1,68 @@
+"""MatMulInteger as a product of plain integers, with its zero points taken out."""
+
+from __future__ import annotations
+
+from ferrule.graph import Builder, DType, Node, Value
+from ferrule.lowering.operators import INTEGER_PRODUCT
+from ferrule.lowering.support import can_lower
+from ferrule.ops.common import cast, reshape
+from ferrule.passes import Rewrites
+
+wide_products = Rewrites("16-bit products")
+
+
+def _zero_point(g: Builder, node: Node, position: int, dtype: DType) -> Value | None:
+    zero = node.input(2 + position)
+    if zero is None or zero.scalar() == 0:
+        return None
+    shape = () if zero.size == 1 else (*zero.shape, 1) if zero.rank == 1 and position == 0 else zero.shape
+    return g.Cast(reshape(g, zero, shape), to=dtype)
+
+
+def _multiply(g: Builder, a: Value, b: Value) -> Value:
+    spare = -g.check.concrete(a.shape[-1]) % (4 // a.dtype.itemsize)
+    if spare:
+        a, b = g.Pad(a, [0, spare], None, [-1]), g.Pad(b, [0, spare], None, [-2])
+    return g.emit(INTEGER_PRODUCT, a, b)[0]
+
+
+@wide_products("MatMulInteger")
+def subtract_zero_points(g: Builder, node: Node) -> Value | None:
+    """In 16 bits no product saturates, whatever the signs."""
+    if not can_lower(node):
+        return None
+    factors = []
+    for position, x in enumerate(node.operands[:2]):
+        x, zero = g.Cast(x, to=DType.INT16), _zero_point(g, node, position, DType.INT16)
+        factors.append(x if zero is None else x - zero)
+    return _multiply(g, *factors)
+
+
+def byte_products(left: DType) -> Rewrites:
+    """For a device that multiplies `left` bytes by int8 weights, four at a time."""
+    rewrites = Rewrites("8-bit products")
+
+    @rewrites("MatMulInteger")
+    def correct_for_zero_points(g: Builder, node: Node) -> Value | None:
+        """(a - p)(b - q) = a b - p sum(b) - q sum(a - p)"""
+        if not can_lower(node) or node.operands[1].constant is None:
+            return None
+        factors, zeros = [], []
+        for position, (x, dtype) in enumerate(zip(node.operands, (left, DType.INT8), strict=False)):
+            zero = _zero_point(g, node, position, DType.INT32)
+            if x.dtype is not dtype:  # Flipping the top bit moves codes, and so their zero point, by 128.
+                x = g.BitCast(g.BitwiseXor(x, 128 if x.dtype.is_unsigned else -128), to=dtype)
+                shift = g.constant(128 if dtype.is_unsigned else -128, DType.INT32)
+                zero = shift if zero is None else zero + shift
+            factors.append(x)
+            zeros.append(None if zero is None or zero.scalar() == 0 else zero)
+        (a, b), (p, q) = factors, zeros
+        y = _multiply(g, a, b)
+        if p is not None:
+            y = y - p * g.ReduceSum(cast(g, b, DType.INT32), [-2])
+        if q is not None:
+            rows = g.ReduceSum(cast(g, a, DType.INT32), [-1])
+            y = y - q * (rows if p is None else rows - p * a.shape[-1])
+        return y
+
+    return rewrites

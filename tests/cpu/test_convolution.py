@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+
+from native import Pair, each_target, floats, model
+
+CASES = {
+    "padded": (17, (19, 17, 3, 3), "pads=[1, 0, 2, 1]"),
+    "few channels": (3, (8, 3, 5, 5), "pads=[2, 2, 2, 2], strides=[2, 3]"),
+    "pointwise": (24, (65, 24, 1, 1), "strides=[2, 2]"),
+    "dilated": (300, (5, 300, 2, 3), "dilations=[3, 2], pads=[2, 2, 2, 2]"),
+    "same": (16, (16, 16, 4, 3), 'auto_pad="SAME_LOWER", strides=[2, 2]'),
+    "grouped": (12, (6, 4, 3, 3), "group=3, pads=[1, 1, 1, 1]"),
+    "depthwise": (37, (37, 1, 3, 3), "group=37, pads=[1, 1, 1, 1], strides=[2, 1]"),
+    "large depthwise": (32, (32, 1, 7, 7), "group=32, pads=[3, 3, 3, 3]"),
+    "multiplier": (5, (10, 1, 3, 3), "group=5, pads=[1, 1, 1, 1]"),
+    "one output": (33, (1, 33, 3, 3), "pads=[1, 1, 1, 1]"),
+    "1-D": (20, (7, 20, 9), "pads=[4, 4]"),
+    "3-D": (4, (5, 4, 2, 3, 2), "pads=[1, 1, 0, 0, 1, 1]"),
+}
+
+
+def images(channels, rank):
+    return f"float[n, {channels}, {', '.join('hwd'[:rank])}]"
+
+
+@each_target
+@pytest.mark.parametrize("case", CASES)
+def test_convolution(target, case, rng):
+    channels, shape, attributes = CASES[case]
+    rank = len(shape) - 2
+    text = f"({images(channels, rank)} x) => (y) {{ c = Conv<{attributes}>(x, w, b) y = Relu(c) }}"
+    pair = Pair(model(text, w=floats(rng, *shape), b=floats(rng, shape[0])), target)
+    for n, *sizes in [(1, 2, 2, 2), (0, 5, 5, 5), (2, 13, 17, 3)]:
+        pair.check(x=floats(rng, n, channels, *sizes[:rank]))
+    assert "Conv" in pair.kernels()
+    assert "Relu" not in pair.kernels()
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_weights_may_be_inputs(case, rng):
+    channels, shape, attributes = CASES[case]
+    text = f"({images(channels, len(shape) - 2)} x, float{list(shape)} w) => (y) {{ y = Conv<{attributes}>(x, w) }}"
+    Pair(model(text)).check(x=floats(rng, 2, channels, *(7, 5, 3)[: len(shape) - 2]), w=floats(rng, *shape))
+
+
+@each_target
+@pytest.mark.parametrize("pads", [[1, 1, 1, 1], [0, 2, 1, 0]])
+def test_winograd_at_every_edge(target, pads, rng):
+    text = f"({images(35, 2)} x) => (y) {{ c = Conv<pads={pads}>(x, w, b) s = Add(c, b3) y = Relu(s) }}"
+    data = model(text, w=floats(rng, 33, 35, 3, 3), b=floats(rng, 33), b3=floats(rng, 33, 1, 1))
+    pair, direct = Pair(data, target), Pair(data, target, winograd=False)
+    for n, h, w in [(1, 2, 1), (0, 4, 4), (1, 8, 5), (2, 14, 19)]:
+        pair.check(x=floats(rng, n, 35, h, w))
+    direct.check(x=floats(rng, 1, 35, 5, 5))
+    assert len(pair.kernels()) == len(direct.kernels()) + 2
+
+
+@pytest.mark.parametrize(
+    ("shape", "attributes"),
+    [
+        ((6, 5, 16), "strides=[8], pads=[4, 4]"),
+        ((6, 5, 3, 2), "strides=[2, 3], output_padding=[1, 2]"),
+        ((6, 2, 3, 3), "group=3, strides=[2, 2], pads=[1, 0, 1, 2], output_padding=[1, 1]"),
+        ((6, 1, 3, 3), "group=6"),
+    ],
+)
+def test_transposed_convolution(shape, attributes, rng):
+    rank, groups = len(shape) - 2, int(attributes[6]) if "group" in attributes else 1
+    text = f"({images(6, rank)} x) => (y) {{ y = ConvTranspose<{attributes}>(x, w, b) }}"
+    pair = Pair(model(text, w=floats(rng, *shape), b=floats(rng, shape[1] * groups)))
+    for sizes in [(1, 1), (7, 5)]:
+        pair.check(x=floats(rng, 2, 6, *sizes[:rank]))
+    assert "Conv" in pair.kernels()
+
+
+@each_target
+@pytest.mark.parametrize("op", ["MaxPool<", "AveragePool<", "AveragePool<count_include_pad=1, "])
+@pytest.mark.parametrize("window", ["kernel_shape=[3, 2], pads=[1, 1, 1, 0]", "kernel_shape=[6, 6], pads=[2, 2, 3, 3]"])
+def test_pooling(target, op, window, rng):
+    pair = Pair(model(f"({images(9, 2)} x) => (y) {{ y = {op}{window}, strides=[2, 1], ceil_mode=1>(x) }}"), target)
+    for h, w in [(1, 1), (8, 17), (5, 33)]:
+        x = floats(rng, 2, 9, h, w) - 5  # A zero from the padding would win the maximum.
+        x[0, 0, 0, 0] = np.nan
+        pair.check(x=x)
+    assert len(pair.kernels()) == 1
+
+
+def test_layers_pass_data_on_without_a_copy(rng):
+    text = """(float[1, 16, 9, 9] x) => (y) {
+        a = Conv<pads=[1, 1, 1, 1]>(x, w) b = MaxPool<kernel_shape=[3, 3], pads=[1, 1, 1, 1]>(a)
+        c = Concat<axis=1>(a, b) d = Conv(c, v) y = GlobalAveragePool(d) }"""
+    pair = Pair(model(text, w=floats(rng, 16, 16, 3, 3), v=floats(rng, 8, 32, 1, 1)))
+    pair.check(x=floats(rng, 1, 16, 9, 9))
+    assert pair.kernels() == ["Conv", "Conv", "MaxPool", "Conv", "ReduceSum"]  # The first reorders the input.

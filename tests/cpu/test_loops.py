@@ -1,0 +1,155 @@
+import numpy as np
+import pytest
+import scipy.special
+
+from ferrule.errors import InvalidArgument
+from native import Pair, each_target, floats, model, open_session
+
+TAILS = (0, 1, 3, 8, 17, 33, 97)
+
+# Each function's exact value, and the absolute error that is allowed on top of four units in the last place.
+FUNCTIONS = {
+    "Exp": (np.exp, 2e-45),
+    "Log": (np.log, 0),
+    "Log1p": (np.log1p, 2e-45),
+    "Expm1": (np.expm1, 2e-45),
+    "Tanh": (np.tanh, 2e-45),
+    "Erf": (scipy.special.erf, 2e-45),
+    "Sigmoid": (scipy.special.expit, 2e-38),
+    "Gelu": (lambda x: x * scipy.special.ndtr(x), 4e-7),
+    "Sin": (np.sin, 2e-45),
+    "Round": (np.rint, 0),
+}
+
+
+@each_target
+@pytest.mark.parametrize("op", FUNCTIONS)
+def test_functions_are_accurate_over_all_floats(target, op, rng):
+    special = [0, -0.0, np.inf, -np.inf, np.nan, 88.7, 88.8, -87.4, -103.9, 1, -1, 0.625, 1e-42, 0.5, 2.5]
+    anywhere = rng.integers(0, 2**32, 50_000, np.uint32).view(np.float32)
+    x = np.concatenate([np.float32(special), anywhere, floats(rng, 50_000) * 3, floats(rng, 5_001) * 50])
+    session = open_session(model(f"(float[n] x) => (float[n] y) {{ y = {op}(x) }}", opset=29), target=target)
+    exact, floor = FUNCTIONS[op]
+    with np.errstate(all="ignore"):
+        expected = exact(x.astype(np.float64)).astype(np.float32)
+    np.testing.assert_allclose(session.run(None, {"x": x})[0], expected, rtol=4 * 2.0**-23, atol=floor)
+
+
+@each_target
+@pytest.mark.parametrize(
+    "call", ["Softmax(x)", "LogSoftmax(x)", "LayerNormalization(x, w, w)", "RMSNormalization(x, w)"]
+)
+def test_rows_are_right_at_every_tail(target, call, rng):
+    pair = Pair(model(f"(float[m, n] x, float[n] w) => (y) {{ r = {call} y = Mul(r, w) }}"), target)
+    for n in (*TAILS, 20_011):
+        pair.check(x=floats(rng, 3, n) * 3 - 20, w=floats(rng, n))  # A tail of zeros would win the maximum.
+    assert len(pair.kernels()) == 1
+
+
+@each_target
+@pytest.mark.parametrize("op", ["ReduceSum", "ReduceMax", "ReduceMin", "ReduceProd"])
+@pytest.mark.parametrize("axes", [[0], [2], [0, 2], [0, 1, 2]])
+def test_reductions(target, op, axes, rng):
+    pair = Pair(model(f"(float[a, b, c] x) => (y) {{ e = Abs(x) y = {op}(e, axes) }}", axes=axes), target)
+    for n in TAILS:
+        x = 1 + floats(rng, n % 5, 3, n) / 100
+        pair.check(x=x)
+        x.flat[-1:] = np.nan
+        pair.check(x=x)
+    assert pair.kernels() == [op]
+
+
+def test_a_long_sum_does_not_stall():
+    session = open_session(model("(float[n] x) => (y) { y = ReduceSum(x) }"))
+    np.testing.assert_allclose(session.run(None, {"x": np.full(20_000_000, 0.1, np.float32)})[0], 2e6, rtol=1e-7)
+
+
+@each_target
+@pytest.mark.parametrize("attributes", ["axis=0", "axis=1", "axis=1, select_last_index=1"])
+def test_arg_max_breaks_ties_as_asked(target, attributes, rng):
+    pair = Pair(model(f"(float[m, n] x) => (y) {{ y = ArgMax<{attributes}>(x) }}"), target)
+    for n in TAILS[1:]:
+        pair.check(x=rng.choice(np.float32([-2, -1, np.nan]), (19, n), p=[0.5, 0.48, 0.02]))
+
+
+@each_target
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "int64"])
+def test_integer_division_never_traps(target, dtype):
+    text = f"({dtype}[n] a, {dtype}[n] b) => (q, r, t) {{ q = Div(a, b) r = Mod(a, b) t = Mod<fmod=1>(a, b) }}"
+    pair, limits = Pair(model(text), target), np.iinfo(dtype)
+    edges = np.array([limits.min, limits.max, -1, 1, 7, -7, 3]).astype(dtype)
+    a, b = (x.ravel() for x in np.meshgrid(edges, edges[edges != 0]))
+    pair.check(a=a, b=b)
+    with pytest.raises(InvalidArgument, match="divides an integer by zero"):
+        pair.native.run(None, {"a": a, "b": np.where(np.arange(len(b)) == 5, 0, b).astype(dtype)})
+    pair.check(a=a, b=b)
+
+
+@each_target
+@pytest.mark.parametrize("op", ["Gather<axis=0>", "Gather<axis=1>", "GatherElements<axis=1>"])
+@pytest.mark.parametrize("size", ["n", "1"])
+def test_indices_are_checked(target, op, size, rng):
+    n, shape = 1 if size == "1" else 5, f"2, {size}" if "1" in op else f"{size}, 2"
+    pair = Pair(model(f"(float[{shape}] x, int64[2, k] i) => (y) {{ y = {op}(x, i) }}"), target)
+    x, i = floats(rng, *((2, n) if "1" in op else (n, 2))), rng.integers(-n, n, (2, 37))
+    pair.check(x=x, i=i)
+    for bad in (n, -n - 1, 2**62, -(2**63)):
+        i[1, 11] = bad
+        with pytest.raises(InvalidArgument, match=rf"'i' holds the index {bad} at \[1, 11\].* size {n}\b"):
+            pair.native.run(None, {"x": x, "i": i})
+
+
+@each_target
+@pytest.mark.parametrize("reduction", ["none", "add", "max"])
+def test_scatters_apply_repeated_indices_in_order(target, reduction, rng):
+    text = f"""(float[5, n] x, int64[k, 1] i, int64[k, n] j, float[k, n] u) => (y, z) {{
+        r = Neg(x) y = ScatterND<reduction="{reduction}">(r, i, u)
+        z = ScatterElements<reduction="{reduction}">(x, j, u) }}"""
+    pair = Pair(model(text), target)
+    for k, n in [(0, 3), (9, 1), (23, 37)]:
+        pair.check(
+            x=floats(rng, 5, n), i=rng.integers(-5, 5, (k, 1)), j=rng.integers(0, 5, (k, n)), u=floats(rng, k, n)
+        )
+
+
+@each_target
+@pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "wrap"])
+@pytest.mark.parametrize("dtype", ["float", "uint8"])
+def test_padding(target, mode, dtype, rng):
+    kind = "float32" if dtype == "float" else dtype
+    text = f'({dtype}[m, n] x) => (y) {{ y = Pad<mode="{mode}">(x, pads, fill) }}'
+    pair = Pair(model(text, pads=[-1, 9, 2, 3], fill=np.array(7, kind)), target)
+    for n in TAILS[1:]:
+        pair.check(x=rng.integers(0, 99, (4, n)).astype(kind))
+
+
+@pytest.mark.parametrize("attributes", ["exclusive=0", "exclusive=1", "reverse=1", "exclusive=1, reverse=1"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_running_totals(attributes, axis, rng):
+    pair = Pair(model(f"(float[m, n] x) => (y) {{ y = CumSum<{attributes}>(x, axis) }}", axis=axis))
+    for n in TAILS:
+        pair.check(x=floats(rng, 5, n))
+
+
+def test_views_cost_no_kernel(rng):
+    text = """(float[b, 6, n] x) => (y) {
+        t = Transpose<perm=[2, 0, 1]>(x) s = Slice(t, start, end, axes, step) u = Unsqueeze(s, axes)
+        e = Expand(u, shape) y = Exp(e) }"""
+    pair = Pair(model(text, start=[-1], end=[-99], axes=[2], step=[-2], shape=[1, 1, 3, 1]))
+    for n in TAILS:
+        pair.check(x=floats(rng, 2, 6, n))
+    assert pair.kernels() == ["Exp"]
+
+
+@each_target
+@pytest.mark.parametrize(("steps", "batch", "hidden"), [(1, 1, 1), (5, 13, 19)])
+@pytest.mark.parametrize(
+    ("op", "gates"), [("LSTM<", 4), ("GRU<", 3), ("GRU<linear_before_reset=1, clip=0.9, ", 3), ("RNN<", 1)]
+)
+def test_recurrent_layers(target, op, gates, steps, batch, hidden, rng):
+    text = f"""(float[s, b, 3] x, int32[b] lengths) => (y, h) {{
+        y, h = {op}hidden_size={hidden}, direction="bidirectional">(x, w, r, bias, lengths) }}"""
+    shapes = {"w": (gates * hidden, 3), "r": (gates * hidden, hidden), "bias": (2 * gates * hidden,)}
+    pair = Pair(model(text, **{name: floats(rng, 2, *shape) / 3 for name, shape in shapes.items()}), target)
+    pair.check(x=floats(rng, steps, batch, 3), lengths=rng.integers(1, steps + 1, batch, np.int32))
+    assert f"{op.partition('<')[0]}Scan" in pair.kernels()

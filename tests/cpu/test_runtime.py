@@ -1,0 +1,131 @@
+import multiprocessing
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+
+from ferrule.errors import Fail, InvalidArgument
+from ferrule_ep_cpu import provider
+from ferrule_ep_cpu.compiler import native
+from ferrule_ep_cpu.llvm import cache, ir, jit
+from ferrule_ep_cpu.runtime.runner import runner_functions
+from ferrule_ep_cpu.target import targets
+from native import Pair, floats, model, open_session
+
+LAYER = "(float[m, 64] x) => (y) { p = MatMul(x, w) y = Tanh(p) }"
+WEIGHT = np.linspace(-0.1, 0.1, 64 * 200, dtype=np.float32).reshape(64, 200)
+
+
+def is_right(session, rows=900):
+    x = floats(np.random.default_rng(rows), rows, 64)
+    return np.allclose(session.run(None, {"x": x})[0], np.tanh(x @ WEIGHT), atol=1e-5)
+
+
+class Compiled(Exception):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("name", "extra"),
+    [("avx512", ""), ("avx512", "avx512vnni"), ("avx2", ""), ("avx2", "avxvnni"), ("neon", ""), ("neon", "dotprod")],
+)
+def test_every_kind_of_kernel_compiles_for_every_target(name, extra, monkeypatch, rng):
+    target = replace(targets()[name], features=targets()[name].features | set(extra.split()))
+    text = """(float[n, 32, h, 16] x, uint8[m, 32] a, int64[k] i) => (y, z, g, r, u) {
+        c = Conv<pads=[1, 1, 1, 1]>(x, w) t = Attention<is_causal=1>(c, c, c) e = Gelu(t) s = Softmax(e)
+        y = Cast<to=10>(s) z = MatMulInteger(a, b) f = Cast<to=1>(a) g = Gather<axis=1>(f, i)
+        r = com.microsoft.MatMulNBits<K=32, N=4, block_size=32, accuracy_level=4>(f, codes, scales) u = Gemm<transA=1>(f, f) }"""
+    weights = {"w": floats(rng, 32, 32, 3, 3), "b": rng.integers(-9, 9, (32, 5), np.int8), "scales": floats(rng, 4)}
+    sizes = []
+
+    def emit_only(self, functions):
+        routines = [native.ROUTINES[name](target) for name in set().union(*(k.routines for k in functions))]
+        for group in (functions, routines, runner_functions(target)):
+            sizes.append(len(jit.emit_object(ir.module_text(group), target)))
+        raise Compiled
+
+    monkeypatch.setattr(provider, "find_target", lambda _: target)
+    monkeypatch.setattr(native.Compiler, "_load", emit_only)
+    with pytest.raises(Exception) as raised:
+        open_session(model(text, codes=np.ones((4, 1, 16), np.uint8), **weights))
+    assert len(sizes) == 3, raised.value
+    assert min(sizes) > 1000
+
+
+def test_an_unknown_target_is_named():
+    with pytest.raises(InvalidArgument, match="'sparc' is unknown; choose one of avx512"):
+        open_session(model(LAYER, w=WEIGHT), target="sparc")
+
+
+def test_threads_share_a_session_and_the_pool():
+    session = open_session(model(LAYER, w=WEIGHT), threads=5)
+    with ThreadPoolExecutor(6) as threads:
+        assert all(threads.map(lambda n: is_right(session, n * 7 % 1000), range(300)))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_forked_child_runs_without_its_parents_workers():
+    session = open_session(model(LAYER, w=WEIGHT))
+    assert is_right(session)
+    child = multiprocessing.get_context("fork").Process(target=lambda: os._exit(0 if is_right(session) else 1))
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+def test_a_result_too_large_for_the_machine_is_an_error_and_the_session_lives(rng):
+    pair = Pair(model("(float[m, 1] a, float[n] b) => (y) { y = Add(a, b) }"))
+    with pytest.raises(Fail, match=r"node 'y'.*GiB of memory"):
+        pair.native.run(None, {"a": np.zeros((3_000_000, 1), np.float32), "b": np.zeros(3_000_000, np.float32)})
+    pair.check(a=floats(rng, 3, 1), b=floats(rng, 2))
+
+
+def test_names_from_a_model_never_reach_generated_code(monkeypatch, capsys):
+    proto = onnx.load_from_string(model(LAYER, w=WEIGHT))
+    proto.graph.node[0].name = proto.graph.input[0].type.tensor_type.shape.dim[0].dim_param = 'evil"\n}'
+    monkeypatch.setenv("FERRULE_DEBUG", "ir")
+    assert is_right(open_session(proto.SerializeToString()))
+    printed = capsys.readouterr().err
+    assert "define i64 @kernel0" in printed
+    assert "evil" not in printed
+
+
+def test_the_cache_spares_the_compiler_and_survives_damage(tmp_path, monkeypatch):
+    data, emitted, emit = model(LAYER, w=WEIGHT), [], jit.emit_object
+    open_session(data, cache_dir=str(tmp_path))
+    monkeypatch.setattr(jit, "emit_object", lambda *args: emitted.append(1) or emit(*args))
+    assert is_right(open_session(data, cache_dir=str(tmp_path)))
+    assert not emitted
+    for path in tmp_path.glob("cpu/*.o"):
+        path.write_bytes(path.read_bytes()[:-9] + b"123456789")
+    assert is_right(open_session(data, cache_dir=str(tmp_path)))
+    assert len(emitted) == 1
+    (tmp_path / "cpu").chmod(0o777)  # Anyone could have put code there.
+    assert is_right(open_session(data, cache_dir=str(tmp_path)))
+    assert len(emitted) == 2
+
+
+def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path):
+    (tmp_path / "file").touch()
+    assert is_right(open_session(model(LAYER, w=WEIGHT), cache_dir=str(tmp_path / "file")))
+
+
+def test_the_cache_drops_its_oldest_entries(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES", 2500)
+    for n in range(5):
+        cache.write(tmp_path, f"key{n}", bytes(1000))
+        os.utime(tmp_path / f"key{n}.o", (n, n))
+    assert sorted(path.stem for path in tmp_path.iterdir()) == ["key3", "key4"]
+
+
+def test_a_large_result_is_reused_only_once_every_view_of_it_is_gone(rng):
+    session = open_session(model("(float[n] x) => (y) { y = Neg(x) }"))
+    x = floats(rng, 100_000)
+    kept = [view(session.run(None, {"x": x})[0]) for view in (lambda y: y[5:], memoryview, np.from_dlpack)]
+    addresses = {session.run(None, {"x": 0 * x})[0].ctypes.data for _ in range(5)}
+    assert len(addresses) == 1
+    for view in kept:
+        np.testing.assert_array_equal(np.asarray(view)[-9:], -x[-9:])
