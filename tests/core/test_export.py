@@ -33,7 +33,7 @@ def test_names_and_metadata_are_kept(tmp_path, rng):
 @pytest.mark.parametrize(
     "text",
     [
-        """(float[n] x) => (int64 y) { s = Size(x) k = Constant <value_int = 3> () d = Sub(k, s) y = Div(d, k) }""",
+        """(float[n] x) => (int64 y) { s = Size(x) k = Constant <value_int = 3> () d = Add(k, s) y = Div(d, k) }""",
         """(float[n] x) => (float[a, b] y) { s = Shape(x) t = Concat <axis = 0> (s, s) y = Expand(x, t) }""",
         """(float[n] x) => (float[1, k] y, int64[1] s) { i = NonZero(x) y = Gather(x, i) s = Shape(x) }""",
         """(float[n] x) => (float[n] x, float[n] a, float[n] b, float[1] c) { a = Neg(x) b = Neg(x) c = Neg(w) }""",
@@ -53,7 +53,8 @@ def test_round_trip(tmp_path, text):
 
 def test_a_feed_that_breaks_an_assumption_fails_instead_of_misleading(tmp_path):
     source = model("(float[a] x, float[b] z) => (float[c] y) { s = Shape(z) y = Expand(x, s) }")
-    saved = session(optimized(source, tmp_path))
+    with pytest.warns(UserWarning, match="(a == b|b == a), and refuses others"):
+        saved = session(optimized(source, tmp_path))
     assert saved.run(None, {"x": [1, 2], "z": [0, 0]})[0].tolist() == [1, 2]
     with pytest.raises(ferrule.errors.InvalidArgument, match="optimized_model_assumes"):
         saved.run(None, {"x": [1], "z": [0, 0]})

@@ -43,7 +43,8 @@ class Condition:
         return None
 
     def __str__(self) -> str:
-        return f"{self.dim} {self.relation} 0"
+        right = dims.from_terms((monomial, -factor) for monomial, factor in dims.terms_of(self.dim) if factor < 0)
+        return f"{self.dim + right} {self.relation} {right}"
 
 
 def eq(a: Dim, b: Dim) -> Condition:

@@ -21,7 +21,8 @@ class NodeArg:
         """Inference adds numbers, and the shape where the file has none."""
         shape = list(declared.shape or ())
         if isinstance(inferred, TensorType) and (declared.shape is None or len(shape) == len(inferred.shape)):
-            named = shape or [None] * len(inferred.shape)
+            # The symbols that Ferrule invents start with "." or "?", and clients evaluate the names that they get.
+            named = shape or [str(dim) if str(dim).isidentifier() else None for dim in inferred.shape]
             shape = [dim if isinstance(dim, int) else size for size, dim in zip(named, inferred.shape, strict=True)]
         return NodeArg(declared.name, describe(inferred if declared.type == UNKNOWN else declared.type), shape)
 

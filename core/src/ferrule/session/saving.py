@@ -7,7 +7,8 @@ import warnings
 
 from ferrule import passes
 from ferrule.formats.exporter import NotStandard, write_model
-from ferrule.graph import NeedsExample
+from ferrule.formats.size_nodes import assumptions
+from ferrule.graph import NeedsExample, dims
 from ferrule.graph.specialize import specialize
 from ferrule.session.engine import Engine
 
@@ -18,14 +19,16 @@ def save_optimized(engine: Engine, path: str | os.PathLike[str]) -> None:
     source = engine.extract(parameters=[found.name for found in model.overridable])
     try:
         stage = specialize(source, compiler.evaluator)
-    except NeedsExample as reason:
-        warnings.warn(f"'{path}' is saved without optimization, since {reason}", stacklevel=3)
-        write_model(source, path, engine.declared)
-        return
-    passes.optimize(stage.graph, compiler.level, compiler.rewrites)
-    passes.decompose(stage.graph, lambda node: node.op.startswith("ferrule."))
-    try:
+        passes.optimize(stage.graph, compiler.level, compiler.rewrites)
+        passes.decompose(stage.graph, lambda node: node.op.startswith("ferrule."))
+        assumed = assumptions(stage.graph.constraints)
+        if any(symbol.lowest is None for found in assumed for symbol in dims.symbols(found.dim)):
+            raise NeedsExample("what its nodes do depends on the content of an input")
         write_model(stage.graph, path, engine.declared, stage.rest)
-    except NotStandard as reason:
+    except (NeedsExample, NotStandard) as reason:
         write_model(source, path, engine.declared)
         warnings.warn(f"'{path}' is saved without optimization, since {reason}", stacklevel=3)
+        return
+    if assumed:
+        conditions = " and ".join(map(str, assumed))
+        warnings.warn(f"'{path}' is optimized for inputs with {conditions}, and refuses others", stacklevel=3)
