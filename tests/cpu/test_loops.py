@@ -153,3 +153,12 @@ def test_recurrent_layers(target, op, gates, steps, batch, hidden, rng):
     pair = Pair(model(text, **{name: floats(rng, 2, *shape) / 3 for name, shape in shapes.items()}), target)
     pair.check(x=floats(rng, steps, batch, 3), lengths=rng.integers(1, steps + 1, batch, np.int32))
     assert f"{op.partition('<')[0]}Scan" in pair.kernels()
+
+
+@each_target
+@pytest.mark.parametrize("attributes", ["axis=0", "axis=1", "axis=1, largest=0"])
+def test_top_k_breaks_ties_by_position(target, attributes, rng):
+    pair = Pair(model(f"(float[m, n] x, int64[1] k) => (y, i) {{ y, i = TopK<{attributes}>(x, k) }}"), target)
+    for n, k in [(0, 0), (1, 1), (9, 0), (17, 17), (97, 8)]:
+        pair.check(x=rng.choice(np.float32([-np.inf, -1, -0.0, 0, 2, np.nan]), (n, n)), k=np.array([k]))
+    assert pair.kernels() == ["TopK"]

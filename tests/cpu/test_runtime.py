@@ -7,10 +7,12 @@ import numpy as np
 import onnx
 import pytest
 
+import ferrule
 from ferrule.errors import Fail, InvalidArgument
 from ferrule_ep_cpu import provider
 from ferrule_ep_cpu.compiler import native
 from ferrule_ep_cpu.llvm import cache, ir, jit
+from ferrule_ep_cpu.runtime.memory import Recycler
 from ferrule_ep_cpu.runtime.runner import runner_functions
 from ferrule_ep_cpu.target import targets
 from native import Pair, floats, model, open_session
@@ -129,3 +131,17 @@ def test_a_large_result_is_reused_only_once_every_view_of_it_is_gone(rng):
     assert len(addresses) == 1
     for view in kept:
         np.testing.assert_array_equal(np.asarray(view)[-9:], -x[-9:])
+
+
+@pytest.mark.parametrize(("body", "in_place"), [("y = ScatterND(x, i, u)", True), ("y = Transpose(x)", False)])
+def test_an_output_may_be_bound_to_an_input(body, in_place, rng, monkeypatch):
+    data = model(f"(float[300, 300] x) => (y) {{ {body} }}", i=[[7]], u=floats(rng, 1, 300))
+    session, x, taken, take = open_session(data), floats(rng, 300, 300), [], Recycler.take
+    expected = open_session(data, native=False).run(None, {"x": x})[0]
+    monkeypatch.setattr(Recycler, "take", lambda *args: taken.append(1) or take(*args))
+    binding, value = session.io_binding(), ferrule.OrtValue.ortvalue_from_numpy(x)
+    binding.bind_ortvalue_input("x", value)
+    binding.bind_ortvalue_output("y", value)
+    session.run_with_iobinding(binding)
+    np.testing.assert_array_equal(value.numpy(), expected)
+    assert bool(taken) != in_place

@@ -47,9 +47,9 @@ def attention_by_groups(g: Builder, node: Node) -> list[Value] | None:
         scores = scores + grouped(cast(g, mask, q.dtype))
     if visible:
         scores = g.Where(grouped(functools.reduce(g.And, visible)), scores, -INFINITY)
-    reach = offset if options["is_causal"] and not isinstance(offset, Value) else None
+    reach = grouped(offset) if isinstance(offset, Value) else g.constant(offset)
     zeroes = "empty" if visible or mask is not None else "none"
-    y = g.emit(SOFTMAX_PRODUCT, scores, grouped(v), zeroes=zeroes, reach=reach)[0]
+    y = g.emit(SOFTMAX_PRODUCT, scores, grouped(v), reach if options["is_causal"] else None, zeroes=zeroes)[0]
     return [reshape(g, y, node.output.shape), k, v][: len(node.outputs)]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from ferrule.errors import FerruleError, division_error, index_error
+from ferrule.errors import Fail, FerruleError, division_error, index_error
 from ferrule.graph import Dim, DType, Node, Shape, dims
 from ferrule.lowering.memory import Buffer, View
 from ferrule.lowering.scalars import Loops, Scalar
@@ -29,6 +29,7 @@ class Nest:
     loops: Loops
     stores: tuple[Store, ...]
     ordered: Loops = ()
+    is_copy: bool = False  # Slot 0 goes to the same places in slot 1, so nothing is to do if they are one.
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class Attention:
     output: Matrix  # [rows, width]
     score: Scalar
     zeroes: str  # Which rows of weights count as 0: "none", "empty" (all scores are -inf) or any that are "nan".
-    reach: Dim | None  # If given, the score is -inf wherever column > row + reach.
+    reach: Scalar | None  # If given, the score is -inf wherever column > row + reach. It varies only with `batch`.
 
 
 @dataclass(eq=False)
@@ -102,4 +103,6 @@ class Step:
         node = self.checks[check]
         if node.op in ("Div", "Mod"):
             return division_error(node.name)
+        if node.op == "TopK":
+            return Fail(f"{node} ranks {found} elements at once, but the limit is {limit}. Split that axis.")
         return index_error(node.name, node.operands[1].name, found, limit, position)

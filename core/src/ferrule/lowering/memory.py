@@ -27,6 +27,10 @@ class Buffer:
     known: Value | None = None  # A constant or symbolic constant, whose elements it holds in row-major order.
     is_external: bool = False
 
+    @property
+    def constant(self) -> Constant | None:
+        return None if self.known is None else self.known.constant
+
 
 @dataclass(frozen=True)
 class View:
@@ -110,7 +114,7 @@ class View:
 
     def as_constant(self) -> Constant | None:
         """A handle that reads the viewed elements, if they are constant."""
-        source = self.buffer.known and self.buffer.known.constant
+        source = self.buffer.constant
         numbers = [n for n in (self.offset, *self.shape, *self.strides) if isinstance(n, int)]
         if source is None or len(numbers) <= 2 * len(self.shape):
             return None

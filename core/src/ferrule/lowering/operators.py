@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ferrule.graph import Builder, Checker, Dim, DType, TensorType, Value, decomposition, type_rule
+from ferrule.graph import Builder, Checker, DType, TensorType, Value, decomposition, type_rule
 from ferrule.ops.common import BYTES, INFINITY
 from ferrule.ops.linear import product_shape
 
@@ -12,14 +12,16 @@ INTEGER_PRODUCT = "ferrule.IntegerMatMul"
 
 @type_rule(SOFTMAX_PRODUCT)
 def softmax_product_type(
-    check: Checker, scores: Value, value: Value, *, zeroes: str = "none", reach: Dim | None = None
+    check: Checker, scores: Value, value: Value, reach: Value | None = None, *, zeroes: str = "none"
 ) -> TensorType:
-    """The second half of attention. See `kernels.Attention` for the attributes."""
+    """The second half of attention. See `kernels.Attention` for `zeroes` and `reach`, which is int64."""
+    if reach is not None:
+        check.broadcasts(reach.shape, (*scores.shape[:-2], 1, 1))
     return TensorType(check.dtype(scores, value), product_shape(check, scores.shape, value.shape))
 
 
 @decomposition(SOFTMAX_PRODUCT)
-def softmax_product(g: Builder, scores: Value, value: Value, *, zeroes: str, reach: Dim | None) -> Value:
+def softmax_product(g: Builder, scores: Value, value: Value, reach: Value | None, *, zeroes: str) -> Value:
     weights = g.Softmax(scores)
     if zeroes != "none":
         hidden = g.IsNaN(weights) if zeroes == "nan" else g.Equal(g.ReduceMax(scores, [-1]), -INFINITY)

@@ -101,7 +101,7 @@ def lower_convolution(schedule: Schedule, group: Group, node: Node) -> View:
 
 def lower_attention(schedule: Schedule, group: Group) -> View:
     node, product = group.root, group.heavy
-    scores, shape = node.operands[0], node.output.shape
+    scores, reach, shape = node.operands[0], node.input(2), node.output.shape
     rank, length = len(shape), scores.shape[-1]
     # Heads lie side by side, which is how the next product wants them.
     order = (0, rank - 2, *range(1, rank - 2), rank - 1) if rank > 3 else None
@@ -123,7 +123,7 @@ def lower_attention(schedule: Schedule, group: Group) -> View:
     value, output = body.matrix(over_batch(schedule.view(node.operands[1])), outer), body.matrix(target, outer)
     kernel = Attention(
         batch, rows, columns, depth, shape[-1], query, key, value, output, score,
-        node.attributes["zeroes"], node.attributes["reach"],
+        node.attributes["zeroes"], None if reach is None else body.at(reach, (*outer, 0, 0)),
     )  # fmt: skip
     flops = 2 * dims.product(shape[:-1]) * length * (depth + shape[-1])
     schedule.steps.append(body.step(kernel, [node, *(other for other in group.nodes if other is not node)], flops))

@@ -112,7 +112,7 @@ def keep_codes(g: Builder, node: Node) -> Value | None:
         return np.broadcast_to(x.astype(np.float32), (blocks, columns)).T
 
     def parts() -> Parts:
-        whole = np.zeros((columns, blocks * block), np.uint8)
+        whole: Array = np.zeros((columns, blocks * block), np.uint8)
         whole[:, :depth] = (codes.read({}).astype(np.int16) + shift).T
         whole = whole.reshape(columns, blocks, block)
         points = by_block(np.zeros(()) if zeros is None else zeros.read({})) + np.float32(shift)

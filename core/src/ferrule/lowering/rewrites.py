@@ -115,8 +115,8 @@ def reshape_before_product(g: Builder, node: Node) -> Value | None:
             for link in reversed(chain[:-1]):
                 y, x = g.add(link.op, [y if v is x else v for v in link.inputs], link.attributes, 1)[0], link.output
             return y
-        wide = {operand for operand in x.producer.operands if operand.rank > 1}
-        if not OPERATORS[x.producer.op].elementwise or [operand.shape for operand in wide] != [x.shape]:
+        wide = {operand for operand in chain[-1].operands if operand.rank > 1}
+        if not OPERATORS[chain[-1].op].elementwise or [operand.shape for operand in wide] != [x.shape]:
             return None
         x = wide.pop()
     return None

@@ -78,7 +78,7 @@ class Scalar:
 
     def __repr__(self) -> str:
         names: dict[Scalar, str] = {}
-        lines = []
+        lines: list[str] = []
         for x in walk([self]):
             shown = [names[arg] for arg in x.args] + [str(x.detail)] * (x.detail is not None)
             if x.op == "const" or (x.op == "index" and not x.args):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Collection, Iterable, Sequence
 
 from ferrule.graph import Checker, Graph, Node, Value
@@ -81,10 +82,25 @@ class Schedule:
         return self.steps[-1]
 
     def copy(self, source: View, target: View, node: Node) -> None:
-        if (source.buffer, source.offset, source.strides) != (target.buffer, target.offset, target.strides):
+        is_alike = (source.offset, source.strides) == (target.offset, target.strides)
+        if not is_alike or source.buffer is not target.buffer:
             body = self.body()
             loops, index = body.loops(target.shape, target.order)
-            self.add_nest(body, loops, [body.store(target, index, body.load(source, index))], [node])
+            merged = merge_stores(loops, [body.store(target, index, body.load(source, index))])
+            self.steps.append(body.step(Nest(*merged, is_copy=is_alike), [node]))
+
+    def overwrites(self) -> dict[int, int]:
+        """For outputs that may be the very memory of an input, by position: those that start as a copy of it."""
+        uses = collections.Counter(buffer for step in self.steps for buffer in dict(step.operands))
+        inputs, outputs = ({buffer: n for n, buffer in enumerate(side)} for side in (self.inputs, self.outputs))
+        found, touched = {}, set[Buffer]()
+        for step in self.steps:
+            if isinstance(step.kernel, Nest) and step.kernel.is_copy:
+                (source, _), (target, _) = step.operands
+                if source in inputs and target in outputs and uses[source] == 1 and target not in touched:
+                    found[outputs[target]] = inputs[source]
+            touched.update(dict(step.operands))
+        return found
 
     def arranged(self, view: View, node: Node, order: Sequence[int] | None = None) -> View:
         """`view`, dense and with its axes in `order`: a copy, unless it is so already."""

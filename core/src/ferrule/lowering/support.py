@@ -18,7 +18,7 @@ COMPUTED = INTEGERS | {DType.BOOL, DType.FLOAT, DType.DOUBLE}
 STORED = COMPUTED | HALVES | {DType.INT4, DType.UINT4}
 
 MOVERS = frozenset({*view_rule, "Gather", "GatherElements", "GatherND", "Pad", "Where", "Cast"})
-_FLOAT32_ONLY = frozenset({*ROW_OPERATORS, "Gelu", "Sigmoid", "Conv", "ConvTranspose", "MatMul", SOFTMAX_PRODUCT})
+_FLOAT32_ONLY = frozenset({*ROW_OPERATORS, "Gelu", "Sigmoid", "Conv", "ConvTranspose", "MatMul"})
 
 # Operators that `prepare` rewrites into ones with a rule.
 _REWRITTEN = frozenset({"ConvTranspose", "MatMulInteger", "Attention", N_BITS})
@@ -34,6 +34,8 @@ def can_lower(node: Node) -> bool:
         return _is_plain_attention(node)
     if node.op in (N_BITS, "DequantizeLinear"):
         return has_coded_weight(node)
+    if node.op == SOFTMAX_PRODUCT:
+        return node.output.dtype is DType.FLOAT
     if node.op not in OPERATORS or len(node.outputs) != 1:
         return False
     types = [value.type for value in (*node.operands, node.output)]

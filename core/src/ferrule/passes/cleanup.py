@@ -119,7 +119,7 @@ def drop_neutral_operand(g: Builder, node: Node) -> Value | None:
 @cleanup("Not", "Neg")
 def drop_double_negation(g: Builder, node: Node) -> Value | None:
     first = node.operands[0].made_by(node.op)
-    return first and first.operands[0]
+    return first.operands[0] if first else None
 
 
 @cleanup("Where")

@@ -23,7 +23,7 @@ MAX_DEFERRED = 24
 def fold_constants(g: Builder, node: Node) -> list[Value] | None:
     if not node.operands or any(value.constant is None for value in node.operands):
         return None
-    constants = [value and value.constant for value in node.inputs]
+    constants = [value.constant if value else None for value in node.inputs]
     # A provider may multiply by the quantized weight itself.
     if g.graph.evaluator is None or not is_pure(node) or node.op.endswith("DequantizeLinear"):
         return None

@@ -21,7 +21,7 @@ from ferrule_ep_cpu.target import find_target
 def _computes_in_halves(node: Node) -> bool:
     """NumPy could, but the same node between casts is native."""
     has_halves = any(isinstance(x.type, TensorType) and x.dtype in HALVES for x in node.operands)
-    return has_halves and node.op in support.OPERATORS and node.op not in (*support.MOVERS, "BitCast")
+    return has_halves and node.op in support.OPERATORS and node.op not in (*support.MOVERS, "BitCast", "Range")
 
 
 class CpuProvider(Provider):

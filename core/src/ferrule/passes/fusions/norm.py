@@ -20,8 +20,8 @@ def fuse_rms_norm(g: Builder, node: Node) -> Value | None:
         return None
     quotients = [node.operands] if node.op == "Div" else [[x, _inverted(y)] for x, y in either_order(node)]
     for x, divisor in quotients:
-        root = divisor and divisor.made_by("Sqrt")
-        add = root and root.operands[0].made_by("Add")
+        root = divisor.made_by("Sqrt") if divisor else None
+        add = root.operands[0].made_by("Add") if root else None
         if x is None or add is None or x.type != node.output.type:
             continue
         for mean, epsilon in either_order(add):

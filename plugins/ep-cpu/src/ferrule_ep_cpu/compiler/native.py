@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +20,7 @@ from ferrule_ep_cpu.kernels.kernel import GENERATORS, ROUTINES, Kernel
 from ferrule_ep_cpu.kernels.matmul import PanelProduct
 from ferrule_ep_cpu.kernels.packing import CodePanels, Panels
 from ferrule_ep_cpu.kernels.recurrent import SCANS, lower_scan, takes_scan
+from ferrule_ep_cpu.kernels.selection import lower_top_k, takes_top_k
 from ferrule_ep_cpu.kernels.tile import BYTES, FLOAT32, INT8, INT16
 from ferrule_ep_cpu.kernels.trees import FOREST, lower_forest, takes_forest
 from ferrule_ep_cpu.llvm import jit
@@ -33,7 +34,11 @@ _FLOAT32_ONLY = frozenset({"Erf", "Expm1", "Log1p"})
 _OVERLAP_ELEMENTS = 1 << 20
 
 # Operators that lowering leaves to the provider: whether a node suits the kernel, and the rule that schedules it.
-OWN_KERNELS = {FOREST: (takes_forest, lower_forest), **dict.fromkeys(SCANS, (takes_scan, lower_scan))}
+OWN_KERNELS = {
+    "TopK": (takes_top_k, lower_top_k),
+    FOREST: (takes_forest, lower_forest),
+    **dict.fromkeys(SCANS, (takes_scan, lower_scan)),
+}
 
 _routines: dict[tuple[str, Target], jit.Library] = {}
 
@@ -87,9 +92,9 @@ class Compiler:
     ) -> NativeExecutable:
         schedule, _packed = self.schedule(graph, nodes, inputs, outputs)
         buffers = (buffer for step in schedule.steps for buffer, _ in step.operands)
-        weights = {buffer: buffer.known.constant for buffer in buffers if buffer.known and buffer.known.constant}
+        weights = {buffer: buffer.constant for buffer in buffers if buffer.constant is not None}
         functions = generate(schedule.steps, self.target)
-        load = partial(self._load, list(functions.values()))
+        load: Callable[[], jit.Library] = partial(self._load, list(functions.values()))
         with contextlib.ExitStack() as stack:
             if sum(weight.size for weight in weights.values()) > _OVERLAP_ELEMENTS:
                 load = stack.enter_context(ThreadPoolExecutor(1, "ferrule-compiler")).submit(load).result

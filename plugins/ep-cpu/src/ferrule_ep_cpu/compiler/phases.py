@@ -52,7 +52,8 @@ class Phases(Executable):
     def __init__(self, graph: Graph, parts: list[_Part], read: Callable[[Constant], Array]) -> None:
         self._inputs, self._outputs, self._parts = graph.inputs, graph.outputs, parts
         self._constants = {value: read(value.constant) for value in graph.outputs if value.constant is not None}
-        for value, part in {value: part for part in parts for value in (*part.outputs, *part.inputs)}.items():
+        last_part = {value: part for part in parts for value in (*part.outputs, *part.inputs)}
+        for value, part in last_part.items():
             if not value.is_output:
                 part.last_uses.append(value)
         native = {value for part in parts if part.is_native for value in part.outputs}

@@ -30,7 +30,7 @@ class Weights:
             return pack_codes(constant.matrix, self._columns, self._regions.take)
         data = constant.read()
         if not isinstance(constant, Panels):
-            return np.require(data, requirements="CA")
+            return np.require(data, requirements=["C", "A"])
         if data.dtype == np.int16 and data.size and data.min() >= -128 and data.max() <= 127:
             data = data.astype(np.int8)
         return pack_weight(data, constant.batch_rank, 4 // constant.dtype.itemsize, self._columns, self._regions.take)

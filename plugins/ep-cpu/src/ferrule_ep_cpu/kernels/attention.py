@@ -28,7 +28,10 @@ def generate_attention(k: Kernel, a: Attention) -> None:
 
     def visible(stop_row: Val) -> Val:
         """One masked column stays in, so that a row with none visible comes out as Softmax has it."""
-        return length if a.reach is None else k.min(k.max(stop_row + k.dim(a.reach), 1), length)
+        if a.reach is None:
+            return length
+        reach = k.min(Emitter(k).value(a.reach, Point(head.counters)), length)
+        return k.min(k.max(stop_row + reach, 1), length)
 
     is_few = rows <= _UNPACKED_ROWS
     head.pack(is_few, visible(tiles.start(last_tile)))

@@ -34,18 +34,20 @@ def generate_nest(k: Kernel, nest: Nest) -> None:
         chunk = k.min(k.ceildiv(k.max(k.const(_GRAIN) // k.dim(cost), 1), multiple) * multiple, most)
         chunk = k.min(chunk, length)
     chunks, rows_per_task = k.ceildiv(length, chunk), k.max(k.const(_GRAIN) // (chunk * k.dim(cost)), 1)
-    chunks = k.select(length.equals(0) | k.dim(volume(nest.ordered)).equals(0), 0, chunks) if chunks.number is None or nest.ordered else chunks  # fmt: skip
-    task = k.tasks(k.ceildiv(rows, rows_per_task) * chunks)
+    is_idle = k.dim(volume(nest.ordered)).equals(0)
+    if nest.is_copy:
+        is_idle = is_idle | k.slot(0).equals(k.slot(1))
+    task = k.tasks(k.select(is_idle, 0, k.ceildiv(rows, rows_per_task) * chunks))
     first_row = task // chunks * rows_per_task
     first = k.const(0) if chunks.number == 1 or chunk is length else task % chunks * chunk
     stop = k.min(first + chunk, length)
     emitter, is_exact = Emitter(k), isinstance(extent, int) and extent % lanes == 0
-    with k.points(outer, first_row, k.min(first_row + rows_per_task, rows)) as (_, counters):
-        with contextlib.ExitStack() as stack:
-            counters |= {counter: stack.enter_context(k.loop(0, k.dim(size))) for counter, size in nest.ordered}
-            for position, count in k.vectors(first, stop, lanes, is_exact=is_exact):
-                for store in nest.stores:
-                    emitter.store(store, Point(counters).along(last, position, count))
+    last_row = k.min(first_row + rows_per_task, rows)
+    with k.points(outer, first_row, last_row) as (_, counters), contextlib.ExitStack() as stack:
+        counters |= {counter: stack.enter_context(k.loop(0, k.dim(size))) for counter, size in nest.ordered}
+        for position, count in k.vectors(first, stop, lanes, is_exact=is_exact):
+            for store in nest.stores:
+                emitter.store(store, Point(counters).along(last, position, count))
 
 
 def _lanes(k: Kernel, nest: Nest, loops: Loops, reductions: list[Scalar]) -> int:

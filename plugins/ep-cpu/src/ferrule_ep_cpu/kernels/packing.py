@@ -86,9 +86,11 @@ def _pack(target: Target) -> Function:
         lines = [f.load(source.at((column + n) * across).at(row, "float"), "float", _BLOCK) for n in range(_BLOCK)]
         for n, line in enumerate(transposed(lines)):
             f.store(place(row + n, column), line)
-    with f.loop(f.select(block_columns.equals(width), block_rows, 0), depth) as row:
-        with f.loop(f.select(row < block_rows, block_columns, 0), width) as column:
-            f.store(place(row, column), f.load(source.at(row * down).at(column * across), "float"))
+    with (
+        f.loop(f.select(block_columns.equals(width), block_rows, 0), depth) as row,
+        f.loop(f.select(row < block_rows, block_columns, 0), width) as column,
+    ):
+        f.store(place(row, column), f.load(source.at(row * down).at(column * across), "float"))
     return f
 
 

@@ -131,12 +131,12 @@ def generate_forest(k: Kernel, forest: Forest) -> None:
     grouped = count // _WALKS * _WALKS
     with k.loop(0, k.select(grouped > 0, forest.trees, 0)) as tree, k.loop(0, grouped, _WALKS) as row:
         key_rows = [keys.at(row, whole).at(n, whole) for n in range(_WALKS)]
-        for n, leaf in enumerate(walk([k.read(roots.at(tree, "i64"), "i64")] * _WALKS, key_rows)):
-            add(leaf, row + n)
+        for lane, leaf in enumerate(walk([k.read(roots.at(tree, "i64"), "i64")] * _WALKS, key_rows)):
+            add(leaf, row + lane)
     with k.loop(grouped, count) as row, k.loop(0, forest.trees, _WALKS) as tree:
         starts = [k.load(roots.at(tree + n, "i64"), "i64") for n in range(_WALKS)]
-        for n, leaf in enumerate(walk(starts, [keys.at(row, whole)] * _WALKS)):
-            with k.when(tree + n < forest.trees):
+        for lane, leaf in enumerate(walk(starts, [keys.at(row, whole)] * _WALKS)):
+            with k.when(tree + lane < forest.trees):
                 add(leaf, row)
     with k.loop(0, count * forest.targets) as n:
         k.store(

@@ -58,6 +58,7 @@ class NativeExecutable(Executable):
         self.slots = assign_slots(self.steps)
         self.scratch_sizes = list(dict.fromkeys(entry.scratch for entry in entries))
         self.flops = dims.from_terms(term for step in self.steps for term in dims.terms_of(step.flops))
+        self._overwrites = schedule.overwrites()
         self.is_poisoned = debug.enabled("poison")
         # Positions in the frame. Temporary buffers come first, by slot.
         externals = [*schedule.inputs, *schedule.outputs]
@@ -97,9 +98,9 @@ class NativeExecutable(Executable):
             if outputs is None:
                 results = [make(shape, dtype) for make, shape, dtype in lease.results]
             else:
-                results = _targets(lease, inputs, outputs)
+                results = self._targets(lease, inputs, outputs)
             if self.is_poisoned:
-                lease.poison(results)
+                lease.poison(results if outputs is None else ())
             if lease.threads > 1:
                 self.pool.wake(lease.threads)
             if failed := self.pool.run(lease.address, (*inputs, *results)):
@@ -114,6 +115,20 @@ class NativeExecutable(Executable):
             if target is not None and target is not results[position]:
                 target[...] = results[position]
                 results[position] = target
+        return results
+
+    def _targets(self, lease: _Lease, inputs: Sequence[Array], outputs: Sequence[Array | None]) -> list[Array]:
+        """The caller's arrays, except those that kernels cannot safely write into."""
+        spans = [None if x is None else _span(x) for x in (*inputs, *outputs)]
+        shared = _overlapping(spans)
+        results: list[Array] = []
+        for n, (target, (make, shape, dtype)) in enumerate(zip(outputs, lease.results, strict=True)):
+            own, source = len(inputs) + n, self._overwrites.get(n)
+            fits = target is not None and (target.shape, target.dtype) == (shape, dtype) and target.flags.carray
+            is_safe = len(shared[own]) == 1 or (
+                source is not None and spans[source] == spans[own] and len(shared[own]) == 2
+            )
+            results.append(target if target is not None and fits and is_safe else make(shape, dtype))
         return results
 
     def _failure(self, lease: _Lease, number: int, inputs: Sequence[Any]) -> FerruleError:
@@ -158,15 +173,18 @@ class NativeExecutable(Executable):
         self._idle.clear()
 
 
-def _targets(lease: _Lease, inputs: Sequence[Array], outputs: Sequence[Array | None]) -> list[Array]:
-    """The caller's arrays, except those that kernels cannot safely write into."""
-    results: list[Array] = []
-    for target, (make, shape, dtype) in zip(outputs, lease.results, strict=True):
-        fits = target is not None and (target.shape, target.dtype) == (shape, dtype) and target.flags.carray
-        if target is None or not fits or any(np.may_share_memory(target, x) for x in (*inputs, *results)):
-            target = make(shape, dtype)
-        results.append(target)
-    return results
+def _span(x: Array) -> tuple[int, int]:
+    return np.lib.array_utils.byte_bounds(x)
+
+
+def _overlapping(spans: Sequence[tuple[int, int] | None]) -> list[list[int]]:
+    """For each span, the positions of all those that a chain of overlaps joins it to."""
+    clusters, cluster, end = [[n] for n in range(len(spans))], list[int](), 0
+    for (start, stop), n in sorted((span, n) for n, span in enumerate(spans) if span is not None):
+        cluster = cluster if start < end else []
+        cluster.append(n)
+        clusters[n], end = cluster, max(end, stop)
+    return clusters
 
 
 class _Lease:

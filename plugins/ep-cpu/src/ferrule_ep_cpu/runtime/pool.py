@@ -48,7 +48,10 @@ class WorkerPool:
 
     def _reset(self) -> None:
         """Also after a fork, which copies no thread."""
-        give_way = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+        if sys.platform == "win32":
+            give_way = ctypes.windll.kernel32.SwitchToThread
+        else:
+            give_way = ctypes.CDLL(None).sched_yield
         self._words[:] = 0
         self._words[Pool.YIELD] = ctypes.cast(give_way, ctypes.c_void_p).value
         self._words[Pool.THREADS] = 1
