@@ -51,7 +51,7 @@ def optimum_classification(folder):
 def optimum_generation(folder):
     model, tokenizer = exported(folder, "ORTModelForCausalLM", "distilbert/distilgpt2")
     prompt, texts = tokenizer("The weather today", return_tensors="pt"), []
-    for model.use_io_binding in (False, True):  # noqa: B020
+    for model.use_io_binding in (False, True):
         texts.append(model.generate(**prompt, max_new_tokens=16, do_sample=False).numpy())
     return texts
 

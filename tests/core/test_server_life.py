@@ -67,13 +67,15 @@ def test_dropped_sessions_leave_nothing(path):
     assert (usage() - before <= [30, 0, 0]).all()
 
 
+@linux
 def test_dropping_a_session_frees_its_code_and_weights_at_once(path):
+    descriptors = usage()[2]
     found = session(path)
     executable = weakref.ref(found._engine.main.program.variants[0].plan.steps[0].action.executable)
     gc.disable()
     try:
         del found
-        assert executable() is None
+        assert executable() is None and len(os.listdir("/proc/self/fd")) == descriptors
     finally:
         gc.enable()
 

@@ -181,3 +181,15 @@ def test_public_names():
         "replace_onnxruntime", "set_default_logger_severity", "unregister_provider",
     ]  # fmt: skip
     assert all(getattr(ferrule, name) for name in ferrule.__all__)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "t = Squeeze(x) y = Transpose <perm = [0]> (t)",
+        "t = Mul(x, w) a = Constant <value_ints = [0]> () y = Squeeze(x, a)",
+    ],
+)
+def test_a_wrong_guess_at_load_is_no_error(body):
+    found = session(model(f"(float[n, 2] x) => (y) {{ {body} }}", w=ONES))
+    assert found.run(None, {"x": [[4, 5]]})[0].tolist() == [4, 5]

@@ -12,7 +12,8 @@ import ferrule
 from ferrule.errors import FerruleError
 
 _COMMANDS = (
-    "bench", "check", "compare", "demo", "exec", "explain", "inspect", "new-provider", "ops", "optimize", "profile",
+    "bench", "check", "compare", "demo", "exec", "explain", "generate",
+    "inspect", "new-provider", "ops", "optimize", "profile",
     "providers", "run",
 )  # fmt: skip
 

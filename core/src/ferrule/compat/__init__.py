@@ -119,14 +119,15 @@ def populate(package: ModuleType) -> None:
     raised = {name: getattr(errors, name) for name in _ERRORS}
     raised |= {name: type(name, (errors.FerruleError,), {}) for name in _NEVER_RAISED}
     vars(package).update(api, __version__=VERSION, __ferrule__=ferrule.__version__, __getattr__=_missing)
-    for path, contents in {
+    modules: dict[str, dict[str, Any]] = {
         "capi": {},
         "capi._pybind_state": api | raised,
         "capi.onnxruntime_pybind11_state": api | raised,
         "capi.onnxruntime_inference_collection": api | {"Session": InferenceSession},
         "transformers": {},
         "transformers.io_binding_helper": {"TypeHelper": TypeHelper},
-    }.items():
+    }
+    for path, contents in modules.items():
         name = f"{package.__name__}.{path}"
         module = sys.modules[name] = ModuleType(name)
         vars(module).update(contents, __path__=[], __spec__=importlib.machinery.ModuleSpec(name, None, is_package=True))

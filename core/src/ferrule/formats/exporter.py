@@ -7,7 +7,7 @@ import os
 import secrets
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import numpy as np
 import onnx
@@ -179,7 +179,7 @@ class _Writer:
         proto = helper.make_node(op_type, inputs[:own], [self._name(v) for v in node.outputs], name, domain=domain)
         schema = defs.get_schema(op_type, self._opsets[domain], domain) if defs.has(op_type, domain) else None
         for key, item in _attributes(node, schema).items():
-            kind = schema.attributes[key].type.value if schema else None
+            kind = int(cast(int, schema.attributes[key].type)) if schema else None
             if isinstance(item, Graph):
                 item = self._body(item, inputs[own:])
             proto.attribute.append(_attribute(key, item, kind))

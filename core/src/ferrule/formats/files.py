@@ -13,7 +13,7 @@ from ferrule.errors import InvalidArgument, InvalidGraph, InvalidProtobuf
 from ferrule.formats.importer import Importer
 from ferrule.formats.model import Model
 from ferrule.formats.tensors import TensorReader
-from ferrule.formats.weights import ExternalFiles, WeightFile
+from ferrule.formats.weights import ExternalFiles, WeightBytes, WeightFile
 from ferrule.formats.wire import Malformed, Message, Source
 
 # A file up to this size is read once, and may change afterwards.
@@ -41,7 +41,8 @@ def read_model(
         file = WeightFile(path)
         external = ExternalFiles(path.absolute().parent, path)
         if file.size <= SMALL_FILE:
-            return _parse(file.read(0, file.size).tobytes(), f"'{path}'", TensorReader(None, external), load_domain)
+            data = file.read(0, file.size).tobytes()
+            return _parse(data, f"'{path}'", TensorReader(WeightBytes(data), external), load_domain)
         assert file.descriptor is not None
         with mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_READ) as mapped:
             with contextlib.suppress(AttributeError, OSError):
@@ -52,7 +53,8 @@ def read_model(
     if not isinstance(source, bytes | bytearray | memoryview):
         raise TypeError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
     external = ExternalFiles(Path(data_folder).absolute() if data_folder else None)
-    return _parse(bytes(source), "the model", TensorReader(None, external), load_domain)
+    data = bytes(source)
+    return _parse(data, "the model", TensorReader(WeightBytes(data), external), load_domain)
 
 
 def _parse(data: Source, name: str, reader: TensorReader, load_domain: Callable[[str], None]) -> Model:

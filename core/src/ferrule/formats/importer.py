@@ -99,6 +99,7 @@ class Importer:
             description=model.text(6),
             graph_description=main.text(10),
             metadata=model.pairs(14),
+            close=self._reader.close,
         )
 
     def _graph(self, message: Message, scope: Scope) -> Graph:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ferrule.errors import InvalidArgument
@@ -53,6 +53,7 @@ class Model:
     description: str = ""
     graph_description: str = ""
     metadata: dict[str, str] = field(default_factory=dict)
+    close: Callable[[], None] = lambda: None  # Lets go of the files or bytes that the weights are read from.
 
     @property
     def initializers(self) -> dict[str, Constant]:

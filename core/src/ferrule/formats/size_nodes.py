@@ -9,16 +9,10 @@ from typing import Any
 import numpy as np
 
 from ferrule.graph import Constant, Dim, DType, Expr, Graph, Node, TensorType, Value, dims
-from ferrule.graph.constraints import Condition, Constraints
+from ferrule.graph.constraints import Condition
 from ferrule.graph.dims import Atom, Call, Symbol
 
 _GUARD = "ferrule/sizes_that_this_optimized_model_assumes"
-
-
-def assumptions(constraints: Constraints) -> list[Condition]:
-    """Without those that a size is not 0, which matter only to how Reshape reads a 0 for an empty tensor."""
-    assumed = [found for found, guard in constraints.conditions.items() if guard is None]
-    return [found for found in assumed if found.relation != "!=" or not dims.is_nonnegative(found.dim)]
 
 
 class SizeNodes:
@@ -50,7 +44,7 @@ class SizeNodes:
 
     def guard(self, outputs: list[Value]) -> list[Node]:
         """Nodes that make a run fail if it breaks an assumption. They replace a tensor among `outputs`."""
-        assumed = assumptions(self._constraints)
+        assumed = self._constraints.assumptions()
         position = next((i for i, value in enumerate(outputs) if hasattr(value.type, "dtype")), None)
         if not assumed or position is None:
             return []

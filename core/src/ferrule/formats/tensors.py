@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ferrule.errors import InvalidGraph
-from ferrule.formats.weights import ExternalFiles, WeightFile
+from ferrule.formats.weights import ExternalFiles, WeightBytes, WeightFile
 from ferrule.formats.wire import Message
 from ferrule.graph import Array, Constant, DType
 from ferrule.graph.builder import MAX_RANK
@@ -35,10 +35,14 @@ def element_type(code: int, subject: str) -> DType:
 
 
 class TensorReader:
-    """`file` holds the bytes of the messages, unless they stay in memory."""
+    """`file` holds the bytes of the messages."""
 
-    def __init__(self, file: WeightFile | None, external: ExternalFiles) -> None:
+    def __init__(self, file: WeightFile | WeightBytes, external: ExternalFiles) -> None:
         self._file, self._external = file, external
+
+    def close(self) -> None:
+        self._file.close()
+        self._external.close()
 
     def dense(self, tensor: Message, subject: str) -> Constant:
         dtype, shape = element_type(tensor.integer(_TYPE), subject), _shape(tensor.integers(_DIMS), subject)
@@ -79,9 +83,7 @@ class TensorReader:
         field = _RAW if _RAW in tensor else _FLOATS if dtype in (DType.FLOAT, DType.COMPLEX64) else None
         if field == _RAW or (field == _FLOATS and len(tensor.fields.get(field, ())) == 1):
             start, end = tensor.spans(field)[-1]
-            if self._file is not None:
-                return end - start, functools.partial(self._file.read, start, end - start)
-            return end - start, functools.partial(np.frombuffer, tensor.source, np.uint8, end - start, start)
+            return end - start, functools.partial(self._file.read, start, end - start)
         data = _listed(tensor, dtype).view(np.uint8)
         return data.size, lambda: data
 

@@ -17,6 +17,21 @@ from ferrule.graph import Array
 MAX_OPEN_FILES = 32
 
 
+class WeightBytes:
+    """A model that lies in memory. Reads are views."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    def read(self, offset: int, length: int) -> Array:
+        if not self._data:
+            raise Fail("the model's weights are gone, since its session is")
+        return np.frombuffer(self._data, np.uint8, length, offset)
+
+    def close(self) -> None:
+        self._data = b""
+
+
 class WeightFile:
     """An open file survives being deleted or replaced. One that is written to in place is refused."""
 
@@ -27,10 +42,15 @@ class WeightFile:
         self.size = self._stamp[0]
         self._seek_lock = threading.Lock()
         self.descriptor = descriptor if keep_open else None
-        if keep_open:
-            weakref.finalize(self, os.close, descriptor).atexit = False
-        else:
-            os.close(descriptor)
+        self._release = weakref.finalize(self, os.close, descriptor)
+        self._release.atexit = False
+        if not keep_open:
+            self._release()
+
+    def close(self) -> None:
+        """Each later read opens the file anew."""
+        self.descriptor = None
+        self._release()
 
     def _open(self) -> int:
         try:
@@ -91,6 +111,10 @@ class ExternalFiles:
                     f"{subject} keeps its data in '{location}': {error}. Copy that file along with the model."
                 ) from None
         return self._files[location]
+
+    def close(self) -> None:
+        for file in self._files.values():
+            file.close()
 
     def _locate(self, location: str, subject: str) -> Path:
         if self._folder is None:

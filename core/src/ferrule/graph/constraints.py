@@ -152,6 +152,11 @@ class Constraints:
         self._resolved = {}
         return a
 
+    def assumptions(self) -> list[Condition]:
+        """Without those that a size is not 0, which matter only to how Reshape reads a 0 for an empty tensor."""
+        assumed = [found for found, guard in self.conditions.items() if guard is None]
+        return [found for found in assumed if found.relation != "!=" or not dims.is_nonnegative(found.dim)]
+
     def bind(self, inputs: Sequence[Any], earlier: Sizes) -> dict[Symbol, int] | None:
         """The sizes of a run on `inputs`, or None if it needs another variant. Raises for a failed requirement.
 

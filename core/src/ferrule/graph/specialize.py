@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ferrule.errors import Fail, InvalidGraph
 from ferrule.graph import dims
 from ferrule.graph.builder import Builder
 from ferrule.graph.checker import Checker, NeedsExample, NeedsValue
@@ -105,6 +106,12 @@ def _type_node(graph: Graph, node: Node, inputs: list[Value | None]) -> list[Val
         for partial in g.nodes:
             partial.detach()
         return None
+    except (Fail, InvalidGraph) as error:
+        # A wrong guess can spoil any size, but a rank only if it is that an axis is not 1, as in a Squeeze.
+        guesses = graph.constraints.assumptions() if graph.constraints.examples is None else []
+        if any(isinstance(error, Fail) or guess.relation == "!=" for guess in guesses):
+            raise NeedsExample(f"{error}, unless the inputs' sizes are other than usual") from error
+        raise
     graph.nodes += g.nodes
     return results
 

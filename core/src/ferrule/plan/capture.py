@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from ferrule.errors import EPFail, FerruleError, InvalidArgument
 from ferrule.errors import NotImplemented as Unsupported
 from ferrule.graph import Sizes, TensorType
 from ferrule.plan.control import Control
+from ferrule.plan.locks import Lock
 from ferrule.plan.program import Program, Variant
 from ferrule.plan.steps import Launch, Plan, Run, Step
 from ferrule.providers.contract import Executable, Replay
@@ -25,11 +25,14 @@ class Recording:
         self.program, self.variant, self.sizes = program, variant, sizes
         self._number = number
         self._shapes = [x.shape for x in inputs]
-        self._lock = threading.Lock()  # A recording has one set of buffers.
+        self._lock = Lock()  # A recording has one set of buffers.
         steps = [Step(_recorded(step.action), step.reads, step.writes) for step in variant.plan.steps]
         self._plan = Plan(steps, len(inputs), variant.plan.slot_count, variant.plan.results)
+        self._execute: Any = self._plan.shortcut(len(inputs)) or self._plan.execute
 
     def check(self, program: Program, inputs: list[Any]) -> None:
+        if program is self.program and [x.shape for x in inputs] == self._shapes:
+            return
         advice = "Use another gpu_graph_id, or -1 to run without capture, or call release_captured_graph first."
         if program is not self.program:
             raise InvalidArgument(f"graph {self._number} was captured with other inputs or outputs. {advice}")
@@ -41,7 +44,9 @@ class Recording:
                 )
 
     def replay(self, inputs: list[Any], run: Run | None, targets: Sequence[Any] | None = None) -> list[Any]:
-        with self._lock:
+        with self._lock.held:
+            if targets is None:
+                return self._execute(inputs, self.sizes, run)
             return self._plan.execute(inputs, self.sizes, run, targets)
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -11,6 +9,7 @@ from ferrule.errors import RuntimeException
 from ferrule.graph import Graph, Sizes, Type
 from ferrule.graph.constraints import Constraints
 from ferrule.plan.binder import Binder, make_binder
+from ferrule.plan.locks import Lock
 from ferrule.plan.steps import Plan, Run
 
 MAX_VARIANTS = 16  # Of one stage or body. The oldest goes first.
@@ -21,16 +20,7 @@ SLOW_BINDINGS = 3
 NO_SIZES: Sizes = {}
 
 # Compiling holds the interpreter anyway, so one lock serves all sessions.
-_compiling = threading.RLock()
-
-
-def _forget_lock() -> None:
-    global _compiling
-    _compiling = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_lock)
+_compiling = Lock()
 
 
 class Variant:
@@ -67,7 +57,7 @@ class Program:
 
     def prepare(self) -> Variant:
         """Compile for the usual run. Raises `NeedsExample` if the declared types do not say enough."""
-        with _compiling:
+        with _compiling.held:
             if not self.variants:
                 self.variants = (self._compiler.compile(self.source, None, NO_SIZES, self._stage),)
             return self.variants[0]
@@ -104,7 +94,7 @@ class Program:
         known = self.variants
         if (found := self._first_fit(known, inputs, earlier)) is not None:
             return found
-        with _compiling:
+        with _compiling.held:
             if self.variants is not known and (found := self._first_fit(self.variants, inputs, earlier)) is not None:
                 return found
             variant = self._compiler.compile(self.source, inputs, earlier, self._stage)

@@ -39,6 +39,9 @@ class KernelTime:
 class Executable(abc.ABC):
     """A compiled segment. Several threads may run it at once."""
 
+    # Whether `run` takes outputs that share memory with its inputs or each other, so that it can update in place.
+    allows_overlap = False
+
     @abc.abstractmethod
     def run(self, inputs: Sequence[Any], sizes: Sizes, outputs: Sequence[Any] | None = None) -> list[Any]:
         """Compute the graph's outputs.

@@ -9,9 +9,9 @@ import numpy as np
 
 from ferrule.errors import InvalidArgument
 from ferrule.formats.model import listing
-from ferrule.graph import Array, Sizes, TensorType, dims
+from ferrule.graph import Array, TensorType, dims
 from ferrule.graph.types import type_of
-from ferrule.plan.program import Variant
+from ferrule.plan.program import Program
 from ferrule.plan.steps import Launch
 from ferrule.providers.devices import Buffer, Device, assign, move
 from ferrule.session.values import OrtValue, at_address, find_device, numpy_type
@@ -78,13 +78,16 @@ class IOBinding:
     def synchronize_outputs(self) -> None:
         _synchronize([value.data for value in self._results or ()])
 
-    def targets(self, variant: Variant, sizes: Sizes, positions: Sequence[int], inputs: list[Any]) -> list[Any] | None:
+    def targets(self, program: Program, positions: Sequence[int], inputs: list[Any]) -> list[Any] | None:
         """The bound tensors that a segment may write itself. `deliver` copies into the others."""
+        variant, sizes, _ = program.select(inputs)
         if variant.rest is not None or variant.constraints.unknown:
             return None
         launches = [step for step in variant.plan.steps if isinstance(step.action, Launch)]
         homes = {slot: step.action.provider.provider.device for step in launches for slot in step.writes}  # type: ignore[attr-defined]
         targets: list[Any] = [None] * len(variant.types)
+        only = variant.plan.steps[0].action if len(variant.plan.steps) == 1 else None
+        may_overlap = isinstance(only, Launch) and only.executable.allows_overlap
         taken = [x for x in inputs if isinstance(x, np.ndarray | Buffer)]
         for position, bound in zip(positions, self.outputs.values(), strict=True):
             found, slot = variant.types[position], variant.plan.results[position]
@@ -94,7 +97,8 @@ class IOBinding:
             if not bound.is_tensor() or (data.device if isinstance(data, Buffer) else None) != homes[slot]:
                 continue
             fits = (data.shape, data.dtype) == (dims.evaluate_shape(found.shape, sizes), found.dtype.numpy)
-            if fits and (isinstance(data, Buffer) or data.flags.carray) and not any(_overlap(data, x) for x in taken):
+            is_free = may_overlap or not any(_overlap(data, x) for x in taken)
+            if fits and (isinstance(data, Buffer) or data.flags.carray) and is_free:
                 targets[position] = data
                 taken.append(data)
         return targets

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ferrule.errors import Fail, InvalidArgument, InvalidGraph
+from ferrule.errors import InvalidArgument
 from ferrule.errors import NotImplemented as Unsupported
 from ferrule.formats.declarations import with_shape
 from ferrule.formats.model import Declaration, Model
 from ferrule.graph import UNKNOWN, Constant, Graph, NeedsExample, Type
 from ferrule.plan import Compiler, Program
 from ferrule.plan.capture import FEATURE, Recording, require_capturable
+from ferrule.plan.locks import Lock
 from ferrule.plan.steps import Launch
 from ferrule.providers.selection import OpenProvider, Request, open_providers
 from ferrule.session.feeds import Feeds
@@ -47,7 +47,7 @@ class Engine:
         self.recordings: dict[int, Recording] = {}
         self._constants = _replacements(model, options._initializers)
         self._routes: dict[tuple[tuple[str, ...], tuple[str, ...]], Route] = {}
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self.main = self._new_route((), ())
 
     def prepare(self) -> None:
@@ -56,10 +56,6 @@ class Engine:
             variant = self.main.program.prepare()
         except NeedsExample:
             return
-        except (Fail, InvalidGraph):
-            if _may_be_a_wrong_guess(self.main.program.source):
-                return
-            raise
         if variant.rest is None:
             self.output_types = variant.types
         if self.capturer is not None:
@@ -79,7 +75,7 @@ class Engine:
         parameters = tuple(found.name for found in self.model.overridable if feed.get(found.name) is not None)
         if not extra and not parameters:
             return self.main
-        with self._lock:
+        with self._lock.held:
             route = self._routes.pop((extra, parameters), None) or self._new_route(extra, parameters)
             self._routes[extra, parameters] = route
             if len(self._routes) > MAX_ROUTES:
@@ -104,10 +100,8 @@ class Engine:
 
     def recording(self, program: Program, inputs: list[Any], options: RunOptions | None) -> Recording | None:
         """What this run replays, unless capture is off for it."""
-        if self.capturer is None:
-            return None
         text = "0" if options is None else options._entries.get("gpu_graph_id", "0")
-        if text == "-1":
+        if self.capturer is None or text == "-1":
             return None
         if not text.isdecimal() or len(text) > 18:
             raise InvalidArgument(f"gpu_graph_id is {text!r}, but must be -1, 0 or a positive integer")
@@ -122,12 +116,6 @@ class Engine:
             for step in (step for plan in route.program.plans() for step in plan.steps):
                 if isinstance(step.action, Launch):
                     step.action.executable.release_memory()
-
-
-def _may_be_a_wrong_guess(graph: Graph) -> bool:
-    """Without a feed, a Squeeze with no axes is taken to keep every axis of unknown size."""
-    is_dynamic = not all(getattr(value.type, "is_static", True) for value in graph.inputs)
-    return is_dynamic and any(node.op == "Squeeze" and len(node.operands) == 1 for node in graph.nodes)
 
 
 def _overridden(found: Declaration, options: SessionOptions) -> Declaration:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import threading
@@ -17,7 +18,8 @@ MAX_EVENTS = 1_000_000
 
 class Profiler:
     def __init__(self, prefix: str) -> None:
-        self._prefix = prefix
+        self._prefix, self._owner = prefix, os.getpid()
+        self._is_saved = False
         self.start_time_ns = time.time_ns()
         self.origin = time.perf_counter()
         self.entries: list[dict[str, Any]] = []
@@ -40,7 +42,13 @@ class Profiler:
             place = {"pid": os.getpid(), "tid": threading.get_native_id()}
             self.entries.append({"cat": category, "name": name, "ph": "X", **times, **place, "args": details})
 
+    def save_if_forgotten(self) -> None:
+        if not self._is_saved and os.getpid() == self._owner:
+            with contextlib.suppress(Fail):
+                self.save()
+
     def save(self) -> str:
+        self._is_saved = True
         moment = time.strftime("%Y-%m-%d_%H-%M-%S", time.localtime(self.start_time_ns // 10**9))
         path = f"{self._prefix}_{moment}_{self.start_time_ns // 1000 % 10**6:06}.json"
         try:

@@ -7,7 +7,6 @@ import warnings
 
 from ferrule import passes
 from ferrule.formats.exporter import NotStandard, write_model
-from ferrule.formats.size_nodes import assumptions
 from ferrule.graph import NeedsExample, dims
 from ferrule.graph.specialize import specialize
 from ferrule.session.engine import Engine
@@ -21,7 +20,7 @@ def save_optimized(engine: Engine, path: str | os.PathLike[str]) -> None:
         stage = specialize(source, compiler.evaluator)
         passes.optimize(stage.graph, compiler.level, compiler.rewrites)
         passes.decompose(stage.graph, lambda node: node.op.startswith("ferrule."))
-        assumed = assumptions(stage.graph.constraints)
+        assumed = stage.graph.constraints.assumptions()
         if any(symbol.lowest is None for found in assumed for symbol in dims.symbols(found.dim)):
             raise NeedsExample("what its nodes do depends on the content of an input")
         write_model(stage.graph, path, engine.declared, stage.rest)

@@ -7,12 +7,13 @@ import functools
 import logging
 import os
 import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ferrule.errors import Fail, FerruleError, InvalidArgument
 from ferrule.formats import Model, read_model
-from ferrule.plan import Run
+from ferrule.plan import Program, Run
 from ferrule.providers.devices import duplicate, move
 from ferrule.providers.discovery import load_domain
 from ferrule.providers.selection import overridden, requests
@@ -62,6 +63,8 @@ class InferenceSession:
         is_path = isinstance(path_or_bytes, str | os.PathLike)
         self._source = os.path.abspath(path_or_bytes) if is_path else path_or_bytes
         self._loaded = load_model(path_or_bytes, options._entries.get(_DATA_FOLDER))
+        # A graph has cycles, so its file or bytes would otherwise wait for the garbage collector.
+        weakref.finalize(self, self._loaded.close).atexit = False
         self._loaded.require_known_operators()
         self._open(requests(providers, provider_options) or options._providers)
         if options.optimized_model_filepath:
@@ -70,6 +73,7 @@ class InferenceSession:
             save_optimized(self._engine, options.optimized_model_filepath)
         if self._profiler is not None:
             self._profiler.record("session_initialization", self._profiler.origin)
+            weakref.finalize(self, self._profiler.save_if_forgotten)
         logger.info("loaded %s in %.2f s", self._loaded.source, time.perf_counter() - start)
 
     def _open(self, asked: Any) -> None:
@@ -79,58 +83,63 @@ class InferenceSession:
         except MemoryError as error:
             raise _out_of_memory(error) from None
         self._asked, self._engine = asked, engine
-        self._is_plain = (
-            engine.capturer is None and not engine.compiler.has_devices and self._options.enable_cpu_mem_arena
-        )
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
     ) -> list[Any]:
         """The named values, which may be any of the main graph's. None or [] names the model's outputs."""
-        route = self._engine.main
-        if self._is_plain and run_options is None and self._profiler is None:
-            inputs = route.feeds.take_as_is(input_feed)
-            positions = self._engine.positions(output_names) if output_names else ()
-            if inputs is not None and positions is not None:
-                try:
-                    results = route.program.run(inputs)
-                except MemoryError as error:
-                    raise _out_of_memory(error) from None
-                return [results[position] for position in positions] if positions else results
-        return [move(result, None) for result in self._run(output_names, input_feed, run_options)]
+        engine = self._engine
+        inputs = engine.main.feeds.take_as_is(input_feed)
+        positions = engine.positions(output_names) if output_names else ()
+        if inputs is None or positions is None or engine.compiler.has_devices:
+            return [move(result, None) for result in self._run(output_names, input_feed, run_options)]
+        results = self._execute(engine, engine.main.program, inputs, run_options)
+        return [results[position] for position in positions] if positions else results
 
     def _run(
         self, names: Sequence[str] | None, feed: Mapping[str, Any], options: RunOptions | None,
         binding: IOBinding | None = None,
     ) -> list[Any]:  # fmt: skip
-        engine, profiler, start = self._engine, self._profiler, time.perf_counter()
+        """The general way, for any names and any feed."""
+        engine = self._engine
         names = names or [found.name for found in engine.model.outputs]
-        _check_arguments(names, feed, options)
+        _check_arguments(names, feed)
         route = engine.route(names, feed)
         positions = [route.positions[name] for name in names]
-        run = Run(options, None if profiler is None else [])
-        run.check()
         try:
             inputs = route.feeds.take_as_is(feed) or route.feeds.convert(feed)
-            if (recording := engine.recording(route.program, inputs, options)) is not None:
-                targets = binding.targets(recording.variant, recording.sizes, positions, inputs) if binding else None
-                results = recording.replay(inputs, run, targets)
-            elif binding is None:
-                results = route.program.run(inputs, run)
-            else:
-                variant, sizes, _ = route.program.select(inputs)
-                targets = binding.targets(variant, sizes, positions, inputs)
-                results = (
-                    variant.plan.execute(inputs, sizes, run, targets) if targets else route.program.run(inputs, run)
-                )
         except MemoryError as error:
             raise _out_of_memory(error) from None
-        if profiler is not None:
+        targets = None if binding is None else binding.targets(route.program, positions, inputs)
+        results = self._execute(engine, route.program, inputs, options, targets)
+        last = {position: index for index, position in enumerate(positions)}
+        return [results[p] if last[p] == index else duplicate(results[p]) for index, p in enumerate(positions)]
+
+    def _execute(
+        self, engine: Engine, program: Program, inputs: list[Any], options: RunOptions | None,
+        targets: list[Any] | None = None,
+    ) -> list[Any]:  # fmt: skip
+        profiler, run, start = self._profiler, None, 0.0
+        if options is not None or profiler is not None:
+            if options is not None and not isinstance(options, RunOptions):
+                raise TypeError(f"run_options must be a ferrule.RunOptions, not a {type(options).__name__}")
+            run, start = Run(options, None if profiler is None else []), time.perf_counter()
+            run.check()
+        try:
+            if engine.capturer is not None and (recording := engine.recording(program, inputs, options)) is not None:
+                results = recording.replay(inputs, run, targets)
+            elif targets is not None:
+                variant, sizes, _ = program.select(inputs)
+                results = variant.plan.execute(inputs, sizes, run, targets)
+            else:
+                results = program.run(inputs, run)
+        except MemoryError as error:
+            raise _out_of_memory(error) from None
+        if profiler is not None and run is not None:
             profiler.record("model_run", start, run.events or ())
         if not self._options.enable_cpu_mem_arena or (options is not None and options._entries.get(_SHRINK)):
             engine.release_memory()
-        last = {position: index for index, position in enumerate(positions)}
-        return [results[p] if last[p] == index else duplicate(results[p]) for index, p in enumerate(positions)]
+        return results
 
     def run_with_ort_values(
         self, output_names: Sequence[str] | None, input_dict_ort_values: Mapping[str, OrtValue],
@@ -234,7 +243,7 @@ class InferenceSession:
     def __getstate__(self) -> dict[str, Any]:
         options = copy.copy(self._options)
         options.optimized_model_filepath = ""
-        rebuilt = ("_options", "_profiler", "_source", "_loaded", "_asked", "_engine", "_is_plain")
+        rebuilt = ("_options", "_profiler", "_source", "_loaded", "_asked", "_engine")
         others = {key: value for key, value in vars(self).items() if key not in rebuilt}
         return {"format": 1, "arguments": (self._source, options, self._asked), "others": others}
 
@@ -243,13 +252,11 @@ class InferenceSession:
         vars(self).update(state["others"])
 
 
-def _check_arguments(names: Any, feed: Any, options: Any) -> None:
+def _check_arguments(names: Any, feed: Any) -> None:
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
         raise TypeError(f"output_names must be a list of names or None, not {names!r}")
     if not isinstance(feed, Mapping):
         raise TypeError(f"input_feed must be a dict from input names to arrays, not a {type(feed).__name__}")
-    if not isinstance(options, RunOptions | None):
-        raise TypeError(f"run_options must be a ferrule.RunOptions, not a {type(options).__name__}")
 
 
 def _out_of_memory(error: MemoryError) -> Fail:

@@ -202,7 +202,7 @@ def _matrix(rows: int) -> Array:
 
 
 def _assert_right(found: Array, expected: Array) -> None:
-    assert (found.dtype, found.shape) == (np.float32, expected.shape)
+    assert (found.dtype, found.shape) == (np.dtype(np.float32), expected.shape)
     assert_allclose(found, expected, 1e-4, 1e-5)
 
 
