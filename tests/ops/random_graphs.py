@@ -195,6 +195,7 @@ def arithmetic(g):
         if g.chance(0.8)
         else g.constant(np.full([1] * g.random.randint(0, x.rank), g.pick((0, 1))), x.dtype)
     )
+    y = y if x.exact else tame(g, y)  # Infinity tells a tiny number from zero.
     g.add(g.pick(("Add", "Add", "Sub", "Mul", "Mul", "Min", "Max")), *g.random.sample([x, y], 2), like=x)
 
 
@@ -438,6 +439,7 @@ def product(g):
             w = g.add("Transpose", w, shape=tuple(w.shape[axis] for axis in perm), attributes={"perm": perm})
         else:
             w = g.leaf(x.dtype, (*batch, x.shape[-1], width))
+        w = w if x.exact or w.name[0] == "c" else tame(g, w)
         y = g.add("MatMul", x, w, shape=(*x.shape[:-1], width), exact=x.exact and (x.name[0] == "x" or not x.is_real))
         y = g.add("Add", y, g.partner(y)) if g.chance() else y
         if g.chance(0.3):
@@ -518,7 +520,7 @@ def attention(g):
     elif g.chance():
         scores = g.add("Where", g.partner(scores, "bool"), scores, g.pick((-1e4, -np.inf, 0.0)), like=scores)
     weights = g.add("Softmax", scores, exact=False, attributes={"axis": g.usually(-1, 2)})
-    return g.add("MatMul", weights, v, shape=result)
+    return g.add("MatMul", weights, tame(g, v), shape=result)
 
 
 @step(4)

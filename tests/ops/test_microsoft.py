@@ -166,6 +166,13 @@ def test_fused_operator(op):
     agrees(MS + op, *FLOAT_CASES[op][0], **FLOAT_CASES[op][1])
 
 
+def test_quantized_embed_layer_normalization():
+    tables = [Fixed(codes(*shape)) for shape in [(9, 8), (4, 8), (2, 8), (8,), (8,)]]
+    factors = [Fixed(0.01 * i) for i in range(1, 6)] + [Fixed(np.uint8(120 + i)) for i in range(5)]
+    mask = int32([[1, 1, 0], [1, 0, 0]])
+    agrees(MS + "QEmbedLayerNormalization", IDS, IDS // 5, *tables, mask, *factors, outputs=2)
+
+
 def test_simplified_layer_normalization():
     agrees("SimplifiedLayerNormalization", X, GAMMA, epsilon=0.01, outputs=2)
 

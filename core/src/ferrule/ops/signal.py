@@ -26,6 +26,8 @@ def dft_type(
     check: Checker, x: Value, dft_length: Value | None = None, axis: Value | None = None, *,
     inverse: int = 0, onesided: int = 0,
 ) -> TensorType:  # fmt: skip
+    if axis is not None:
+        check.single(axis)
     index = check.axis(-2 if axis is None else check.ints(axis)[0], x.rank)
     parts, to_real = check.concrete(x.shape[-1]), inverse and onesided
     if index == x.rank - 1 or parts not in (1, 2):

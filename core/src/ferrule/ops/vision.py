@@ -17,6 +17,7 @@ def non_max_suppression_type(
     check.shape(boxes, batch, count, 4)
     for setting in filter(None, (max_output_boxes_per_class, iou_threshold, score_threshold)):
         check.single(setting)
+        check.dtype(setting, among=INDICES if setting is max_output_boxes_per_class else FLOATS)
     return TensorType(DType.INT64, [check.unknown(), 3])
 
 

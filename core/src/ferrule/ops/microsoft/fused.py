@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ferrule.graph import Builder, DType, Value
+from ferrule.graph import Builder, Dim, DType, Value
 from ferrule.graph.rules import composite
 from ferrule.ops.common import Floats, cast, full, move_axis, positions, widen
 from ferrule.ops.linear import scaled, squared_distances
@@ -78,10 +78,13 @@ def embed_layer_norm(
     batch, length = g.check.rank(ids, 2)
     total = g.Gather(word_table, ids) + g.Gather(position_table, position_ids or positions(g, length))
     total = _plus(total, segments and g.Gather(segment_table, segments))
-    lengths = full(g, [batch], 0, DType.INT32)
-    if mask is not None:
-        lengths = g.ReduceSum(cast(g, g.Equal(mask, 1), DType.INT32), [1], keepdims=0)
-    return [g.LayerNormalization(total, gamma, beta, epsilon=epsilon), lengths, total]
+    return [g.LayerNormalization(total, gamma, beta, epsilon=epsilon), mask_lengths(g, mask, batch), total]
+
+
+def mask_lengths(g: Builder, mask: Value | None, batch: Dim) -> Value:
+    if mask is None:
+        return full(g, [batch], 0, DType.INT32)
+    return g.ReduceSum(cast(g, g.Equal(mask, 1), DType.INT32), [1], keepdims=0)
 
 
 @composite("com.microsoft.GroupNorm", inline=True)

@@ -7,8 +7,21 @@ from typing import Any
 from ferrule.errors import NotImplemented as Unsupported
 from ferrule.graph import Builder, Checker, DType, TensorType, Value, dims
 from ferrule.graph.rules import composite, decomposition, type_rule
-from ferrule.ops.common import FLOATS, INDICES, Ints, cast, move_axis, reshape, section, transpose, widen, with_size
+from ferrule.ops.common import (
+    FLOATS,
+    INDICES,
+    Ints,
+    cast,
+    move_axis,
+    positions,
+    reshape,
+    section,
+    transpose,
+    widen,
+    with_size,
+)
 from ferrule.ops.microsoft.attention import attend_packed
+from ferrule.ops.microsoft.fused import mask_lengths
 from ferrule.ops.packing import unpack_bits
 from ferrule.ops.quant import scaled_product
 
@@ -123,6 +136,25 @@ def quantized_attention(
 ) -> list[Value]:  # fmt: skip
     qkv = matmul_integer_to_float(g, x, weights, x_scale, weight_scale, x_zero_point, weight_zero_point, bias)
     return attend_packed(g, qkv, mask_index, past, None, **attributes)
+
+
+@composite("com.microsoft.QEmbedLayerNormalization")
+def quantized_embed_layer_norm(
+    g: Builder, ids: Value, segments: Value | None = None, *others: Value, **attributes: Any
+) -> list[Value]:
+    """`others` are the three tables, gamma and beta; the mask; their five scales; and their five zero points."""
+    tables, mask, scales, zero_points = others[:5], others[5], others[6:11], others[11:]
+    words, places, kinds, gamma, beta = zip(tables, scales, zero_points, strict=True)
+
+    def rows(table: tuple[Value, ...], indices: Value) -> Value:
+        return g.DequantizeLinear(g.Gather(table[0], indices), *table[1:])
+
+    total = rows(words, ids) + rows(places, positions(g, g.check.rank(ids, 2)[1]))
+    total = total if segments is None else total + rows(kinds, segments)
+    y = g.LayerNormalization(
+        total, g.DequantizeLinear(*gamma), g.DequantizeLinear(*beta), epsilon=attributes.get("epsilon", 1e-12)
+    )
+    return [y, mask_lengths(g, mask, ids.shape[0])]
 
 
 @composite("com.microsoft.DynamicQuantizeLSTM")

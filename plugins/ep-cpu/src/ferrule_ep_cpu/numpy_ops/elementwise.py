@@ -164,5 +164,6 @@ def cast(node: Node, x: Array, *, to: int, saturate: int, round_mode: str) -> Ar
         low, high = integer_range(target)
         x = np.where((x > low - 1) & (x < high + 1), x, 0).astype(np.int8)  # Undefined; ONNX's own tests expect 0.
     elif target.is_integer and source.is_float and target is not DType.UINT64:
-        x = x.astype(np.int64)  # Out of range is undefined; wrapping is what most runtimes do.
+        # Out of range is undefined. This is the way that native code and other runtimes take.
+        x = x.astype(np.int32 if target.itemsize < 4 or target is DType.INT32 else np.int64)
     return x.astype(target.numpy)
