@@ -43,6 +43,8 @@ class Entry:
 
 
 class NativeExecutable(Executable):
+    allows_overlap = True
+
     def __init__(
         self,
         schedule: Schedule,

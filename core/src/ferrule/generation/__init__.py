@@ -1,0 +1,1 @@
+"""Text from a causal language model, token by token. This serves `ferrule generate`, and is internal."""

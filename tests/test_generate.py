@@ -1,0 +1,74 @@
+import json
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from native import model
+
+from ferrule.cli import main
+from ferrule.generation.sampling import Sampler
+
+tokenizers = pytest.importorskip("tokenizers")
+
+WORDS = ["end", "one", "two", "three", "four", "five", "six"]
+# The next token is the sum of all so far, modulo 7, so a cache that loses or repeats a token shows.
+SUMMING = """(int64[1, s] input_ids, int64[1, t] attention_mask, int64[1, 1, p, 1] past_0) => (logits, present_0) {
+    new = Unsqueeze(input_ids, axes) present_0 = Concat<axis=2>(past_0, new) total = ReduceSum<keepdims=0>(present_0)
+    next = Mod(total, seven) logits = OneHot(next, seven, levels) }"""
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "model.onnx").write_bytes(model(SUMMING, axes=[1, 3], seven=7, levels=np.float32([0, 9])))
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(WORDS)}, "end"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": 0, "n_positions": 8}))
+    return tmp_path
+
+
+def generate(folder, *arguments):
+    return CliRunner().invoke(main, ["generate", str(folder), *arguments])
+
+
+def test_the_cache_carries_every_token_up_to_the_context_length(folder):
+    result = generate(folder, "--prompt", "one two")
+    assert result.stdout.split() == ["three", "six", "five", "three", "six", "five"]
+    assert "6 tokens (the limit)" in result.stderr
+
+
+def test_it_stops_at_the_end_token(folder):
+    assert generate(folder, "--prompt", "one six").stdout.split() == []
+
+
+def test_a_chat_template_wraps_the_prompt(folder):
+    (folder / "chat_template.jinja").write_text("one {{ messages[0].content }}")
+    assert generate(folder, "--prompt", "two", "--max-tokens", "1").stdout.split() == ["three"]
+    assert generate(folder, "--prompt", "two", "--max-tokens", "1", "--no-chat").stdout.split() == ["two"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "prompt", "message"),
+    [
+        ("chat_template.jinja", "{{ messages.__class__.__mro__ }}", "one", "chat template failed"),
+        ("tokenizer.json", "<html>", "one", "tokenizer.json' is not a tokenizer"),
+        ("config.json", "{", "one", "config.json' is not JSON"),
+        ("unused", "", "one " * 8, "has 8 tokens, and the model reads at most 8"),
+        ("unused", "", "", "has 0 tokens"),
+    ],
+)
+def test_bad_input_is_explained(folder, name, content, prompt, message):
+    (folder / name).write_text(content)
+    result = generate(folder, "--prompt", prompt)
+    assert result.exit_code == 1
+    assert message in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [({}, [0.1, 0.6, 0.3]), ({"top_k": 2}, [0, 2 / 3, 1 / 3]), ({"top_p": 0.5}, [0, 1, 0])],
+)
+def test_sampling_follows_the_distribution(settings, expected, rng):
+    sampler = Sampler(rng, temperature=2, **settings)
+    drawn = [sampler(2 * np.log([0.1, 0.6, 0.3])) for _ in range(4000)]
+    np.testing.assert_allclose(np.bincount(drawn, minlength=3) / 4000, expected, atol=0.03)
