@@ -67,3 +67,10 @@ def test_a_large_model_gets_external_data(tmp_path, monkeypatch, rng):
     optimized(source, tmp_path)
     assert (tmp_path / "out.onnx").stat().st_size < 1000
     assert_agrees(oracle(tmp_path / "out.onnx"), oracle(source), {"x": rng.random((2, 30), "f4")})
+
+
+def test_a_meaning_that_onnx_has_dropped_is_saved_as_it_came(tmp_path):
+    text = "(float[1, 1, 4, 4] x) => (float[1, 1, 2, 2] y) { y = Resize(x, scales) }"
+    source = model(text, 10, scales=floats(1, 1, 0.6, 0.6))
+    with pytest.warns(UserWarning, match="without optimization"):
+        assert optimized(source, tmp_path) == source

@@ -55,18 +55,20 @@ def write_model(
     model = writer.model(graph, rest)
     is_large = sum(c.size * c.dtype.itemsize for _, c in writer.weights) > MAX_EMBEDDED_BYTES
     data_path = path.with_name(path.name + ".data")
-    try:
-        with _replacing(path) as file, _replacing(data_path) if is_large else contextlib.nullcontext() as data:
-            for name, constant in writer.weights:
-                tensor = numpy_helper.from_array(constant.read(), name)
-                if data is not None and len(raw := tensor.raw_data) >= 1024:
-                    offset = data.seek(-data.tell() % 4096, os.SEEK_CUR)
-                    onnx.external_data_helper.set_external_data(tensor, data_path.name, offset, data.write(raw))
-                    tensor.ClearField("raw_data")
-                model.graph.initializer.append(tensor)
-            file.write(model.SerializeToString())
-    except OSError as error:
-        raise Fail(f"cannot write '{path}': {error.strerror}") from None
+    with _replacing(path) as file, _replacing(data_path) if is_large else contextlib.nullcontext() as data:
+        for name, constant in writer.weights:
+            tensor = numpy_helper.from_array(constant.read(), name)
+            if data is not None and len(raw := tensor.raw_data) >= 1024:
+                offset = data.seek(-data.tell() % 4096, os.SEEK_CUR)
+                onnx.external_data_helper.set_external_data(tensor, data_path.name, offset, data.write(raw))
+                tensor.ClearField("raw_data")
+            model.graph.initializer.append(tensor)
+        file.write(model.SerializeToString())
+
+
+def write_bytes(data: bytes, path: str | os.PathLike[str]) -> None:
+    with _replacing(Path(path)) as file:
+        file.write(data)
 
 
 @contextlib.contextmanager
@@ -77,6 +79,8 @@ def _replacing(path: Path) -> Iterator[IO[bytes]]:
         with temporary.open("xb") as file:
             yield file
         temporary.replace(path)
+    except OSError as error:
+        raise Fail(f"cannot write '{path}': {error.strerror}") from None
     finally:
         temporary.unlink(missing_ok=True)
 
@@ -223,6 +227,8 @@ def _attributes(node: Node, schema: defs.OpSchema | None) -> dict[str, Any]:
     }
     if node.op in CONTROL_FLOW:
         kept.pop("captures", None)
+    if node.op == "Split" and node.input(1) is None:
+        kept.setdefault("num_outputs", len(node.outputs))
     if kept.get("nearest_mode") == "floor_up_ceil_down":  # Resize before opset 11.
         scales = node.input(2)
         if scales is None or scales.constant is None or (scales.read({}) < 1).any():

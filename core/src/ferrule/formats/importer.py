@@ -99,6 +99,7 @@ class Importer:
             description=model.text(6),
             graph_description=main.text(10),
             metadata=model.pairs(14),
+            has_external_data=bool(self._reader.external.files),
             close=self._reader.close,
         )
 

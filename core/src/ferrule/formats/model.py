@@ -53,6 +53,7 @@ class Model:
     description: str = ""
     graph_description: str = ""
     metadata: dict[str, str] = field(default_factory=dict)
+    has_external_data: bool = False
     close: Callable[[], None] = lambda: None  # Lets go of the files or bytes that the weights are read from.
 
     @property

@@ -38,11 +38,11 @@ class TensorReader:
     """`file` holds the bytes of the messages."""
 
     def __init__(self, file: WeightFile | WeightBytes, external: ExternalFiles) -> None:
-        self._file, self._external = file, external
+        self._file, self.external = file, external
 
     def close(self) -> None:
         self._file.close()
-        self._external.close()
+        self.external.close()
 
     def dense(self, tensor: Message, subject: str) -> Constant:
         dtype, shape = element_type(tensor.integer(_TYPE), subject), _shape(tensor.integers(_DIMS), subject)
@@ -69,7 +69,7 @@ class TensorReader:
         """How many bytes the tensor has, and how to get them."""
         if tensor.integer(_LOCATION) == 1:
             entries = tensor.pairs(_EXTERNAL_DATA)
-            file = self._external.open(entries.get("location", ""), subject)
+            file = self.external.open(entries.get("location", ""), subject)
             numbers = entries.get("offset") or "0", entries.get("length") or str(needed)
             if not all(number.isdecimal() and len(number) < 20 for number in numbers):
                 raise InvalidGraph(f"{subject} has the offset {numbers[0]!r} and the length {numbers[1]!r}")

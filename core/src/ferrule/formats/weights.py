@@ -99,21 +99,21 @@ class ExternalFiles:
         self._roots = [] if folder is None else [folder.resolve()]
         if model is not None and model.is_symlink():
             self._roots.append(_store_of(model))
-        self._files: dict[str, WeightFile] = {}
+        self.files: dict[str, WeightFile] = {}
 
     def open(self, location: str, subject: str) -> WeightFile:
-        if location not in self._files:
+        if location not in self.files:
             path = self._locate(location, subject)
             try:
-                self._files[location] = WeightFile(path, keep_open=len(self._files) < MAX_OPEN_FILES)
+                self.files[location] = WeightFile(path, keep_open=len(self.files) < MAX_OPEN_FILES)
             except NoSuchFile as error:
                 raise NoSuchFile(
                     f"{subject} keeps its data in '{location}': {error}. Copy that file along with the model."
                 ) from None
-        return self._files[location]
+        return self.files[location]
 
     def close(self) -> None:
-        for file in self._files.values():
+        for file in self.files.values():
             file.close()
 
     def _locate(self, location: str, subject: str) -> Path:

@@ -70,7 +70,7 @@ class InferenceSession:
         if options.optimized_model_filepath:
             from ferrule.session.saving import save_optimized
 
-            save_optimized(self._engine, options.optimized_model_filepath)
+            save_optimized(self._engine, self._source, options.optimized_model_filepath)
         if self._profiler is not None:
             self._profiler.record("session_initialization", self._profiler.origin)
             weakref.finalize(self, self._profiler.save_if_forgotten)
