@@ -6,6 +6,9 @@ import pytest
 
 from native import Pair, each_target, floats, model, open_session
 
+from ferrule_ep_cpu.kernels.dots import has_bfloat16_dot
+from ferrule_ep_cpu.target import find_target
+
 SIZES = (0, 1, 2, 7, 17, 65)
 
 
@@ -58,7 +61,7 @@ def test_integer_products_are_exact_at_the_extremes(target, left, right, is_weig
     pair = Pair(model(text, **others if is_weight else {}), target)
     for m in (0, 1, 13):
         pair.check(a=codes(left, m, 37), p=codes(left), **{} if is_weight else others)
-    assert "IntegerMatMul" in pair.kernels()
+    assert "NarrowMatMul" in pair.kernels()
 
 
 def n_bits(rng, bits, block, k, n, *, zeros=False, level=0):
@@ -112,3 +115,15 @@ def test_threads_do_not_change_a_single_bit(rng):
     for threads in (2, 7):
         for got, expected in zip(open_session(data, threads=threads).run(None, feeds), alone, strict=True):
             np.testing.assert_array_equal(got, expected)
+
+
+def test_bfloat16_precision_rounds_the_factors_and_sums_in_float32(rng):
+    x, w = floats(rng, 13, 301), floats(rng, 301, 67)
+    data = model("(float[m, 301] x) => (y) { y = MatMul(x, w) }", w=w)
+    target = "" if has_bfloat16_dot(find_target()) else "avx512-split"
+    (y,) = open_session(data, target=target, precision="bfloat16").run(None, {"x": x})
+    a, b = (factor.astype(ml_dtypes.bfloat16).astype(np.float64) for factor in (x, w))
+    np.testing.assert_allclose(y, a @ b, atol=1e-4)
+    with pytest.warns(UserWarning, match="stay float32"):
+        (y,) = open_session(data, target="generic", precision="bfloat16").run(None, {"x": x})
+    np.testing.assert_allclose(y, x @ w, atol=1e-4)

@@ -32,16 +32,24 @@ class Compiled(Exception):
 
 @pytest.mark.parametrize(
     ("name", "extra"),
-    [("avx512", ""), ("avx512", "avx512vnni"), ("avx2", ""), ("avx2", "avxvnni"), ("neon", ""), ("neon", "dotprod")],
+    [
+        ("avx512", ""),
+        ("avx512", "avx512vnni avx512bf16"),
+        ("avx2", ""),
+        ("avx2", "avxvnni"),
+        ("neon", ""),
+        ("neon", "dotprod"),
+    ],
 )
 def test_every_kind_of_kernel_compiles_for_every_target(name, extra, monkeypatch, rng):
     target = replace(targets()[name], features=targets()[name].features | set(extra.split()))
-    text = """(float[n, 32, h, 16] x, uint8[m, 32] a, int64[k] i) => (y, z, g, r, u) {
+    text = """(float[n, 32, h, 16] x, uint8[m, 32] a, int64[k] i) => (y, z, g, r, u, v) {
         c = Conv<pads=[1, 1, 1, 1]>(x, w) t = Attention<is_causal=1>(c, c, c) e = Gelu(t) s = Softmax(e)
         y = Cast<to=10>(s) z = MatMulInteger(a, b) f = Cast<to=1>(a) g = Gather<axis=1>(f, i)
-        r = com.microsoft.MatMulNBits<K=32, N=4, block_size=32, accuracy_level=4>(f, codes, scales) u = Gemm<transA=1>(f, f) }"""
+        r = com.microsoft.MatMulNBits<K=32, N=4, block_size=32, accuracy_level=4>(f, codes, scales) 
+        u = Gemm<transA=1>(f, f) wide = Cast<to=1>(b) v = MatMul(f, wide) }"""
     weights = {"w": floats(rng, 32, 32, 3, 3), "b": rng.integers(-9, 9, (32, 5), np.int8), "scales": floats(rng, 4)}
-    sizes = []
+    sizes, precision = [], "bfloat16" if "bf16" in extra else "float32"
 
     def emit_only(self, functions):
         routines = [native.ROUTINES[name](target) for name in set().union(*(k.routines for k in functions))]
@@ -52,7 +60,7 @@ def test_every_kind_of_kernel_compiles_for_every_target(name, extra, monkeypatch
     monkeypatch.setattr(provider, "find_target", lambda _: target)
     monkeypatch.setattr(native.Compiler, "_load", emit_only)
     with pytest.raises(Exception) as raised:
-        open_session(model(text, codes=np.ones((4, 1, 16), np.uint8), **weights))
+        open_session(model(text, codes=np.ones((4, 1, 16), np.uint8), **weights), precision=precision)
     assert len(sizes) == 3, raised.value
     assert min(sizes) > 1000
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ferrule.graph import OPERATORS, Node, Value
 from ferrule.lowering.body import element_rule
-from ferrule.lowering.operators import INTEGER_PRODUCT, SOFTMAX_PRODUCT
+from ferrule.lowering.operators import NARROW_PRODUCT, SOFTMAX_PRODUCT
 from ferrule.lowering.reductions import COMBINERS, ROW_OPERATORS
 
 # Bounds the depth of expressions, and the time that one kernel takes to compile.
@@ -15,7 +15,7 @@ MAX_NODES = 48
 
 # A kernel has at most one of these, and only where each element is needed once.
 HEAVY = frozenset(
-    {*COMBINERS, *ROW_OPERATORS, "ArgMax", "ArgMin", "MaxPool", "AveragePool", "Conv", "MatMul", INTEGER_PRODUCT}
+    {*COMBINERS, *ROW_OPERATORS, "ArgMax", "ArgMin", "MaxPool", "AveragePool", "Conv", "MatMul", NARROW_PRODUCT}
 )
 
 

@@ -56,7 +56,7 @@ class Product:
     columns: Loops  # Always one.
     taps: Loops
     depth: Dim
-    dtype: DType  # Of the left operand: float32, or an integer as in `operators.INTEGER_PRODUCT`.
+    dtype: DType  # Of the left operand: float32, or as in `operators.NARROW_PRODUCT`.
     left_slot: int
     left_rows: Loops
     left_address: Scalar

@@ -7,7 +7,7 @@ from ferrule.ops.common import BYTES, INFINITY
 from ferrule.ops.linear import product_shape
 
 SOFTMAX_PRODUCT = "ferrule.SoftmaxMatMul"
-INTEGER_PRODUCT = "ferrule.IntegerMatMul"
+NARROW_PRODUCT = "ferrule.NarrowMatMul"
 
 
 @type_rule(SOFTMAX_PRODUCT)
@@ -29,14 +29,14 @@ def softmax_product(g: Builder, scores: Value, value: Value, reach: Value | None
     return weights @ value
 
 
-@type_rule(INTEGER_PRODUCT)
-def integer_product_type(check: Checker, a: Value, b: Value) -> TensorType:
-    """Of two int16 matrices, or of bytes and int8. The depth fills whole 32-bit words."""
-    check.dtype(a, among=[DType.INT16, *BYTES])
-    check.dtype(b, among=[DType.INT16 if a.dtype is DType.INT16 else DType.INT8])
-    return TensorType(DType.INT32, product_shape(check, a.shape, b.shape))
+@type_rule(NARROW_PRODUCT)
+def narrow_product_type(check: Checker, a: Value, b: Value) -> TensorType:
+    """Of two int16 or bfloat16 matrices, or of bytes and int8, summed in 32 bits. The depth fills whole words."""
+    check.dtype(a, among=[DType.INT16, DType.BFLOAT16, *BYTES])
+    check.dtype(b, among=[DType.INT8 if a.dtype in BYTES else a.dtype])
+    return TensorType(DType.FLOAT if a.dtype.is_float else DType.INT32, product_shape(check, a.shape, b.shape))
 
 
-@decomposition(INTEGER_PRODUCT)
-def integer_product(g: Builder, a: Value, b: Value) -> Value:
-    return g.Cast(a, to=DType.INT32) @ g.Cast(b, to=DType.INT32)
+@decomposition(NARROW_PRODUCT)
+def narrow_product(g: Builder, a: Value, b: Value) -> Value:
+    return g.Cast(a, to=g.results[0].dtype) @ g.Cast(b, to=g.results[0].dtype)

@@ -28,7 +28,7 @@ def multiply(
     rows, inner = body.loops([1 if axis in varying else size for axis, size in enumerate(shape[:-1])])
     columns, column = body.loop(shape[-1])
     index = (*(a + b for a, b in zip(outer, inner, strict=True)), column)
-    value = epilogue(index, accumulator(DType.INT32 if left.dtype.is_integer else left.dtype))
+    value = epilogue(index, accumulator(DType.INT32 if left.dtype.is_integer else DType.FLOAT))
     slot, address = body.locate(left, (*index[:-1], 0))
     left_rows, (left_address,) = merge_loops(rows, [body.index(address)])
     rows, (store,) = merge_stores(rows, [body.store(target, index, value)])
@@ -41,7 +41,7 @@ def multiply(
 
 def lower_product(schedule: Schedule, group: Group, node: Node) -> View:
     result, (left, right) = group.root.output, (schedule.view(x) for x in node.operands)
-    if left.dtype.is_integer:  # Neighbours along the depth are read as one word.
+    if left.dtype is not DType.FLOAT:  # Neighbours along the depth are read as one word.
         left = left if left.strides[-1] == 1 else schedule.arranged(left, node)
         if right.strides[-2] != 1 and right.as_constant() is None:
             rank = len(right.shape)

@@ -6,7 +6,7 @@ import math
 
 from ferrule.graph import OPERATORS, Builder, Graph, Node, Value, dims
 from ferrule.lowering.attention import attention_fusions, whole_attention
-from ferrule.lowering.integers import wide_products
+from ferrule.lowering.narrow import wide_products
 from ferrule.lowering.quantized import coded_weights
 from ferrule.lowering.support import can_lower
 from ferrule.ops.common import expand, reshape, section, transpose

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ferrule.graph import DType, Node, Table, TensorType, dims, is_static
 from ferrule.lowering.body import element_rule
 from ferrule.lowering.nests import node_rule
-from ferrule.lowering.operators import INTEGER_PRODUCT, SOFTMAX_PRODUCT
+from ferrule.lowering.operators import NARROW_PRODUCT, SOFTMAX_PRODUCT
 from ferrule.lowering.quantized import N_BITS, has_coded_weight
 from ferrule.lowering.reductions import ROW_OPERATORS
 from ferrule.lowering.views import view_rule
@@ -23,7 +23,7 @@ _FLOAT32_ONLY = frozenset({*ROW_OPERATORS, "Gelu", "Sigmoid", "Conv", "ConvTrans
 # Operators that `prepare` rewrites into ones with a rule.
 _REWRITTEN = frozenset({"ConvTranspose", "MatMulInteger", "Attention", N_BITS})
 
-OPERATORS = frozenset({*element_rule, *view_rule, *node_rule, *_REWRITTEN, SOFTMAX_PRODUCT, INTEGER_PRODUCT})
+OPERATORS = frozenset({*element_rule, *view_rule, *node_rule, *_REWRITTEN, SOFTMAX_PRODUCT, NARROW_PRODUCT})
 
 _condition: Table[Callable[[Node], bool]] = Table()
 
@@ -34,8 +34,8 @@ def can_lower(node: Node) -> bool:
         return _is_plain_attention(node)
     if node.op in (N_BITS, "DequantizeLinear"):
         return has_coded_weight(node)
-    if node.op == SOFTMAX_PRODUCT:
-        return node.output.dtype is DType.FLOAT
+    if node.op in (SOFTMAX_PRODUCT, NARROW_PRODUCT):
+        return node.output.dtype in (DType.FLOAT, DType.INT32)
     if node.op not in OPERATORS or len(node.outputs) != 1:
         return False
     types = [value.type for value in (*node.operands, node.output)]

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import warnings
+
+from ferrule.errors import InvalidArgument
 from ferrule.graph import Evaluator, Graph, Node, TensorType
 from ferrule.lowering import prepare, support
-from ferrule.lowering.integers import byte_products
+from ferrule.lowering.narrow import bfloat16_products, byte_products
 from ferrule.ops.common import HALVES
 from ferrule.passes import decompose
 from ferrule.providers.contract import Executable, KernelList, Provider, ProviderSettings
 from ferrule_ep_cpu.compiler.native import Compiler
 from ferrule_ep_cpu.compiler.phases import compile_phases
-from ferrule_ep_cpu.kernels.dots import byte_operand
+from ferrule_ep_cpu.kernels.dots import byte_operand, has_bfloat16_dot
 from ferrule_ep_cpu.llvm.cache import cache_folder
 from ferrule_ep_cpu.numpy_ops import KERNELS, numpy_kernel
 from ferrule_ep_cpu.runtime.layout import MAX_THREADS
@@ -36,6 +39,14 @@ class CpuProvider(Provider):
             fuse=settings.optimization_level >= 2,
             winograd=settings.optimization_level >= 3 and options.get("winograd", True),
         )
+        target, precision = self._compiler.target, options.get("precision", "float32")
+        self._rewrites = [byte_products(left)] if (left := byte_operand(target)) else []
+        if precision not in ("float32", "bfloat16"):
+            raise InvalidArgument(f"the CPU's precision is '{precision}', but must be 'float32' or 'bfloat16'")
+        if precision == "bfloat16" and has_bfloat16_dot(target):
+            self._rewrites.append(bfloat16_products)
+        elif precision == "bfloat16":
+            warnings.warn("this processor has no AVX-512 bfloat16 instructions, so products stay float32", stacklevel=2)
 
     @classmethod
     def kernel_list(cls) -> KernelList:
@@ -52,8 +63,7 @@ class CpuProvider(Provider):
     def compile(self, graph: Graph) -> Executable:
         graph.evaluator = numpy_kernel
         if self._is_native:
-            left = byte_operand(self._compiler.target)
-            prepare(graph, *([byte_products(left)] if left else []), fuse=self._compiler.fuse)
+            prepare(graph, *self._rewrites, fuse=self._compiler.fuse)
             if any(node.op not in KERNELS and not self._takes_natively(node) for node in graph.nodes):
                 decompose(graph, lambda node: node.op not in KERNELS and not self._takes_natively(node))
         return compile_phases(graph, self._takes_natively, self._compiler.compile, self._compiler.weights.get)

@@ -40,7 +40,7 @@ class Target:
 
 _AVX2 = frozenset({"avx", "avx2", "fma", "f16c", "bmi", "bmi2"})
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
-_USEFUL = frozenset({"avx512vnni", "avxvnni", "dotprod"})
+_USEFUL = frozenset({"avx512vnni", "avxvnni", "avx512bf16", "dotprod"})
 
 
 def _architecture() -> str:

@@ -21,7 +21,7 @@ from ferrule_ep_cpu.kernels.matmul import PanelProduct
 from ferrule_ep_cpu.kernels.packing import CodePanels, Panels
 from ferrule_ep_cpu.kernels.recurrent import SCANS, lower_scan, takes_scan
 from ferrule_ep_cpu.kernels.selection import lower_top_k, takes_top_k
-from ferrule_ep_cpu.kernels.tile import BYTES, FLOAT32, INT8, INT16
+from ferrule_ep_cpu.kernels.tile import BFLOAT16, BYTES, FLOAT32, INT8, INT16
 from ferrule_ep_cpu.kernels.trees import FOREST, lower_forest, takes_forest
 from ferrule_ep_cpu.llvm import jit
 from ferrule_ep_cpu.runtime.executable import Entry, NativeExecutable
@@ -110,7 +110,7 @@ class Compiler:
     def _choose_panels(self, step: Step, product: Product, packed: list[Array]) -> PanelProduct:
         assert step.right is not None
         weight, source = step.right.as_constant(), step.right.buffer.known
-        words = {DType.FLOAT: FLOAT32, DType.INT16: INT16}.get(product.dtype, BYTES)
+        words = {DType.FLOAT: FLOAT32, DType.INT16: INT16, DType.BFLOAT16: BFLOAT16}.get(product.dtype, BYTES)
         if weight is None or source is None:
             return PanelProduct(product, words, is_packed=False)
         if isinstance(source.constant, CodedMatrix) and weight.shape == source.shape and step.right.is_dense():

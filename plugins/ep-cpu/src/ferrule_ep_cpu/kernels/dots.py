@@ -1,4 +1,4 @@
-"""Integer dot products. Each adds the products of the small integers in a 32-bit lane to that lane's sum."""
+"""Dot products of narrow numbers. Each adds the products of those in a 32-bit lane to that lane's sum."""
 
 from __future__ import annotations
 
@@ -69,3 +69,17 @@ def dot_nibbles(f: Function, target: Target, pairs: list[tuple[Val, Val]], total
         for pair in pairs
     ]
     return dot_pairs(f, target, sum(halves[1:], halves[0]), f.const(1, "i16", 2 * lanes), total)
+
+
+def has_bfloat16_dot(target: Target) -> bool:
+    return ("avx512bf16" in target.features and target.lanes == 16) or target.name == "avx512-split"
+
+
+def dot_bfloat16(f: Function, target: Target, a: Val, b: Val, total: Val) -> Val:
+    if "avx512bf16" in target.features:
+        a, b = (x.convert("bitcast", "bfloat", 32) for x in (a, b))
+        return f.intrinsic("x86.avx512bf16.dpbf16ps.512", total, a, b)
+    a, b = (x.convert("bitcast", "i32") for x in (a, b))
+    for halves in ((a & -(2**16), b & -(2**16)), (a << 16, b << 16)):
+        total = f.fma(*(x.convert("bitcast", "float") for x in halves), total)
+    return total

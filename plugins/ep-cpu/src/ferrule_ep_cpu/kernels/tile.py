@@ -2,7 +2,7 @@
 
 Each row is read where it lies, through a table of pointers with a line for each tap. That makes a convolution a
 matrix product with no im2col buffer. A panel holds `tile_columns` words for each step of the depth. A word is a
-float32, or two or four neighbouring integers of the depth.
+float32, or two or four neighbouring narrower numbers of the depth.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ferrule_ep_cpu.kernels.dots import dot_pairs, dot_quads
+from ferrule_ep_cpu.kernels.dots import dot_bfloat16, dot_pairs, dot_quads
 from ferrule_ep_cpu.kernels.kernel import ROUTINES, Kernel
 from ferrule_ep_cpu.llvm.ir import Function, Operand, Val
 from ferrule_ep_cpu.target import Target
@@ -35,6 +35,7 @@ class Words:
 FLOAT32 = Words("f32", "float", 4, lambda f, at, n: f.load(at, "float", n), lambda f, _, a, b, c: f.fma(a, b, c))
 INT16 = Words("i16", "i32", 4, lambda f, at, n: f.load(at, "i16", 2 * n), dot_pairs)
 INT8 = Words("i8", "i32", 2, lambda f, at, n: f.load(at, "i8", 2 * n).convert("sext", "i16"), dot_pairs)
+BFLOAT16 = Words("bf16", "float", 4, lambda f, at, n: f.load(at, "i32", n), dot_bfloat16)
 BYTES = Words("bytes", "i32", 4, lambda f, at, n: f.load(at, "i8", 4 * n), dot_quads)
 
 
@@ -123,7 +124,7 @@ def _tile(name: str, words: Words, is_dense: bool, target: Target) -> Function:
     return f
 
 
-for _words in (FLOAT32, INT16, INT8, BYTES):
+for _words in (FLOAT32, INT16, INT8, BYTES, BFLOAT16):
     for _kind in ("dense", "strided"):
         _name = f"tile_{_words.name}_{_kind}"
         ROUTINES[_name] = functools.partial(_tile, _name, _words, _kind == "dense")

@@ -1,14 +1,15 @@
-"""MatMulInteger as a product of plain integers, with its zero points taken out."""
+"""Products of 8-bit and 16-bit factors: MatMulInteger with its zero points taken out, and bfloat16 on request."""
 
 from __future__ import annotations
 
-from ferrule.graph import Builder, DType, Node, Value
-from ferrule.lowering.operators import INTEGER_PRODUCT
+from ferrule.graph import Builder, Constant, DType, Node, Value
+from ferrule.lowering.operators import NARROW_PRODUCT
 from ferrule.lowering.support import can_lower
 from ferrule.ops.common import cast, reshape
 from ferrule.passes import Rewrites
 
 wide_products = Rewrites("16-bit products")
+bfloat16_products = Rewrites("bfloat16 products")
 
 
 def _zero_point(g: Builder, node: Node, position: int, dtype: DType) -> Value | None:
@@ -23,7 +24,7 @@ def _multiply(g: Builder, a: Value, b: Value) -> Value:
     spare = -g.check.concrete(a.shape[-1]) % (4 // a.dtype.itemsize)
     if spare:
         a, b = g.Pad(a, [0, spare], None, [-1]), g.Pad(b, [0, spare], None, [-2])
-    return g.emit(INTEGER_PRODUCT, a, b)[0]
+    return g.emit(NARROW_PRODUCT, a, b)[0]
 
 
 @wide_products("MatMulInteger")
@@ -36,6 +37,15 @@ def subtract_zero_points(g: Builder, node: Node) -> Value | None:
         x, zero = g.Cast(x, to=DType.INT16), _zero_point(g, node, position, DType.INT16)
         factors.append(x if zero is None else x - zero)
     return _multiply(g, *factors)
+
+
+@bfloat16_products("MatMul")
+def round_factors(g: Builder, node: Node) -> Value | None:
+    a, b = node.operands
+    is_plain_weight = type(b.constant) is Constant and b.size != 0
+    if not can_lower(node) or not is_plain_weight or min(a.rank, b.rank) < 2 or b.shape[-1] == 1:
+        return None
+    return _multiply(g, g.Cast(a, to=DType.BFLOAT16), g.Cast(b, to=DType.BFLOAT16))
 
 
 def byte_products(left: DType) -> Rewrites:
