@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from ferrule import errors
-from ops.harness import Fixed, agrees, integers, normal, run
+from ops.harness import Fixed, agrees, assert_same, integers, normal, one_node, oracle, run, session
 
 MS = "com.microsoft."
 
@@ -91,6 +91,13 @@ def test_group_query_attention_with_positions_bias_and_sinks():
     grouped(1, 3, 4, [6], *extra, do_rotary=1, local_window_size=4)
 
 
+def test_group_query_attention_on_a_prompt_padded_on_the_right():
+    inputs = normal(2, 5, 48), None, None, normal(2, 1, 0, 16), normal(2, 1, 0, 16), int32([4, 1]), int32(5)
+    model, feeds = one_node(MS + "GroupQueryAttention", *inputs, num_heads=1, kv_num_heads=1, outputs=3)
+    is_real = np.arange(5) <= inputs[5][:, None]
+    assert_same(session(model).run(None, feeds)[0][is_real], oracle(model).run(None, feeds)[0][is_real])
+
+
 def test_group_query_attention_refuses_a_position_past_its_cache():
     inputs = normal(1, 1, 48), None, None, normal(1, 1, 2, 16), normal(1, 1, 2, 16), int32([7]), int32(3)
     with pytest.raises(errors.InvalidArgument, match="index 7"):
@@ -173,6 +180,18 @@ def test_quantized_embed_layer_normalization():
     agrees(MS + "QEmbedLayerNormalization", IDS, IDS // 5, *tables, mask, *factors, outputs=2)
 
 
+def test_operators_that_onnxruntime_lacks_on_the_cpu_are_their_definitions():
+    agrees(MS + "BiasAdd", X, BIAS, SKIP, expected=[X + BIAS.data + SKIP])
+    left, right = np.split(X + BIAS.data, 2, -1)
+    agrees(MS + "BiasSplitGelu", X, BIAS, expected=[left * run("Gelu", right)[0]])
+    groups = X.reshape(2, 3, 2, 4)
+    unit = (groups - groups.mean((1, 3), keepdims=True)) / np.sqrt(groups.var((1, 3), keepdims=True) + 1e-5)
+    y = (unit.reshape(X.shape) * GAMMA.data + BETA.data)[:, None]
+    agrees(MS + "GroupNorm", X[:, None], GAMMA, BETA, groups=2, activation=1, expected=[y / (1 + np.exp(-y))])
+    inputs = np.uint8([[10, 20, 33]]), 0.5, np.uint8(1), 2.0, np.uint8(7)
+    agrees(MS + "QLinearReduceMean", *inputs, axes=[1], keepdims=0, expected=[np.uint8([12])])
+
+
 def test_simplified_layer_normalization():
     agrees("SimplifiedLayerNormalization", X, GAMMA, epsilon=0.01, outputs=2)
 
@@ -188,6 +207,10 @@ QUANTIZED_CASES = {
     "QLinearGlobalAveragePool": ([*A, *OUT], {"channels_last": 0}),
     "QLinearSoftmax": ([*A, Fixed(1 / 256), Fixed(np.uint8(0))], {"axis": 1}),
     "QLinearConcat": ([*OUT, *A, *B], {"axis": 0}),
+    "QLinearConv": (
+        [*A, Fixed(codes(3, 6, 2, 2, dtype=np.int8)), Fixed(0.002), Fixed(np.int8(0)), *OUT],
+        {"channels_last": 1},
+    ),
     "QLinearWhere": ([IMAGE > 0, *A, *B, *OUT], {}),
     "QGemm": ([codes(3, 8), *A[1:], WEIGHTS, COLUMNS, Fixed(np.zeros(5, np.int8)), int32([9] * 5), *OUT], {}),
 }
@@ -213,7 +236,14 @@ def test_quantized_lstm_is_the_lstm_of_its_decoded_weights():
 
 @pytest.mark.parametrize(
     "options",
-    [{"tokenexp": r"\b\w\w+\b"}, {"tokenexp": "[[:alpha:]]+"}, {"separators": [" ", "[,;]"]}, {"separators": [""]}],
+    [
+        {"tokenexp": r"[\p{L}']+|\pN"},
+        {"separators": [r"\P{Ll}"]},
+        {"tokenexp": r"\b\w\w+\b"},
+        {"tokenexp": "[[:alpha:]]+"},
+        {"separators": [" ", "[,;]"]},
+        {"separators": [""]},
+    ],
     ids=str,
 )
 @pytest.mark.parametrize("mark", [0, 1])

@@ -102,6 +102,13 @@ def test_conv_integer_is_exact_past_the_integers_of_float32():
     agrees("ConvInteger", x, Fixed(w), expected=[np.int32([[[[301 * 255 * 255]]]])])
 
 
+@pytest.mark.parametrize("group", [1, 2])
+@pytest.mark.parametrize("geometry", [{"pads": [1, 0, 2, 1], "dilations": [1, 2]}, {"strides": [2, 3]}], ids=str)
+def test_conv_integer_pads_with_its_zero_point(group, geometry):
+    x, w = integers(0, 256, 2, 4, 6, 7, dtype=np.uint8), integers(0, 256, 6, 4 // group, 3, 2, dtype=np.uint8)
+    agrees("ConvInteger", x, Fixed(w), np.uint8(110), Fixed(np.uint8(131)), group=group, **geometry)
+
+
 def test_qlinear_conv_with_a_scale_for_each_channel():
     x = integers(0, 256, 2, 4, 6, 5, dtype=np.uint8), Fixed(0.02), Fixed(np.uint8(110))
     w = Fixed(integers(-64, 64, 6, 2, 3, 3, dtype=np.int8)), Fixed(np.abs(normal(6)) / 50), Fixed(np.zeros(6, np.int8))

@@ -92,7 +92,7 @@ def transposed_window(
     return Window(taps, strides, dilations, *zip(*axes, strict=True))
 
 
-def _check_filter(
+def check_filter(
     check: Checker, x: Value, w: Value, bias: Value | None, kernel_shape: Ints | None, group: int, *, transposed: bool
 ) -> Dim:
     """Returns the number of output channels."""
@@ -115,7 +115,7 @@ def conv_type(
     dilations: Ints | None = None, group: int = 1, kernel_shape: Ints | None = None, pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> TensorType:  # fmt: skip
-    channels = _check_filter(check, x, w, bias, kernel_shape, group, transposed=False)
+    channels = check_filter(check, x, w, bias, kernel_shape, group, transposed=False)
     found = window(check, x.shape[2:], w.shape[2:], strides=strides, dilations=dilations, pads=pads, auto_pad=auto_pad)
     return TensorType(check.dtype(x, w, bias, among=FLOATS), [x.shape[0], channels, *found.output])
 
@@ -126,7 +126,7 @@ def conv_transpose_type(
     dilations: Ints | None = None, group: int = 1, kernel_shape: Ints | None = None, pads: Ints | None = None,
     strides: Ints | None = None, output_padding: Ints | None = None, output_shape: Ints | None = None,
 ) -> TensorType:  # fmt: skip
-    channels = _check_filter(check, x, w, bias, kernel_shape, group, transposed=True)
+    channels = check_filter(check, x, w, bias, kernel_shape, group, transposed=True)
     found = transposed_window(
         check, x.shape[2:], w.shape[2:], strides=strides, dilations=dilations, pads=pads, auto_pad=auto_pad,
         output_padding=output_padding, output_shape=output_shape,

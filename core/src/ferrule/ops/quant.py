@@ -6,7 +6,23 @@ from typing import Any
 
 from ferrule.graph import Builder, Checker, DType, TensorType, Value, dims
 from ferrule.graph.rules import composite, decomposition, type_rule
-from ferrule.ops.common import BYTES, FLOATS, HALVES, along, cast, integer_range, reshape, section, widen, with_size
+from ferrule.ops.common import (
+    BYTES,
+    FLOATS,
+    HALVES,
+    Ints,
+    along,
+    cast,
+    integer_range,
+    move_axis,
+    positions,
+    reshape,
+    section,
+    transpose,
+    widen,
+    with_size,
+)
+from ferrule.ops.conv import Window, check_filter, window
 from ferrule.ops.shape import repeat
 
 _QUANTIZED = frozenset(d for d in DType if (d.is_integer and d.itemsize <= 4) or (d.is_float and d.itemsize == 1))
@@ -129,26 +145,42 @@ def qlinear_matmul(
     return g.QuantizeLinear(y, cast(g, y_scale, DType.FLOAT), y_zero_point, axis=-2)
 
 
-def _centred_conv(
-    g: Builder, x: Value, x_zero: Value | None, w: Value, w_zero: Value | None, real: DType, geometry: dict[str, Any]
-) -> Value:
-    g.check.dtype(x, x_zero, among=BYTES)
-    g.check.dtype(w, w_zero, among=BYTES)
-    if x_zero is not None:
-        g.check.single(x_zero)
-    one = g.constant(1, real)
-    return g.Conv(g.DequantizeLinear(x, one, x_zero), g.DequantizeLinear(w, one, w_zero, axis=0), **geometry)
-
-
 @composite("ConvInteger")
 def conv_integer(
-    g: Builder, x: Value, w: Value, x_zero_point: Value | None = None, w_zero_point: Value | None = None,
-    **geometry: Any,
+    g: Builder, x: Value, w: Value, x_zero_point: Value | None = None, w_zero_point: Value | None = None, *,
+    auto_pad: str = "NOTSET", dilations: Ints | None = None, group: int = 1, kernel_shape: Ints | None = None,
+    pads: Ints | None = None, strides: Ints | None = None,
 ) -> Value:  # fmt: skip
-    depth = dims.product(w.shape[1:])
-    is_exact = isinstance(depth, int) and depth * 255 * 255 <= 2**24
-    y = _centred_conv(g, x, x_zero_point, w, w_zero_point, DType.FLOAT if is_exact else DType.DOUBLE, geometry)
-    return cast(g, y, DType.INT32)
+    check = g.check
+    check.dtype(x, x_zero_point, among=BYTES)
+    check.dtype(w, w_zero_point, among=BYTES)
+    if x_zero_point is not None:
+        check.single(x_zero_point)
+    geometry: dict[str, Any] = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
+    channels, depth = check_filter(check, x, w, None, kernel_shape, group, transposed=False), dims.product(w.shape[1:])
+    if group > 1:
+        is_exact = isinstance(depth, int) and depth * 255 * 255 <= 2**24
+        one = g.constant(1, DType.FLOAT if is_exact else DType.DOUBLE)
+        x, w = g.DequantizeLinear(x, one, x_zero_point), g.DequantizeLinear(w, one, w_zero_point, axis=0)
+        return cast(g, g.Round(g.Conv(x, w, group=group, **geometry)), DType.INT32)
+    found = window(check, x.shape[2:], w.shape[2:], **geometry)
+    rows = reshape(g, _patches(g, x, found, x_zero_point), [x.shape[0], dims.product(found.output), depth])
+    matrix = reshape(g, transpose(g, w, *range(2, w.rank), 1, 0), [depth, channels])
+    y = g.MatMulInteger(rows, matrix, x_zero_point, w_zero_point)
+    return move_axis(g, reshape(g, y, [x.shape[0], *found.output, channels]), -1, 1)
+
+
+def _patches(g: Builder, x: Value, found: Window, fill: Value | None) -> Value:
+    """What each window covers: [batch, outputs..., taps..., channel]."""
+    count = len(found.kernel)
+    padded = g.Pad(move_axis(g, x, 1, -1), [0, *found.pads_begin, 0, 0, *found.pads_end, 0], fill)
+    if set(found.kernel) == set(found.strides) == {1}:
+        return padded
+    place = g.constant(0)
+    for i, stride in enumerate(dims.strides(padded.shape[1:-1])):
+        output, tap = positions(g, found.output[i], i, 2 * count), positions(g, found.kernel[i], count + i, 2 * count)
+        place = place + (output * found.strides[i] + tap * found.dilations[i]) * stride
+    return g.Gather(reshape(g, padded, [x.shape[0], dims.product(padded.shape[1:-1]), x.shape[1]]), place, axis=1)
 
 
 @composite("QLinearConv")
@@ -156,9 +188,9 @@ def qlinear_conv(
     g: Builder, x: Value, x_scale: Value, x_zero_point: Value, w: Value, w_scale: Value, w_zero_point: Value,
     y_scale: Value, y_zero_point: Value, bias: Value | None = None, **geometry: Any,
 ) -> Value:  # fmt: skip
-    y = _centred_conv(g, x, x_zero_point, w, w_zero_point, DType.FLOAT, geometry)
+    y = g.ConvInteger(x, w, x_zero_point, w_zero_point, **geometry)
     if bias is not None:
         g.check.shape(bias, y.shape[1])
-        y = y + along(g, cast(g, bias, DType.FLOAT), 1, y.rank)
+        y = y + along(g, bias, 1, y.rank)
     factor = reshape(g, x_scale, []) * spread(g, w_scale, y, 1) / reshape(g, y_scale, [])
-    return g.QuantizeLinear(y * factor, 1.0, y_zero_point)
+    return g.QuantizeLinear(cast(g, y, DType.FLOAT) * factor, 1.0, y_zero_point)

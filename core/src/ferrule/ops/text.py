@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import re
+import sys
+import unicodedata
 import warnings
+
+import numpy as np
 
 from ferrule.graph import Checker, DType, TensorType, Value
 from ferrule.graph.rules import type_rule
@@ -17,13 +22,43 @@ _POSIX_CLASSES = {
 }  # fmt: skip
 
 
+# A Unicode category, a POSIX class, any other escape, or a bracket.
+_SYNTAX = re.compile(r"\\([pP])(?:\{(\w+)\}|(\w))|\[:(\w+):\]|\\.|\[\^?\]?|\]", re.DOTALL)
+
+
+@functools.lru_cache(64)
+def _category(name: str, is_wanted: bool) -> str:
+    """The characters in or outside a Unicode category, as the ranges of a class."""
+    found = np.array([unicodedata.category(chr(code)).startswith(name) for code in range(sys.maxunicode + 1)])
+    if not found.any():
+        raise ValueError(f"{name} is not a Unicode category, such as L or Nd")
+    runs = np.flatnonzero(np.diff(found == is_wanted, prepend=False, append=False)).reshape(-1, 2)
+    return "".join(rf"\U{start:08x}-\U{end - 1:08x}" for start, end in runs)
+
+
+def _translate(pattern: str) -> str:
+    in_class = False
+
+    def replace(match: re.Match[str]) -> str:
+        nonlocal in_class
+        if match[1]:
+            ranges = _category(match[2] or match[3], match[1] == "p")
+            return ranges if in_class else f"[{ranges}]"
+        if match[4]:
+            return _POSIX_CLASSES.get(match[4], match[0]) if in_class else match[0]
+        if match[0][0] != "\\":
+            in_class = match[0] != "]" and not (in_class and match[0].endswith("]"))
+        return r"\Z" if match[0] == r"\z" else match[0]
+
+    return _SYNTAX.sub(replace, pattern)
+
+
 def compile_pattern(check: Checker, pattern: str) -> re.Pattern[str]:
     r"""ONNX's patterns are RE2's, in which `\w`, `\d`, `\s` and `\b` know only ASCII."""
-    text = re.sub(r"\[:(\w+):\]", lambda match: _POSIX_CLASSES.get(match[1], match[0]), pattern)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
-            return re.compile(text, re.ASCII)
+            return re.compile(_translate(pattern), re.ASCII)
     except (re.error, RecursionError, OverflowError, ValueError) as error:
         check.fail(f"it cannot use the pattern {pattern[:200]!r}: {error}")
 
