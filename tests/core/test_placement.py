@@ -7,7 +7,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 import ferrule
 from core.support import assert_agrees, floats, model, oracle, session
 from ferrule import errors
+from ferrule.graph import DType
 from ferrule.providers import KernelProvider
+from ferrule.providers.manifest import parse_manifest, with_kernels
 
 pytestmark = pytest.mark.filterwarnings("ignore::ferrule.errors.FallbackWarning")
 
@@ -94,8 +96,15 @@ def test_kernel_query(toy):
     assert not ferrule.has_kernel("toy", "Tanh", types="float16")
     assert not ferrule.has_kernel("toy", "Tanh", "com.microsoft")
     assert ferrule.has_kernel("CPUExecutionProvider", "Erf", opset=9) and not ferrule.has_kernel("cpu", "Erf", opset=8)
+    assert not ferrule.has_kernel("cpu", "MatMul", types=["string"])
     with pytest.raises(errors.InvalidArgument, match="flaot"):
         ferrule.has_kernel("toy", "Tanh", types=["flaot"])
+
+
+def test_kernel_lists_survive_the_manifest():
+    kernels = {"Add": None, "my.Op": frozenset({DType.FLOAT}), "Mul": frozenset(DType) - {DType.FLOAT16}}
+    text = with_kernels('schema = 1\nname = "a"\napi = ">=1"\n[kernels]\nOld = "*"', kernels)
+    assert parse_manifest(text).kernels == kernels
 
 
 def test_custom_operator():

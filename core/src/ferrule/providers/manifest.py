@@ -131,9 +131,15 @@ def with_kernels(text: str, kernels: KernelList) -> str:
     """A manifest's text, with its last table, `[kernels]`, written anew."""
     lines = [re.split(r"^\[kernels\].*$", text, flags=re.MULTILINE)[0].rstrip(), "", "[kernels]"]
     for op, types in sorted(kernels.items()):
-        listed = '"*"' if types is None else "[" + ", ".join(f'"{dtype}"' for dtype in sorted(types)) + "]"
+        listed = '"*"' if types is None else _spell(types)
         lines.append(f"{op} = {listed}" if op.isalnum() else f'"{op}" = {listed}')
     return "\n".join(lines) + "\n"
+
+
+def _spell(types: frozenset[DType]) -> str:
+    others = frozenset(DType) - types
+    names = ", ".join(f'"{dtype}"' for dtype in sorted(min(types, others, key=len)))
+    return f"{{ except = [{names}] }}" if len(others) < len(types) else f"[{names}]"
 
 
 def _entry(table: Mapping[str, Any], key: str, kind: type, default: Any = None) -> Any:
@@ -158,6 +164,8 @@ def _option(name: str, entry: object) -> Option:
 
 def _kernel(op: str, types: Any) -> frozenset[DType] | None:
     try:
+        if isinstance(types, dict) and types.keys() == {"except"}:
+            return frozenset(DType) - frozenset(map(parse_type, _texts(types, "except")))
         return None if types == "*" else frozenset(map(parse_type, _texts({op: types}, op)))
     except KeyError as error:
         raise BadManifest(f"its manifest's kernel '{op}' names the unknown type {error}") from None

@@ -33,16 +33,25 @@ def has_kernel(
     domain = "" if domain == "ai.onnx" else domain
     wanted = [element_type(found) for found in ([types] if isinstance(types, str) else types)]
     op = f"{domain}.{op_type}" if domain else RENAMED.get(op_type, op_type)
-    return get_manifest(provider).has_kernel(op, wanted) and (opset is None or exists_at(op_type, domain, opset))
+    return get_manifest(provider).has_kernel(op, wanted) and _is_defined(op_type, domain, opset, wanted)
 
 
-def exists_at(op_type: str, domain: str, opset: int) -> bool:
-    """One kernel serves every version of an operator, since the importer upgrades the old ones."""
+def _is_defined(op_type: str, domain: str, opset: int | None, types: list[DType]) -> bool:
+    """Whether ONNX has such a node. One kernel serves every version, since the importer upgrades the old ones."""
+    if opset is None and not types:
+        return True
     from onnx import defs
 
-    if not defs.has(op_type, domain):
-        return opset >= 1
-    return 1 <= opset <= OPSETS.get(domain, opset) and defs.has(op_type, opset, domain)
+    newest = OPSETS.get(domain, 2**30)
+    version = newest if opset is None else opset
+    if version < 1 or not defs.has(op_type, domain):
+        return version >= 1
+    if version > newest or not defs.has(op_type, version, domain):
+        return False
+    schema = defs.get_schema(op_type, version, domain)
+    data = schema.inputs[op_type == "Where"] if schema.inputs else schema.outputs[0]
+    allowed = next((c.allowed_type_strs for c in schema.type_constraints if c.type_param_str == data.type_str), None)
+    return all(any(f"({dtype})" in spelt for spelt in allowed or [data.type_str]) for dtype in types)
 
 
 def element_type(given: Any) -> DType:
@@ -59,7 +68,11 @@ def support(manifest: Manifest, op: str) -> str:
     op = RENAMED.get(op, op)
     if op in manifest.kernels:
         types = manifest.kernels[op]
-        return "kernel" if types is None else f"kernel: {', '.join(map(str, sorted(types)))}"
+        if types is None:
+            return "kernel"
+        others = frozenset(DType) - types
+        is_most = 0 < len(others) < len(types)
+        return f"kernel: {'all but ' * is_most}{', '.join(map(str, sorted(others if is_most else types)))}"
     return "core" if op in CONTROL_FLOW else "decomposed" if op in decomposition else "none"
 
 
