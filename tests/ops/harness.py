@@ -71,12 +71,12 @@ def parse(text: str, opset: int = 23) -> bytes:
     return onnx.parser.parse_model(header + text).SerializeToString()
 
 
-def session(model: bytes, backend: str = "native", optimize: bool = True) -> Any:
+def session(model: bytes, backend: str = "native", optimize: bool = True, threads: int = 1, **settings: str) -> Any:
     options = ferrule.SessionOptions()
-    options.intra_op_num_threads = 1
+    options.intra_op_num_threads = threads
     if not optimize:
         options.graph_optimization_level = ferrule.GraphOptimizationLevel.ORT_DISABLE_ALL
-    settings = {"native": "0"} if backend == "numpy" else {}
+    settings |= {"native": "0"} if backend == "numpy" else {}
     return ferrule.InferenceSession(model, options, providers=[("CPUExecutionProvider", settings)])
 
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from onnx import helper, numpy_helper
+from onnx import ValueInfoProto, helper, numpy_helper
 
 from ops.harness import make_model
 
@@ -569,6 +569,74 @@ def resize(g):
     scales = g.constant([1, 1, g.pick((1, 2, 1.5)), g.pick((2, 0.5))], "float32")
     shape = (*x.shape[:2], g.name("d"), g.name("d"))
     g.add("Resize", x, None, scales, shape=shape, exact=False, attributes={"mode": g.pick(("nearest", "linear"))})
+
+
+@step()
+def split_and_gate(g):
+    x, axis, size = with_fixed_axis(g, NUMBERS, exact=True)
+    if size % 2:
+        return g.add("Identity", x)
+    left = g.add("Split", x, shape=without(x.shape, axis, size // 2), attributes={"axis": axis, "num_outputs": 2})
+    g.made.append(right := replace(left, name=g.name("v")))
+    g.nodes[-1].output.append(right.name)
+    return g.add("Mul", left, right)
+
+
+@step()
+def half_precision(g):
+    """Sixteen bits hold these small numbers and their sums exactly."""
+    x = g.leaf("float32", g.any().shape)
+    half = g.add("Cast", x, dtype="float16", attributes=_to("float16"))
+    half = g.add(g.pick(("Add", "Mul", "Max")), half, g.pick((half, 0.5)))
+    g.add("Cast", half, dtype="float32", attributes=_to("float32"))
+
+
+@step()
+def residual_block(g):
+    """Wide enough for the blocked and the transformed convolutions."""
+    channels, shape = g.pick((16, 32, 70)), (g.pick((4, 9, 14)), g.pick((5, 12, 14)))
+    x = y = finite(g, g.leaf("float32", (g.pick((1, 2, "n")), channels, *shape)))
+    for _ in range(2):
+        taps, group = g.pick((1, 3, 3)), g.usually(1, 2, channels)
+        w = g.constant(numbers(g.rng, "float32", (channels, channels // group, taps, taps)) / 16, "float32")
+        attributes = {"pads": [taps // 2] * 4, "group": group}
+        y = g.add("Relu", g.add("Conv", y, w, g.weight("float32", channels), exact=False, attributes=attributes))
+    g.add("Add", x, y)
+
+
+@step()
+def einsum(g):
+    x = g.exact(REALS, [3])
+    equation, axes = g.pick((("abc,abd->acd", (0, 2, 2)), ("abc,adc->dba", (1, 1, 0)), ("abc,abc->b", (1,))))
+    shape = tuple(x.shape[axis] for axis in axes)
+    return g.add("Einsum", x, x, shape=shape, exact=False, attributes={"equation": equation})
+
+
+def body(g: RandomGraph, inputs: Sequence[str], build: Callable[[], Sequence[Tensor]]) -> Any:
+    outer, g.nodes, made, g.made = g.nodes, [], g.made, []
+    outputs = [ValueInfoProto(name=x.name) for x in build()]
+    graph = helper.make_graph(g.nodes, g.name("body"), [ValueInfoProto(name=name) for name in inputs], outputs)
+    g.nodes, g.made = outer, made
+    return graph
+
+
+@step()
+def branch(g):
+    x = g.exact(NUMBERS)
+    y, condition = g.partner(x), g.leaf("bool", ())
+    branches = {
+        "then_branch": body(g, [], lambda: [g.add("Sub", x, y)]),
+        "else_branch": body(g, [], lambda: [g.add("Identity", x)]),
+    }
+    g.add("If", condition, like=x, attributes=branches)
+
+
+@step()
+def loop(g):
+    x = g.exact(NUMBERS)
+    y, going, state = g.partner(x), Tensor(g.name("b"), "bool", ()), replace(x, name=g.name("b"))
+    turn = body(g, [g.name("b"), going.name, state.name], lambda: [g.add("Identity", going), g.add("Add", state, y)])
+    g.add("Loop", g.pick((0, 1, 3)), None, x, like=x, attributes={"body": turn})
 
 
 @step()

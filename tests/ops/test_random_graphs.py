@@ -23,8 +23,12 @@ def check(seed):
     graph = RandomGraph(seed)
     model, names = graph.model(), [x.name for x in graph.outputs]
     plain = session(model, "numpy", optimize=False)
-    ways = [("numpy", True), ("native", False), ("native", True)]
-    others = {f"{backend}, optimize={optimize}": session(model, backend, optimize) for backend, optimize in ways}
+    target = ("", "generic", "avx512-split")[seed % 3]
+    others = {
+        "NumPy with passes": session(model, "numpy"),
+        "native code without passes": session(model, optimize=False),
+        f"native code for the target '{target}'": session(model, threads=1 + seed % 2, target=target),
+    }
     for kind in ({}, {"wild": True}, {"empty": True}, {}):
         feeds = graph.feeds(**kind)
         expected = plain.run(names, feeds)
