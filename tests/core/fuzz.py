@@ -91,6 +91,11 @@ def make_case(seed, cases):
         for info in model.graph.input:
             if info.name == name and info.type.HasField("tensor_type") and rng.random() < 0.9:
                 info.type.tensor_type.Clear()  # Otherwise the declaration stops most feeds.
+    if rng.random() < 0.4:  # As weights, inputs reach the tensor reader and constant folding.
+        for info in list(model.graph.input):
+            if isinstance(feed.get(info.name), np.ndarray) and rng.random() < 0.7:
+                model.graph.initializer.append(onnx.numpy_helper.from_array(feed.pop(info.name), info.name))
+                model.graph.input.remove(info)
     data = bytearray(model.SerializeToString())
     if kind == 0:
         for position in rng.integers(len(data), size=rng.integers(1, 4)):

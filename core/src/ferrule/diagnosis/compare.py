@@ -97,6 +97,7 @@ def difference(a: Any, b: Any, rtol: float, atol: float) -> str | None:
 
 
 def onnxruntime_runner(path: str, feed: Mapping[str, Any]) -> Runner:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         import onnxruntime  # type: ignore[import-untyped,import-not-found,unused-ignore]
     except ImportError:
