@@ -30,7 +30,7 @@ def narrow_before_gather(g: Builder, node: Node) -> Value | None:
 def narrow_before_slice(g: Builder, node: Node) -> Value | None:
     x = node.operands[0]
     cut = [axis for axis in range(x.rank) if x.shape[axis] != node.output.shape[axis]]
-    if len(cut) != 1 or not _saves_a_product(x, cut[0]):
+    if len(cut) != 1 or x.shape[cut[0]] == 1 or not _saves_a_product(x, cut[0]):
         return None
     ranges = slice_ranges(g.check, x, node.operands[1], node.operands[2], node.input(3), node.input(4))
     first, _, length = ranges[cut[0]]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 
 from ferrule.errors import InvalidArgument
-from ferrule.graph import Evaluator, Graph, Node, TensorType
+from ferrule.graph import DType, Evaluator, Graph, Node, TensorType
 from ferrule.lowering import prepare, support
 from ferrule.lowering.narrow import bfloat16_products, byte_products
 from ferrule.ops.common import HALVES
@@ -21,10 +21,13 @@ from ferrule_ep_cpu.runtime.pool import default_threads
 from ferrule_ep_cpu.target import find_target
 
 
+# NumPy could compute these in 16-bit floats, but between casts they are native.
+_WIDENED = support.OPERATORS - {*support.MOVERS, "BitCast", "Range"}
+
+
 def _computes_in_halves(node: Node) -> bool:
-    """NumPy could, but the same node between casts is native."""
     has_halves = any(isinstance(x.type, TensorType) and x.dtype in HALVES for x in node.operands)
-    return has_halves and node.op in support.OPERATORS and node.op not in (*support.MOVERS, "BitCast", "Range")
+    return has_halves and node.op in _WIDENED
 
 
 class CpuProvider(Provider):
@@ -50,7 +53,8 @@ class CpuProvider(Provider):
 
     @classmethod
     def kernel_list(cls) -> KernelList:
-        return dict.fromkeys(KERNELS)
+        whole = {op: frozenset({DType.FLOAT}) for op in support.OPERATORS if not op.startswith("ferrule.")}
+        return whole | {op: frozenset(DType) - HALVES if op in _WIDENED else None for op in KERNELS}
 
     def _takes_natively(self, node: Node) -> bool:
         return self._is_native and self._compiler.takes(node)
