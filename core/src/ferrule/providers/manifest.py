@@ -138,7 +138,7 @@ def with_kernels(text: str, kernels: KernelList) -> str:
 
 def _spell(types: frozenset[DType]) -> str:
     others = frozenset(DType) - types
-    names = ", ".join(f'"{dtype}"' for dtype in sorted(min(types, others, key=len)))
+    names = ", ".join(f'"{dtype}"' for dtype in sorted(others if len(others) < len(types) else types))
     return f"{{ except = [{names}] }}" if len(others) < len(types) else f"[{names}]"
 
 
