@@ -183,6 +183,11 @@ class TestEmptyAndUnnamedSizes:
         agrees("MatMul", empty, normal(0, 1), expected=[zeros])
         agrees("Gemm", empty, normal(0, 1), [2.0], expected=[zeros + 2])
 
+    def test_an_empty_slice_of_a_single_row(self):
+        text = """(float[n, 1, 3] x, float[3, 2] w) => (float[n, 0, 2] y) <int64[1] one = {1}> {
+            t = MatMul(x, w)  y = Slice(t, one, one, one) }"""
+        model_agrees(text, fed(x=(4, 1, 3), w=(3, 2)))
+
     def test_a_real_zero_is_not_a_copy(self):
         text = """(float[n, m] x) => (float[?, ?, ?] y) <int64[1] a = {0}> { t = Transpose(x)  y = Unsqueeze(t, a) }"""
         model_agrees(text, fed(x=(3, 2)), fed(x=(3, 0)), fed(x=(0, 3)))
