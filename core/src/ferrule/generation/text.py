@@ -17,7 +17,7 @@ class TextFiles:
     """Looks in the model's folder and then in its parent, since hubs keep the model in `onnx/`."""
 
     def __init__(self, model: Path) -> None:
-        self._folders = model.absolute().parent, model.absolute().parent.parent
+        self._folders: tuple[Path, ...] = model.absolute().parent, model.absolute().parent.parent
         try:
             import tokenizers
         except ImportError:

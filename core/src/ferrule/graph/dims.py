@@ -65,7 +65,7 @@ class Expr:
 
     def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
         self.terms = terms
-        self.order = hash(tuple((_rank(monomial), factor) for monomial, factor in terms))
+        self.order = hash(tuple([(_rank(monomial), factor) for monomial, factor in terms]))
 
     def __hash__(self) -> int:
         return self.order
@@ -80,8 +80,9 @@ class Expr:
         return self if other == 0 else from_terms([*self.terms, *terms_of(other)])
 
     def __mul__(self, other: Dim) -> Dim:
-        if other == 1:
-            return self
+        if not isinstance(other, Expr):  # The common case, in which the terms keep their order.
+            factor = operator.index(other)
+            return self if factor == 1 else Expr(tuple([(m, x * factor) for m, x in self.terms])) if factor else 0
         return from_terms((_merge(a, b), x * y) for a, x in self.terms for b, y in terms_of(other))
 
     __radd__ = __add__
@@ -123,7 +124,7 @@ Shape: TypeAlias = tuple[Dim, ...]
 
 def _rank(monomial: Monomial) -> tuple[int, ...]:
     """Graded lexicographic order, which polynomial division needs."""
-    return (-len(monomial), *(atom.order for atom in monomial))
+    return (-len(monomial), *[atom.order for atom in monomial])
 
 
 def _merge(a: Monomial, b: Monomial) -> Monomial:
@@ -202,7 +203,7 @@ def atoms(dim: Dim) -> Iterator[Atom]:
 
 
 def symbols(dim: Dim) -> frozenset[Symbol]:
-    return frozenset().union(*(atom.symbols for atom in atoms(dim)))
+    return frozenset().union(*[atom.symbols for monomial, _ in terms_of(dim) for atom in monomial])
 
 
 def depth(dim: Dim) -> int:

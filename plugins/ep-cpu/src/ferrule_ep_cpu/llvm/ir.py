@@ -190,13 +190,16 @@ class Function:
 
     def alike(self, *operands: Operand) -> list[Val]:
         """The operands, as values with one number of lanes."""
-        element = next((x.element for x in operands if isinstance(x, Val)), "i64")
-        values = [self.lift(x, element) for x in operands]
-        lanes = max(x.lanes for x in values)
-        return [x.splat(lanes) for x in values]
+        element, lanes = "i64", 1
+        for x in reversed(operands):
+            if isinstance(x, Val):
+                element, lanes = x.element, max(lanes, x.lanes)
+        return [x.splat(lanes) if isinstance(x, Val) else self.const(x, element, lanes) for x in operands]
 
     def pure(self, text: str, element: str, lanes: int, *operands: Val) -> Val:
-        scope = max((x.scope for x in operands), key=lambda scope: scope.depth, default=self.top)
+        scope = self.top
+        for x in operands:
+            scope = x.scope if x.scope.depth > scope.depth else scope
         if text not in scope.known:
             scope.known[text] = Val(self, f"%{self._label()}", element, lanes, scope)
             scope.lines.append(f"{scope.known[text].name} = {text}")
