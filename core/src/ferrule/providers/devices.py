@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +36,25 @@ class Buffer:
 
     def data_ptr(self) -> int:
         raise InvalidArgument(f"a tensor on {self.device} has no address")
+
+
+class Exchange(abc.ABC):
+    """Collectives between the workers of a training job, on flat float32 tensors.
+
+    Every worker makes the same calls in the same order. `whole` has as many equal parts as there are workers, and
+    each worker owns the part at its rank. Both calls work in place, in order with the device's other work.
+    """
+
+    @abc.abstractmethod
+    def reduce_scatter(self, whole: Any) -> None:
+        """This worker's part becomes the sum of that part over all workers. The other parts become undefined."""
+
+    @abc.abstractmethod
+    def all_gather(self, whole: Any) -> None:
+        """Each other part becomes what its owner holds."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release the connection."""
 
 
 class Device(abc.ABC):
@@ -75,6 +95,17 @@ class Device(abc.ABC):
     def from_pointer(self, address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
         """A buffer over memory that the caller owns."""
         raise InvalidArgument(f"{self} cannot take a tensor by its address")
+
+    def view(self, whole: Buffer, start: int, shape: tuple[int, ...]) -> Buffer | None:
+        """A buffer that shares the elements of `whole` from `start` on, or None if the device has no views.
+
+        Training keeps its state on a device only if that has views. It aligns `start` to 64 elements.
+        """
+        return None
+
+    def connect(self, rank: int, workers: int, share: Callable[[bytes], bytes]) -> Exchange | None:
+        """The device's own collectives, or None to go through the host. `share(data)` gives all workers rank 0's."""
+        return None
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait for all queued work."""

@@ -1,0 +1,1 @@
+"""Training for Ferrule. The core imports this module to find the commands, so it loads nothing heavy."""

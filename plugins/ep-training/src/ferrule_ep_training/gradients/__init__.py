@@ -1,0 +1,8 @@
+"""Reverse-mode differentiation, as a transformation of typed graphs into graphs of standard operators."""
+
+from ferrule_ep_training.gradients import conv, elementwise, index, linear, norm, reduce, shape  # noqa: F401
+from ferrule_ep_training.gradients.reverse import differentiate
+from ferrule_ep_training.gradients.rules import equivalent, gradient
+from ferrule_ep_training.gradients.split import split
+
+__all__ = ["differentiate", "equivalent", "gradient", "split"]

@@ -1,0 +1,50 @@
+"""Normalisations, softmax and cross-entropy. Their statistics are computed again, so only the input is kept."""
+
+from __future__ import annotations
+
+from ferrule.graph import Builder, DType, Value
+from ferrule.ops.common import cast, positions, reshape, widen, with_size
+from ferrule_ep_training.gradients.rules import gradient
+
+
+@gradient("Softmax")
+def softmax(g: Builder, dy: Value, y: Value, x: Value, *, axis: int) -> Value:
+    return y * (dy - g.ReduceSum(dy * y, [axis]))
+
+
+@gradient("LogSoftmax")
+def log_softmax(g: Builder, dy: Value, y: Value, x: Value, *, axis: int) -> Value:
+    return dy - g.Exp(y) * g.ReduceSum(dy, [axis])
+
+
+@gradient("LayerNormalization", "RMSNormalization")
+def normalization(
+    g: Builder, dy: Value, y: Value, x: Value, scale: Value, *bias: Value, axis: int, epsilon: float, stash_type: int
+) -> list[Value]:
+    axes, is_centred = range(x.rank)[axis:], g.check.op == "LayerNormalization"
+    x = widen(g, x)
+    dy, scale = cast(g, dy, x.dtype), cast(g, scale, x.dtype)
+    if is_centred:
+        x = x - g.ReduceMean(x, axes)
+    inverse = 1 / g.Sqrt(g.ReduceMean(x * x, axes) + epsilon)
+    normal, scaled = x * inverse, dy * scale
+    dx = scaled - normal * g.ReduceMean(scaled * normal, axes)
+    return [(dx - g.ReduceMean(scaled, axes) if is_centred else dx) * inverse, dy * normal, dy]
+
+
+@gradient("SoftmaxCrossEntropyLoss")
+def cross_entropy(
+    g: Builder, dy: Value, y: Value, scores: Value, labels: Value, weights: Value | None, *,
+    ignore_index: int | None, reduction: str,
+) -> Value:  # fmt: skip
+    """(softmax - one hot) * weight, which is one pass over the scores."""
+    if weights is not None:
+        return NotImplemented
+    scores, labels = widen(g, scores), reshape(g, cast(g, labels, DType.INT64), with_size(scores.shape, 1, 1))
+    counts = g.Equal(labels, labels) if ignore_index is None else g.Not(g.Equal(labels, ignore_index))
+    dy = widen(g, reshape(g, dy, labels.shape) if reduction == "none" else dy)
+    if reduction == "mean":
+        dy = dy / g.ReduceSum(cast(g, counts, dy.dtype))
+    classes = scores.shape[1]
+    is_label = g.Equal(g.Where(g.Less(labels, 0), labels + classes, labels), positions(g, classes, 1, scores.rank))
+    return (g.Softmax(scores, axis=1) - cast(g, is_label, scores.dtype)) * g.Where(counts, dy, 0)
