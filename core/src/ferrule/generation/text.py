@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import time
 from collections.abc import Iterable, Iterator
@@ -30,6 +31,7 @@ class TextFiles:
             self.tokenizer = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
         except Exception as error:  # The library raises nothing more specific.
             raise InvalidArgument(f"'{path}' is not a tokenizer: {error}") from None
+        self._compiled: Any = None
         self.tokenizer.no_padding()
         self.tokenizer.no_truncation()
         self._tokens, self.runtime = self._json("tokenizer_config.json"), self._json("genai_config.json")
@@ -53,6 +55,12 @@ class TextFiles:
         return str(token.get("content", "") if isinstance(token, dict) else token)
 
     @property
+    def end_token(self) -> int | None:
+        """The one that ends a text."""
+        named = self.tokenizer.token_to_id(self._special("eos_token"))
+        return min(self.stop_tokens, default=None) if named is None else named
+
+    @property
     def stop_tokens(self) -> set[int]:
         given = self.settings.get("eos_token_id")
         tokens = [
@@ -66,7 +74,7 @@ class TextFiles:
         lengths = (self.settings.get(name) for name in ("context_length", "max_position_embeddings", "n_positions"))
         return next((length for length in lengths if isinstance(length, int)), None)
 
-    @property
+    @functools.cached_property
     def chat_template(self) -> str | None:
         path, given = self._find("chat_template.jinja"), self._tokens.get("chat_template")
         if isinstance(given, list):
@@ -77,6 +85,9 @@ class TextFiles:
         return list(self.tokenizer.encode(prompt).ids)
 
     def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
+        return list(self.tokenizer.encode(self.render_chat(messages), add_special_tokens=False).ids)
+
+    def render_chat(self, messages: list[dict[str, str]], *, opens_answer: bool = True) -> str:
         """The template comes with the model, so it runs in Jinja's sandbox."""
         if (template := self.chat_template) is None:
             raise InvalidArgument("the model has no chat template. Use --no-chat to continue the prompt as it is.")
@@ -88,17 +99,15 @@ class TextFiles:
         def refuse(message: str) -> NoReturn:
             raise ValueError(message)
 
-        jinja = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
         names = {name: self._special(name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")}
         try:
-            text = jinja.from_string(template).render(
-                names, messages=messages, add_generation_prompt=True, raise_exception=refuse, strftime_now=time.strftime
-            )
+            if self._compiled is None:
+                self._compiled = ImmutableSandboxedEnvironment(
+                    trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+                ).from_string(template, {"raise_exception": refuse, "strftime_now": time.strftime})
+            return self._compiled.render(names, messages=messages, add_generation_prompt=opens_answer)
         except Exception as error:  # A template can raise anything.
             raise InvalidArgument(f"the model's chat template failed: {error}. Try --no-chat.") from None
-        return list(self.tokenizer.encode(text, add_special_tokens=False).ids)
 
     def stream(self, context: list[int], tokens: Iterable[int]) -> Iterator[str]:
         """A character that spans tokens comes once it is whole."""

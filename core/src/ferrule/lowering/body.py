@@ -8,7 +8,7 @@ from typing import TypeAlias
 from ferrule.graph import Checker, Dim, DType, Graph, Node, Table, Value, dims
 from ferrule.graph.dims import Symbol
 from ferrule.lowering import scalars
-from ferrule.lowering.kernels import Matrix, Step, Store
+from ferrule.lowering.kernels import Matrix, Nest, Product, Step, Store
 from ferrule.lowering.memory import Buffer, View
 from ferrule.lowering.scalars import Loops, Scalar
 
@@ -133,4 +133,21 @@ class Body:
 
     def step(self, kernel: Hashable, nodes: Sequence[Node], flops: Dim = 0, right: View | None = None) -> Step:
         operands = [(buffer, start) for buffer, start, _ in self._slots]
-        return Step(kernel, operands, nodes, list(self._checks), flops, right)
+        return Step(kernel, operands, nodes, list(self._checks), flops, right, _updated(kernel, operands))
+
+
+def _updated(kernel: Hashable, operands: Sequence[tuple[Buffer, int]]) -> set[Buffer]:
+    if isinstance(kernel, Product):
+        store, elsewhere = kernel.store, {kernel.left_slot, kernel.right.slot, kernel.store.slot}
+    elif isinstance(kernel, Nest) and len(kernel.stores) == 1 and not kernel.ordered:
+        store, elsewhere = kernel.stores[0], {kernel.stores[0].slot}
+    else:
+        return set()
+    target, offset = operands[store.slot]
+    alike = {buffer for buffer, _ in operands if buffer.is_external and buffer.dtype is target.dtype}
+    if target not in alike or len(alike) == 1:
+        return set()
+    for x in scalars.walk([store.address, store.value]):
+        if x.op == "load" and (x.args[0] is not store.address or operands[x.detail][1] != offset):
+            elsewhere.add(x.detail)
+    return alike - {operands[slot][0] for slot in elsewhere}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from ferrule.errors import Fail, FerruleError, division_error, index_error
@@ -98,6 +98,8 @@ class Step:
     flops: Dim = 0
     # A product's right operand as [*batch, *taps, depth, columns], for a provider that packs it.
     right: View | None = field(default=None, repr=False)
+    # The external buffers that it reads only where it is about to store, so that either may be its target's memory.
+    updates: Collection[Buffer] = ()
 
     def failure(self, check: int, found: int, limit: int, position: tuple[int, ...] | None = None) -> FerruleError:
         node = self.checks[check]

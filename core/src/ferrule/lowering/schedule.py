@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Collection, Iterable, Sequence
 
 from ferrule.graph import Checker, Graph, Node, Value
@@ -89,17 +88,20 @@ class Schedule:
             merged = merge_stores(loops, [body.store(target, index, body.load(source, index))])
             self.steps.append(body.step(Nest(*merged, is_copy=is_alike), [node]))
 
-    def overwrites(self) -> dict[int, int]:
-        """For outputs that may be the very memory of an input, by position: those that start as a copy of it."""
-        uses = collections.Counter(buffer for step in self.steps for buffer in dict(step.operands))
-        inputs, outputs = ({buffer: n for n, buffer in enumerate(side)} for side in (self.inputs, self.outputs))
-        found, touched = {}, set[Buffer]()
+    def overwrites(self) -> dict[int, set[int]]:
+        """For each output, by position, the inputs whose very memory it may be.
+
+        The first step that touches the output is the last to read such an input, and goes element by element.
+        """
+        last_use = {buffer: step for step in self.steps for buffer, _ in step.operands}
+        inputs, untouched = ({buffer: n for n, buffer in enumerate(side)} for side in (self.inputs, self.outputs))
+        found: dict[int, set[int]] = {n: set() for n in untouched.values()}
         for step in self.steps:
-            if isinstance(step.kernel, Nest) and step.kernel.is_copy:
-                (source, _), (target, _) = step.operands
-                if source in inputs and target in outputs and uses[source] == 1 and target not in touched:
-                    found[outputs[target]] = inputs[source]
-            touched.update(dict(step.operands))
+            for buffer, _ in step.operands:
+                if buffer in untouched:
+                    found[untouched.pop(buffer)] = {
+                        inputs[source] for source in step.updates if source in inputs and last_use[source] is step
+                    }
         return found
 
     def arranged(self, view: View, node: Node, order: Sequence[int] | None = None) -> View:

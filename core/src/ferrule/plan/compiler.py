@@ -66,10 +66,13 @@ class Compiler:
         self, source: Graph, inputs: Sequence[Any] | None, earlier: Sizes, stage: int
     ) -> tuple[Stage, dict[Node, Placement]]:
         """All but code generation."""
-        typed = specialize(source, self.evaluator, inputs, earlier, f"{stage}." if stage else "")
+        typed = self.specialize(source, inputs, earlier, stage)
         widen_for(typed.graph, self.providers)
         passes.optimize(typed.graph, self.level, self.rewrites)
         return typed, place(typed.graph, self.providers, self.level)
+
+    def specialize(self, source: Graph, inputs: Sequence[Any] | None, earlier: Sizes, stage: int) -> Stage:
+        return specialize(source, self.evaluator, inputs, earlier, f"{stage}." if stage else "")
 
     def _check(self, placements: Mapping[Node, Placement]) -> None:
         refused = {n: found for n, found in placements.items() if found.provider is None and n.op not in CONTROL_FLOW}

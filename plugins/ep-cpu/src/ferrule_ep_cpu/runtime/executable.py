@@ -125,10 +125,10 @@ class NativeExecutable(Executable):
         shared = _overlapping(spans)
         results: list[Array] = []
         for n, (target, (make, shape, dtype)) in enumerate(zip(outputs, lease.results, strict=True)):
-            own, source = len(inputs) + n, self._overwrites.get(n)
+            own = len(inputs) + n
             fits = target is not None and (target.shape, target.dtype) == (shape, dtype) and target.flags.carray
             is_safe = len(shared[own]) == 1 or (
-                source is not None and spans[source] == spans[own] and len(shared[own]) == 2
+                len(shared[own]) == 2 and any(spans[source] == spans[own] for source in self._overwrites[n])
             )
             results.append(target if target is not None and fits and is_safe else make(shape, dtype))
         return results

@@ -1,0 +1,83 @@
+"""For plugins that build graphs of their own, and run them without a model file or a session."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ferrule.errors import NotImplemented as Unsupported
+from ferrule.graph import Graph, Sizes
+from ferrule.graph.specialize import Stage, specialize
+from ferrule.plan import Compiler, Program
+from ferrule.plan.steps import Launch
+from ferrule.providers.devices import Buffer, Device, assign
+from ferrule.providers.selection import OpenProvider, open_providers, requests
+
+__all__ = ["Function", "Runtime"]
+
+
+class Runtime:
+    """Open providers, given as to `InferenceSession`. One that is unavailable is an error."""
+
+    def __init__(self, providers: Any = None, threads: int = 0) -> None:
+        self._providers = open_providers(requests(providers), threads, strict=True)
+
+    @property
+    def device(self) -> Device | None:
+        """The first provider's memory."""
+        return self._providers[0].provider.device
+
+    def compile(self, graph: Graph, transform: Callable[[Graph], None] | None = None) -> Function:
+        """`graph` is untyped, or typed and of one stage. It is compiled when it first runs.
+
+        `transform` sees each typed variant before it is optimized, and may change all of it but its inputs.
+        """
+        compiler = Compiler(self._providers) if transform is None else _Transforming(self._providers, transform)
+        return Function(compiler.program(graph))
+
+
+class Function:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+
+    def __call__(self, inputs: Sequence[Any], targets: Sequence[Any] = ()) -> list[Any]:
+        """Inputs are C-contiguous arrays or buffers. The first results are written to `targets`, which may be inputs.
+
+        The other results are new, and lie on the device that made them.
+        """
+        inputs = list(inputs)
+        variant, sizes, _ = self._program.select(inputs)
+        launches = [step.action for step in variant.plan.steps if isinstance(step.action, Launch)]
+        # With several segments, an early one could overwrite what a later one reads.
+        if variant.rest is None and len(launches) == 1 and _can_write(launches[0], targets):
+            wanted = [*targets, *[None] * (len(variant.types) - len(targets))]
+            results = variant.plan.execute(inputs, sizes, None, wanted)
+        else:
+            results = self._program.run(inputs)
+        for position, target in enumerate(targets):
+            if results[position] is not target:
+                assign(target, results[position])
+                results[position] = target
+        return results
+
+
+def _can_write(launch: Launch, targets: Sequence[Any]) -> bool:
+    device = launch.provider.provider.device
+    homes = (target.device if isinstance(target, Buffer) else None for target in targets)
+    return launch.executable.allows_overlap and all(home == device for home in homes)
+
+
+class _Transforming(Compiler):
+    def __init__(self, providers: Sequence[OpenProvider], transform: Callable[[Graph], None]) -> None:
+        super().__init__(providers)
+        self._transform = transform
+
+    def specialize(self, source: Graph, inputs: Sequence[Any] | None, earlier: Sizes, stage: int) -> Stage:
+        typed = specialize(source, self.evaluator, inputs, earlier)
+        if typed.rest is not None:
+            raise Unsupported(
+                f"a shape at {typed.rest.nodes[0]} depends on computed data. Here, every shape must follow from "
+                "the sizes of the inputs."
+            )
+        self._transform(typed.graph)
+        return typed
