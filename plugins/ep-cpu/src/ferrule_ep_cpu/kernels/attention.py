@@ -1,18 +1,21 @@
-"""Attention. A task is one head and a block of rows; only a tile of rows of the scores ever exists."""
+"""Attention. A task is one head and a block of rows; only a few rows of the scores ever exist."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from ferrule.graph import DType, dims
 from ferrule.lowering import Attention, Matrix, scalars, volume
 from ferrule_ep_cpu.kernels.expressions import Emitter, Point
 from ferrule_ep_cpu.kernels.kernel import Counters, Kernel, generates
 from ferrule_ep_cpu.kernels.packing import pack_panel
-from ferrule_ep_cpu.kernels.tile import FLOAT32, RowTiles, multiply_tile
+from ferrule_ep_cpu.kernels.tile import FLOAT32, RowTiles, inline_tile, multiply_tile
 from ferrule_ep_cpu.llvm.ir import Val
 
 _BLOCK_TILES = 44  # Keys and values are packed once for this many tiles of rows.
+_BAND_TILES = 4  # A panel of keys or values is fetched once for this many.
 _UNPACKED_ROWS = 2  # Up to here, as in decoding, packing would cost more than it saves.
 
 
@@ -35,24 +38,38 @@ def generate_attention(k: Kernel, a: Attention) -> None:
 
     is_few = rows <= _UNPACKED_ROWS
     head.pack(is_few, visible(tiles.start(last_tile)))
-    inverses = k.scratch(tile_rows * 4)
-    sums = k.scratch(tile_rows * columns * 4)
-    with k.loop(first_tile, last_tile) as tile:
-        top, bottom = tiles.start(tile), tiles.start(tile + 1)
-        seen = visible(bottom)
-        head.multiply_keys(is_few, top, bottom - top, seen)
-        with k.loop(0, bottom - top) as row:
-            k.store(inverses.at(row, "float"), head.weigh(row, top + row, seen))
+    inverses, sums = k.scratch(head.most_rows * 4), k.scratch(tile_rows * columns * 4)
+    with k.loop(first_tile, last_tile, _BAND_TILES) as first_of_band:
+        band = _Band(k, tiles, first_of_band, k.min(first_of_band + _BAND_TILES, last_tile))
+        seen = visible(band.top + band.rows)
+        head.multiply_keys(is_few, band, seen)
+        with k.loop(0, band.rows) as row:
+            k.store(inverses.at(row, "float"), head.weigh(row, band.top + row, seen))
             k.store(head.table.at(row, "ptr"), head.scores_of(row))
-        with k.loop(0, width, columns) as first:
-            head.multiply_values(is_few, bottom - top, first, seen, sums)
-            with k.loop(0, bottom - top) as row:
-                inverse = k.load(inverses.at(row, "float"), "float")
+        with k.loop(0, width, columns) as first, band.tiles() as (start, count):
+            head.multiply_values(is_few, start, count, first, seen, sums)
+            with k.loop(0, count) as row:
+                inverse = k.load(inverses.at(start + row, "float"), "float")
                 lanes = k.target.lanes if a.output.strides[1] == 1 else 1
                 is_exact = isinstance(a.width, int) and a.width % lanes == 0
                 for n, used in k.vectors(0, k.min(width - first, columns), lanes, is_exact=is_exact):
                     total = k.load(sums.at(row * columns + n, "float"), "float", used)
-                    k.store(head.element(a.output, top + row, first + n), total * inverse)
+                    k.store(head.element(a.output, band.top + start + row, first + n), total * inverse)
+
+
+class _Band:
+    """The tiles whose scores exist at one time."""
+
+    def __init__(self, k: Kernel, tiles: RowTiles, first: Val, stop: Val) -> None:
+        self._k, self._tiles, self._first, self._stop = k, tiles, first, stop
+        self.top = tiles.start(first)
+        self.rows = tiles.start(stop) - self.top
+
+    @contextmanager
+    def tiles(self) -> Iterator[tuple[Val, Val]]:
+        """Loops over the tiles. Yields each one's first row within the band, and its number of rows."""
+        with self._k.loop(self._first, self._stop) as tile:
+            yield self._tiles.start(tile) - self.top, self._tiles.start(tile + 1) - self._tiles.start(tile)
 
 
 class _Head:
@@ -62,8 +79,9 @@ class _Head:
         padded = dims.ceildiv(length, self.columns) * self.columns
         # One more vector keeps rows whose length is a power of two out of each other's cache sets.
         self.stride, self.length = k.dim(padded + 16), k.dim(length)
-        self.scores = k.scratch(k.target.tile_rows * (padded + 16) * 4)
-        self.table = k.scratch(k.target.tile_rows * 8)
+        self.most_rows = _BAND_TILES * k.target.tile_rows
+        self.scores = k.scratch(self.most_rows * (padded + 16) * 4)
+        self.table = k.scratch(self.most_rows * 8)
         self.keys = k.scratch(padded * a.depth * 4)
         self.values = k.scratch(dims.ceildiv(a.width, self.columns) * self.columns * length * 4)
         self.reads_keys_in_place = a.query is not None and a.key is not None and a.query.strides[1] == a.key.strides[0] == 1  # fmt: skip
@@ -89,22 +107,29 @@ class _Head:
                     filled = k.min(width - first, self.columns)
                     pack_panel(k, self.element(matrix, 0, first), strides, depth, filled, panels.at(first * room * 4))
 
-    def multiply_keys(self, is_few: Val, top: Val, rows: Val, seen: Val) -> None:
+    def multiply_keys(self, is_few: Val, band: _Band, seen: Val) -> None:
         k, query, key, depth = self.k, self.a.query, self.a.key, self.k.dim(self.a.depth)
         if query is None or key is None:
             return
         if self.reads_keys_in_place:
-            with k.loop(0, k.select(is_few, rows, 0)) as row, k.loop(0, seen) as column:
-                total = _dot(k, self.element(query, top + row, 0), self.element(key, 0, column), depth)
+            with k.loop(0, k.select(is_few, band.rows, 0)) as row, k.loop(0, seen) as column:
+                total = _dot(k, self.element(query, band.top + row, 0), self.element(key, 0, column), depth)
                 k.store(self.scores_of(row).at(column, "float"), total)
             seen = k.select(is_few, 0, seen)
-        with k.loop(0, rows) as row:
-            k.store(self.table.at(row, "ptr"), self.element(query, top + row, 0))
-        with k.loop(0, seen, self.columns) as first:
-            multiply_tile(
-                k, FLOAT32, table=self.table, rows=rows, depth=depth, step=k.dim(query.strides[1]) * 4,
-                panel=self.keys.at(first * depth * 4), out=self.scores.at(first, "float"), out_stride=self.stride * 4,
-            )  # fmt: skip
+        with k.loop(0, band.rows) as row:
+            k.store(self.table.at(row, "ptr"), self.element(query, band.top + row, 0))
+        with k.loop(0, seen, self.columns) as first, band.tiles() as (start, count):
+            table, panel = self.table.at(start, "ptr"), self.keys.at(first * depth * 4)
+            is_full = count.equals(k.target.tile_rows if query.strides[1] == 1 else -1)
+            with k.when(is_full):
+                for n, sums in enumerate(inline_tile(k, FLOAT32, table, depth, panel)):
+                    for v, total in enumerate(sums):
+                        k.store(self.scores_of(start + n).at(first, "float").at(4 * v * total.lanes), total)
+            with k.when(~is_full):
+                multiply_tile(
+                    k, FLOAT32, table=table, rows=count, depth=depth, step=k.dim(query.strides[1]) * 4, panel=panel,
+                    out=self.scores_of(start).at(first, "float"), out_stride=self.stride * 4,
+                )  # fmt: skip
 
     def weigh(self, row: Val, position: Val, seen: Val) -> Val:
         """Turn one row of products into weights, and return one over their sum."""
@@ -132,13 +157,11 @@ class _Head:
             k.store(scores.at(column, "float"), k.const(0, "float", lanes))
         return k.select(total > 0, 1 / total, 0)
 
-    def multiply_values(self, is_few: Val, rows: Val, first: Val, seen: Val, out: Val) -> None:
-        k, value = self.k, self.a.value
+    def multiply_values(self, is_few: Val, start: Val, rows: Val, first: Val, seen: Val, out: Val) -> None:
+        k, value, table = self.k, self.a.value, self.table.at(start, "ptr")
 
         def multiply(panel: Val, stride: Val | None) -> None:
-            multiply_tile(
-                k, FLOAT32, table=self.table, rows=rows, depth=seen, panel=panel, panel_stride=stride, out=out
-            )
+            multiply_tile(k, FLOAT32, table=table, rows=rows, depth=seen, panel=panel, panel_stride=stride, out=out)
 
         if not self.reads_values_in_place:
             return multiply(self.values.at(first * self.length * 4), None)

@@ -116,6 +116,13 @@ class Emitter:
         for lane, pointer in enumerate(pointers):
             self.k.store(pointer, x if len(pointers) == 1 else x.lane(lane))
 
+    def prefetch(self, store: Store, at: Point, row: Symbol) -> None:
+        """What `store` writes, and the whole rows that it reads."""
+        loads = [(x.detail, x.args[0], x.dtype) for x in scalars.walk([store.value]) if x.op == "load"]
+        for slot, address, dtype in [(store.slot, store.address, store.value.dtype), *loads]:
+            if at.vector and not address.args and row in address.free and scalars.step_of(address, at.vector) == 1:
+                self.k.prefetch(self._addresses(slot, address, f"i{8 * dtype.itemsize}", at)[0])
+
     def _checked(self, x: Scalar, at: Point) -> Val:
         k = self.k
         found, ok, limit = (self.value(arg, at) for arg in x.args)

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
 
 from ferrule.graph import dims
-from ferrule.lowering import Product, volume
+from ferrule.lowering import Product, scalars, volume
+from ferrule.lowering.maths import EXPANSIONS
 from ferrule_ep_cpu.kernels.codes import CodedPanel, Codes, StagedRow
 from ferrule_ep_cpu.kernels.expressions import Emitter, Point
 from ferrule_ep_cpu.kernels.kernel import Kernel, generates
 from ferrule_ep_cpu.kernels.packing import pack_panel
-from ferrule_ep_cpu.kernels.tile import UNROLL, RowTiles, Words, multiply_tile
+from ferrule_ep_cpu.kernels.tile import UNROLL, RowTiles, Words, inline_tile, multiply_tile
 from ferrule_ep_cpu.llvm.ir import Val
 
-_BLOCK_TILES = int(os.environ.get("BT", 22))  # Tiles of rows in a block.
-_KC = int(os.environ.get("KC", 4))
-_SHALLOW = int(os.environ.get("SH", 256))  # Up to this depth, writing the result costs more than reading the panels.
+_BLOCK_TILES = 22  # Tiles of rows in a block.
+_PARTS_IN_CACHE = 4  # This many parts of a panel would fill the second-level cache.
+_SHALLOW = 256  # Up to this depth, writing the result costs more than reading the panels.
+_INLINED = 128  # Up to this depth, a call to the micro-kernel costs too much of its time.
+_INLINED_EPILOGUE = 40  # Operations. It is written out for each vector of a tile.
+_AHEAD = 2  # Tiles.
 _TASK_DEPTH = 4096  # Steps of the depth that a task should take for each row, to repay its table of pointers.
 _TASKS_PER_THREAD = 8
 _MIN_TASK = 1 << 11  # Rows times steps of the depth.
@@ -116,18 +119,47 @@ class _Task:
             for n, used in k.vectors(0, filled, lanes, is_exact=is_exact):
                 acc = k.load(sums.at((row - top) * columns + n, "float"), self.kernel.words.element, used)
                 self.emitter.store(p.store, at.along(p.columns[0][0], panel * columns + n, used, acc))
+                self._prefetch(row, panel * columns + n, used)
+
+    def _prefetch(self, row: Val, column: Val, lanes: int) -> None:
+        """For a later tile. Hardware does not see the pattern in a few lines of each row."""
+        if len(self.p.rows) == 1:
+            counter = self.p.rows[0][0]
+            at = Point(self.counters | {counter: row + _AHEAD * self.k.target.tile_rows})
+            self.emitter.prefetch(self.p.store, at.along(self.p.columns[0][0], column, lanes), counter)
 
     def multiply_by_rows(self) -> None:
         """Each tile of rows meets all the task's panels, so the result is written in the order of memory."""
-        k = self.k
-        with k.loop(self.first_tile, self.last_tile) as tile, k.loop(self.first_panel, self.last_panel) as panel:
-            self._multiply(tile, self._stored_panel(panel), self.sums, self.taps, self.depth, k.const(0), k.const(0))
-            self._finish(self.tiles.start(tile), self.tiles.start(tile + 1), panel, self.sums)
+        k, p, zero = self.k, self.p, self.k.const(0)
+        size = sum(20 if x.op in EXPANSIONS else 1 for x in scalars.walk([p.store.value]))
+        is_simple = not p.taps and p.left_step == 1 and size <= _INLINED_EPILOGUE
+        may_inline = is_simple and self.depth.number is not None and self.depth.number <= _INLINED
+        with k.loop(self.first_tile, self.last_tile) as tile:
+            top, bottom, first = self.tiles.start(tile), self.tiles.start(tile + 1), self.first_panel
+            if may_inline:
+                full = k.max(k.min(self.last_panel, self.width // self.columns), first)
+                first = k.select((bottom - top).equals(k.target.tile_rows), full, first)
+                with k.loop(self.first_panel, first) as panel:
+                    self._multiply_inline(top, panel)
+            with k.loop(first, self.last_panel) as panel:
+                self._multiply(tile, self._stored_panel(panel), self.sums, self.taps, self.depth, zero, zero)
+                self._finish(top, bottom, panel, self.sums)
+
+    def _multiply_inline(self, top: Val, panel: Val) -> None:
+        k, p, lanes = self.k, self.p, self.k.target.lanes
+        table = self.table.at(top - self.first_row, "ptr")
+        for n, sums in enumerate(inline_tile(k, self.kernel.words, table, self.depth, self._stored_panel(panel))):
+            at = Point(self.counters | k.decode(p.rows, top + n))
+            for v, acc in enumerate(sums):
+                column = panel * self.columns + v * lanes
+                self.emitter.store(p.store, at.along(p.columns[0][0], column, lanes, acc))
+                if v * lanes % 16 == 0:
+                    self._prefetch(top + n, column, lanes)
 
     def multiply_by_panels(self) -> None:
         """A part of a panel stays in the cache while every tile of the block passes over it."""
         k, depth, taps = self.k, self.depth, self.taps
-        part = k.target.l2_bytes // _KC // self.line
+        part = k.target.l2_bytes // _PARTS_IN_CACHE // self.line
         part_depth = k.max(k.ceildiv(k.ceildiv(depth, k.ceildiv(depth, part)), 8) * 8, 8)
         part_taps = k.ceildiv(taps, k.ceildiv(taps, k.max(k.const(part) // depth, 1)))
         is_split = (part_depth < depth) | (part_taps < taps)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from ferrule_ep_cpu.kernels.dots import dot_bfloat16, dot_pairs, dot_quads
 from ferrule_ep_cpu.kernels.kernel import ROUTINES, Kernel
-from ferrule_ep_cpu.llvm.ir import Function, Operand, Val
+from ferrule_ep_cpu.llvm.ir import Function, Operand, Val, Variable
 from ferrule_ep_cpu.target import Target
 
 UNROLL = 4
@@ -71,6 +71,29 @@ def multiply_tile(
     )  # fmt: skip
 
 
+def inline_tile(k: Kernel, words: Words, table: Val, depth: Val, panel: Val) -> list[list[Val]]:
+    """A full tile's sums, left in registers. A shallow product would spend as long in the call as in the sums."""
+    target, line_bytes = k.target, k.target.tile_columns * words.bytes
+    zeros = k.const(0, words.element, target.lanes)
+    sums = [[k.variable(zeros) for _ in range(target.tile_vectors)] for _ in range(target.tile_rows)]
+    starts = [k.load(table.at(8 * row), "ptr") for row in range(target.tile_rows)]
+    for position, steps in k.vectors(0, depth, 2):
+        for n in range(steps):
+            lefts = [start.at(position * 4).at(4 * n) for start in starts]
+            _add_products(k, target, words, lefts, panel.at(position * line_bytes).at(n * line_bytes), sums)
+    return [[total.get() for total in row] for row in sums]
+
+
+def _add_products(
+    f: Function, target: Target, words: Words, lefts: list[Val], line: Val, sums: list[list[Variable]]
+) -> None:
+    right = [words.load(f, line.at(words.bytes * target.lanes * v), target.lanes) for v in range(target.tile_vectors)]
+    for address, row in zip(lefts, sums, strict=True):
+        left = f.load(address, words.element).splat(target.lanes)
+        for total, column in zip(row, right, strict=True):
+            total.set(words.multiply_add(f, target, left, column, total.get()))
+
+
 def _tile(name: str, words: Words, is_dense: bool, target: Target) -> Function:
     signature = "ptr i64 i64 i64 i64 i64 i64 ptr i64 ptr i64 i64 ptr i64"
     f = Function(name, signature.split(), has_fma=target.has_fma)
@@ -96,11 +119,8 @@ def _tile(name: str, words: Words, is_dense: bool, target: Target) -> Function:
         def advance(starts: list[Val], position: Val, steps: int) -> None:
             line = cursor.get()
             for n in range(steps):
-                right = [words.load(f, line.at(stride * n + words.bytes * lanes * v), lanes) for v in vectors]
-                for start, row in zip(starts, [sums, *spares][n % copies], strict=True):
-                    left = f.load(start.at(position * step).at(step * n), words.element).splat(lanes)
-                    for total, column in zip(row, right, strict=True):
-                        total.set(words.multiply_add(f, target, left, column, total.get()))
+                lefts = [start.at(position * step).at(step * n) for start in starts]
+                _add_products(f, target, words, lefts, line.at(stride * n), [sums, *spares][n % copies])
             cursor.set(line.at(stride * steps))
 
         with f.loop(0, taps) as tap:

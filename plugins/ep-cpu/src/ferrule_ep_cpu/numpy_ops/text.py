@@ -15,7 +15,8 @@ from ferrule_ep_cpu.numpy_ops.table import checker, kernel, prepared
 
 def _padded(rows: Sequence[Sequence[str]], shape: tuple[int, ...], fill: str) -> Array:
     lengths = np.array([len(row) for row in rows], np.intp)
-    table = np.full((len(rows), lengths.max(initial=0)), fill, object)
+    table = np.empty((len(rows), lengths.max(initial=0)), object)
+    table.fill(fill)  # One object everywhere; `np.full` would make a new string for each cell.
     table[np.arange(table.shape[1]) < lengths[:, None]] = np.array([*itertools.chain.from_iterable(rows)], object)
     return table.reshape(*shape, table.shape[1])
 
@@ -59,6 +60,8 @@ def tokenize(
 ) -> Callable[[Array], Array]:
     token, *breaks = (compile_pattern(checker(node), pattern) for pattern in (tokenexp, *separators))
 
+    shortest = max(mincharnum, 1)
+
     def pieces(text: str) -> list[str]:
         if separators == ("",):
             return list(text)
@@ -70,7 +73,9 @@ def tokenize(
         return parts
 
     def run(x: Array) -> Array:
-        rows = [[piece for piece in pieces(text) if len(piece) >= max(mincharnum, 1)] for text in x.flat]
+        rows = [pieces(text) for text in x.ravel().tolist()]
+        if min(map(len, itertools.chain.from_iterable(rows)), default=shortest) < shortest:
+            rows = [[piece for piece in row if len(piece) >= shortest] for row in rows]
         return _padded([["\x02", *row, "\x03"] for row in rows] if mark else rows, x.shape, pad_value)
 
     return run
@@ -97,7 +102,11 @@ def tf_idf(
         used += len(grams)
 
     def run(x: Array) -> Array:
-        found = np.fromiter(map(codes.get, x.ravel().tolist(), itertools.repeat(-1)), np.int64, x.size)
+        # Most of a batch is runs of one padding object, so look up only where the reference or number changes.
+        words = np.frombuffer(x.tobytes(), f"u{x.itemsize}")
+        starts = np.flatnonzero(np.append(x.size > 0, words[1:] != words[:-1]))
+        firsts = np.fromiter(map(codes.get, x.ravel()[starts].tolist(), itertools.repeat(-1)), np.int64, len(starts))
+        found = np.repeat(firsts, np.diff(starts, append=x.size))
         rows = np.atleast_2d(found.reshape(x.shape))
         hits = [np.zeros(0, np.int64)]
         for n, grams, targets in tables:
