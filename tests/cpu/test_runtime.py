@@ -9,9 +9,10 @@ import pytest
 
 import ferrule
 from ferrule.errors import Fail, InvalidArgument
+from ferrule.providers import cache
 from ferrule_ep_cpu import provider
 from ferrule_ep_cpu.compiler import native
-from ferrule_ep_cpu.llvm import cache, ir, jit
+from ferrule_ep_cpu.llvm import ir, jit
 from ferrule_ep_cpu.runtime.memory import Recycler
 from ferrule_ep_cpu.runtime.runner import runner_functions
 from ferrule_ep_cpu.target import targets

@@ -31,8 +31,8 @@ def softmax_product(g: Builder, scores: Value, value: Value, reach: Value | None
 
 @type_rule(NARROW_PRODUCT)
 def narrow_product_type(check: Checker, a: Value, b: Value) -> TensorType:
-    """Of two int16 or bfloat16 matrices, or of bytes and int8, summed in 32 bits. The depth fills whole words."""
-    check.dtype(a, among=[DType.INT16, DType.BFLOAT16, *BYTES])
+    """Of two matrices of one 16-bit type, or of bytes and int8, summed in 32 bits. A CPU's depth fills whole words."""
+    check.dtype(a, among=[DType.INT16, DType.FLOAT16, DType.BFLOAT16, *BYTES])
     check.dtype(b, among=[DType.INT8 if a.dtype in BYTES else a.dtype])
     return TensorType(DType.FLOAT if a.dtype.is_float else DType.INT32, product_shape(check, a.shape, b.shape))
 

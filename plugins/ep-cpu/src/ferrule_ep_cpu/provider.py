@@ -10,16 +10,15 @@ from ferrule.lowering import prepare, support
 from ferrule.lowering.narrow import bfloat16_products, byte_products
 from ferrule.ops.common import HALVES
 from ferrule.passes import decompose
+from ferrule.providers.cache import cache_folder
 from ferrule.providers.contract import Executable, KernelList, Provider, ProviderSettings
 from ferrule_ep_cpu.compiler.native import Compiler
 from ferrule_ep_cpu.compiler.phases import compile_phases
 from ferrule_ep_cpu.kernels.dots import byte_operand, has_bfloat16_dot
-from ferrule_ep_cpu.llvm.cache import cache_folder
 from ferrule_ep_cpu.numpy_ops import KERNELS, numpy_kernel
 from ferrule_ep_cpu.runtime.layout import MAX_THREADS
 from ferrule_ep_cpu.runtime.pool import default_threads
 from ferrule_ep_cpu.target import find_target
-
 
 # NumPy could compute these in 16-bit floats, but between casts they are native.
 _WIDENED = support.OPERATORS - {*support.MOVERS, "BitCast", "Range"}
@@ -38,7 +37,7 @@ class CpuProvider(Provider):
         self._compiler = Compiler(
             find_target(options.get("target", "")),
             min(settings.threads or default_threads(), MAX_THREADS),
-            cache_folder(options.get("cache_dir", "")),
+            cache_folder("cpu", options.get("cache_dir", "")),
             fuse=settings.optimization_level >= 2,
             winograd=settings.optimization_level >= 3 and options.get("winograd", True),
         )

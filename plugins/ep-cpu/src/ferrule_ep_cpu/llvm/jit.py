@@ -16,7 +16,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from ferrule import debug
-from ferrule_ep_cpu.llvm import cache
+from ferrule.providers import cache
 from ferrule_ep_cpu.llvm.ir import Function, module_text
 from ferrule_ep_cpu.target import Target
 

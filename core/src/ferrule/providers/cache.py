@@ -12,14 +12,14 @@ MAGIC = b"ferrule object 1\n"
 MAX_BYTES = 256 << 20
 
 
-def cache_folder(option: str) -> Path | None:
+def cache_folder(provider: str, option: str) -> Path | None:
     """None if caching is off."""
     chosen = option or os.environ.get("FERRULE_CACHE_DIR", "")
     if chosen:
-        return None if chosen == "off" else Path(chosen) / "cpu"
+        return None if chosen == "off" else Path(chosen) / provider
     base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
     try:
-        return (Path(base) if base else Path.home() / ".cache") / "ferrule" / "cpu"
+        return (Path(base) if base else Path.home() / ".cache") / "ferrule" / provider
     except RuntimeError:  # No home directory.
         return None
 
