@@ -1,0 +1,26 @@
+"""The OpenCL provider."""
+
+from __future__ import annotations
+
+from ferrule.errors import InvalidArgument
+from ferrule.providers import ProviderSettings
+from ferrule.providers.cache import cache_folder
+from ferrule_ep_opencl.device import OpenClDevice
+from ferrule_ep_opencl.dialect import target_of
+from ferrule_ep_opencl.discovery import choose
+from ferrule_simt.compiler import Compiler
+from ferrule_simt.provider import SimtProvider
+from ferrule_simt.target import SMALLEST_GROUP
+
+
+class OpenClProvider(SimtProvider):
+    def __init__(self, settings: ProviderSettings) -> None:
+        options = settings.options
+        if options["max_group_size"] < SMALLEST_GROUP:
+            raise InvalidArgument(
+                f"max_group_size is {options['max_group_size']}, but must be {SMALLEST_GROUP} or more"
+            )
+        context = choose(options["device_id"], options["device"])
+        target = target_of(context.device, options["max_group_size"])
+        device = OpenClDevice(context, target, cache_folder("opencl", options["cache_dir"]))
+        super().__init__(settings, device, Compiler(target, fuse=settings.optimization_level >= 2))

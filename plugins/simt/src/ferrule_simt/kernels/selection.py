@@ -1,0 +1,64 @@
+"""TopK. A group takes a row, and in each round finds the best element after the last round's."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ferrule.graph import Dim, DType, Node, dims
+from ferrule.lowering import Loops, Scalar, Schedule, Store, View, scalars, volume
+from ferrule.lowering.scalars import accumulator, select
+from ferrule_simt.calls import Way
+from ferrule_simt.expressions import Team, replace_sum, store, value, variable, with_sum
+from ferrule_simt.source import Source
+from ferrule_simt.target import Target
+
+RANKED = frozenset({DType.FLOAT, DType.INT32, DType.INT16, DType.INT8, DType.UINT16, DType.UINT8})
+_LOW = 2**32 - 2
+
+
+@dataclass(frozen=True)
+class TopK:
+    rows: Loops
+    places: Loops
+    best: Scalar  # The greatest key under `acc`. A key is an element's rank above its position from the end.
+    stores: tuple[Store, ...]  # Their `acc` is the chosen key.
+
+
+def takes_top_k(node: Node) -> bool:
+    return node.operands[0].dtype in RANKED and len(node.outputs) == 2
+
+
+def lower_top_k(schedule: Schedule, node: Node) -> list[View]:
+    x, body = schedule.view(node.operands[0]), schedule.body()
+    axis, targets = node.attributes["axis"] % len(x.shape), [schedule.destination(y) for y in node.outputs]
+    rows, outer = body.loops([1 if n == axis else size for n, size in enumerate(x.shape)])
+    (along, position), (places, place) = body.loop(x.shape[axis]), body.loop(node.output.shape[axis])
+
+    def index(at: Dim) -> tuple[Dim, ...]:
+        return (*outer[:axis], at, *outer[axis + 1 :])
+
+    element, length = body.load(x, index(position)), body.index(x.shape[axis])
+    if x.dtype is DType.FLOAT:
+        bits = (element + 0.0).bitcast(DType.INT32)  # Adding zero makes -0.0 equal to 0.0.
+        element = select(element.equals(element), select(bits < 0, bits ^ 2**31 - 1, bits), 2**31 - 1)
+    rank, earlier = element.cast(DType.INT32), accumulator(DType.INT64)
+    key = ((rank if node.attributes["largest"] else ~rank).cast(DType.INT64) << 32) | body.index(_LOW - position)
+    best = scalars.reduce("max", select(key < earlier, key, scalars.identity("max", DType.INT64)), along)
+    is_short = body.checked(node, length, length <= _LOW, _LOW).equals(length)
+    chosen = select(is_short, _LOW - (earlier & 2**32 - 1), 0)
+    found = body.load(x, index(body.bind(chosen))), chosen
+    stores = tuple(body.store(target, index(place), y) for target, y in zip(targets, found, strict=True))
+    schedule.steps.append(body.step(TopK(rows, places, best, stores), [node], node.operands[0].size * volume(places)))
+    return targets
+
+
+def top_k_ways(top: TopK, target: Target) -> list[Way]:
+    k = Source(target, "top", target.group_size)
+    at, count = k.decode(top.rows, "group"), volume(top.places)
+    earlier = k.let("i64", value(k, scalars.identity("min", DType.INT64), at), "earlier")
+    with k.loop(0, k.dim(count)) as place:
+        best = value(k, replace_sum(top.best, variable(earlier, DType.INT64)), at, Team())
+        k.line(f"{earlier} = {best};")
+        with k.block("if (lane == 0)"):
+            store(k, [with_sum(s, variable(best, DType.INT64)) for s in top.stores], at | {top.places[0][0]: place})
+    return [Way("selection", (k.finish(volume(top.rows) * dims.minimum(count, 1)),))]

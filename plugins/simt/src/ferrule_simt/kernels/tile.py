@@ -1,0 +1,90 @@
+"""A square tile of a matrix product: factors pass through shared memory, and sums stay in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from ferrule_simt.source import Source
+from ferrule_simt.target import Target
+
+Sums: TypeAlias = Sequence[str]  # A work-item's four rows, each a vector of four columns.
+# Prints the load of one row's (or column's) element at a depth. It must give zero where its condition is false.
+Reader: TypeAlias = Callable[[str, str], str]
+
+_PADDING = 4  # Spreads a column over the banks, and keeps vectors aligned.
+
+
+@dataclass(frozen=True)
+class Factor:
+    """What one work-item copies of a factor in each round: (row or column, depth) in the tile, and the reader."""
+
+    shares: Sequence[tuple[str, str, Reader]]
+
+
+def fitting_side(target: Target, most: int) -> int:
+    """The work-items along each side of the largest tile that the device has room for."""
+    side = most
+    while side > 4 and (side * side > target.group_size or _shared_bytes(side) > target.shared_bytes):
+        side //= 2
+    return side
+
+
+def _shared_bytes(side: int) -> int:
+    """Two factors, the finished tile, and a few numbers for each row."""
+    return 4 * (4 * side + _PADDING) * (2 * 16 + 4 * side + 4)
+
+
+class Tile:
+    def __init__(self, k: Source, side: int, ctype: str = "float") -> None:
+        assert k.group_size == side * side
+        self.k, self.ctype, self.size = k, ctype, 4 * side
+        self.round = 16 if side >= 8 else 4  # The depth that is in shared memory at once.
+        self.pitch = self.size + _PADDING
+        self._left, self._right = (k.shared(ctype, self.round * self.pitch, stem) for stem in ("left", "right"))
+        self._cells = k.shared(ctype, self.size * (self.size + 1), "cells")
+        self.row, self.column = k.let("i32", f"lane / {side} * 4", "row"), k.let("i32", f"lane % {side} * 4", "column")
+
+    def zeros(self) -> Sums:
+        return [self.k.let(f"{self.ctype}4", f"ZERO4({self.ctype})", "sums") for _ in range(4)]
+
+    def factor(self, reader_at: Callable[[str], Reader], *, is_along_depth: bool) -> Factor:
+        """Neighbouring work-items read along the depth if that is how the factor lies in memory."""
+        k = self.k
+        inner = self.round if is_along_depth else self.size
+        others = [f"(lane / {inner} + {n})" for n in range(0, self.size * self.round // inner, k.group_size // inner)]
+        if is_along_depth:
+            return Factor([(position, f"lane % {inner}", reader_at(position)) for position in others])
+        reader = reader_at(f"lane % {inner}")
+        return Factor([(f"lane % {inner}", depth, reader) for depth in others])
+
+    def multiply(self, sums: Sums, left: Factor, right: Factor, depth: str, *, is_whole: bool = False) -> None:
+        """Add to `sums`. `is_whole` says that the depth is a multiple of `round`."""
+        k, vector = self.k, f"{self.ctype}4"
+        with k.loop(0, depth, self.round) as first:
+            for factor, memory in ((left, self._left), (right, self._right)):
+                for position, offset, read in factor.shares:
+                    at = k.let("i64", f"{first} + {offset}", "depth")
+                    element = read(at, "true" if is_whole else k.let("bool", f"{at} < {depth}"))
+                    k.line(f"{memory}[{offset} * {self.pitch} + {position}] = {element};")
+            k.barrier()
+            for turn in range(self.round):
+                a = k.let(vector, f"LOAD4({self.ctype}, {self._left} + {turn * self.pitch} + {self.row})")
+                b = k.let(vector, f"LOAD4({self.ctype}, {self._right} + {turn * self.pitch} + {self.column})")
+                k.line(" ".join(f"{x} = MAD4({a}.{part}, {b}, {x});" for x, part in zip(sums, "xyzw", strict=True)))
+            k.barrier()
+
+    def cell(self, row: str, column: str) -> str:
+        return f"{self._cells}[({row}) * {self.size + 1} + {column}]"
+
+    def spill(self, sums: Sums) -> None:
+        """Put the sums into the cells. What follows a product then runs in a short loop, with coalesced stores."""
+        for i, vector in enumerate(sums):
+            for j, part in enumerate("xyzw"):
+                self.k.line(f"{self.cell(f'{self.row} + {i}', f'{self.column} + {j}')} = {vector}.{part};")
+        self.k.barrier()
+
+    def own_cells(self) -> tuple[str, int, str]:
+        """A work-item's cells: the first row, the step between rows, and the column."""
+        return f"lane / {self.size}", self.k.group_size // self.size, f"lane % {self.size}"

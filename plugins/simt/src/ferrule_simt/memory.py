@@ -1,0 +1,131 @@
+"""Pooled device memory. All work on a device is in one queue, so a block can be used again as soon as it is dropped."""
+
+from __future__ import annotations
+
+import collections
+import math
+import threading
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ferrule import debug
+from ferrule.errors import Fail
+from ferrule.providers import Buffer, Device
+
+# The driver's allocation, and an offset in bytes.
+Pointer: TypeAlias = tuple[Any, int]
+
+_SMALLEST = 512
+# Idle blocks may take this much, or as much as was ever in use at once if that is more.
+_IDLE_BYTES = 64 << 20
+
+
+class Block:
+    """Goes back to its pool when the last buffer over it is dropped. Without a pool it is another library's."""
+
+    __slots__ = ("is_exported", "memory", "pool", "size")
+
+    def __init__(self, memory: Any, size: int, pool: Pool | None = None) -> None:
+        self.memory, self.size, self.pool = memory, size, pool
+        self.is_exported = False  # Another queue may still be using it when it is dropped.
+
+    def __del__(self) -> None:
+        # The collector can run this at any point, so it takes no lock.
+        if self.pool is not None:
+            self.pool.returned.append((None if self.is_exported else self.memory, self.size))
+
+
+class SimtBuffer(Buffer):
+    def __init__(
+        self, device: Device, shape: tuple[int, ...], dtype: np.dtype[Any], block: Block, offset: int = 0
+    ) -> None:
+        super().__init__(device, shape, dtype)
+        self.block, self.offset, self.nbytes = block, offset, math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def pointer(self) -> Pointer:
+        return self.block.memory, self.offset
+
+    @property
+    def start(self) -> tuple[int, int]:
+        """An address space, and the first byte in it."""
+        return id(self.block), self.offset
+
+    def overlaps(self, other: Buffer) -> bool:
+        if not isinstance(other, SimtBuffer):
+            return False
+        (space, first), (other_space, second) = self.start, other.start
+        return space == other_space and max(first, second) < min(first + self.nbytes, second + other.nbytes)
+
+
+class Pool:
+    """`reserve(bytes)` gives memory that frees itself when dropped, or raises MemoryError."""
+
+    def __init__(self, name: str, reserve: Callable[[int], Any], largest: int, limit: int, advice: str) -> None:
+        self._name, self._reserve, self._largest, self._limit, self._advice = name, reserve, largest, limit, advice
+        self.returned: collections.deque[tuple[Any, int]] = collections.deque()
+        self._idle: dict[int, list[Any]] = {}
+        self._lock = threading.Lock()
+        self._used = self._peak = 0
+        self.reserved = 0
+
+    def take(self, nbytes: int) -> Block:
+        if nbytes > self._largest:
+            raise Fail(
+                f"a tensor needs {_amount(nbytes)}, but {self._name} allocates at most {_amount(self._largest)} at "
+                "once. Use a smaller batch, or another provider."
+            )
+        # Exact sizes let a memory checker see an overrun.
+        size = max(nbytes, 1) if debug.enabled("poison") else min(_size_class(nbytes), self._largest)
+        with self._lock:
+            self._collect()
+            memory = self._idle[size].pop() if self._idle.get(size) else self._grow(size)
+            self._used += size
+            self._peak = max(self._peak, self._used)
+        return Block(memory, size, self)
+
+    def release(self) -> None:
+        with self._lock:
+            self._collect()
+            self._drop_idle()
+
+    def _collect(self) -> None:
+        while self.returned:
+            memory, size = self.returned.popleft()
+            self._used -= size
+            if memory is None:
+                self.reserved -= size
+            else:
+                self._idle.setdefault(size, []).append(memory)
+
+    def _drop_idle(self) -> None:
+        self._idle, self.reserved = {}, self._used
+
+    def _grow(self, size: int) -> Any:
+        if self.reserved - self._used > max(self._peak, _IDLE_BYTES):
+            self._drop_idle()
+        for _ in range(2):
+            if self.reserved + size <= self._limit:
+                try:
+                    memory = self._reserve(size)
+                    self.reserved += size
+                    return memory
+                except MemoryError:
+                    pass
+            self._drop_idle()
+        raise Fail(
+            f"{self._name} is out of memory: {_amount(size)} more are needed, with {_amount(self._used)} in use. "
+            + self._advice
+        )
+
+
+def _size_class(nbytes: int) -> int:
+    """Four classes for each doubling, so that sizes that creep up, as a decoder's do, find blocks to use again."""
+    step = max(1 << max(nbytes.bit_length() - 3, 0), _SMALLEST)
+    return max(-(-nbytes // step), 1) * step
+
+
+def _amount(nbytes: int) -> str:
+    return f"{nbytes / 2**20:,.1f} MiB"

@@ -1,0 +1,111 @@
+"""Which nodes become GPU kernels, and the rules that lowering lacks for some."""
+
+from __future__ import annotations
+
+from ferrule.graph import Builder, DType, Node, TensorType, Value, dims
+from ferrule.lowering import Group, Schedule, View, can_lower, support
+from ferrule.lowering.nests import by_cost, lower_nest
+from ferrule.lowering.operators import NARROW_PRODUCT
+from ferrule.lowering.products import multiply
+from ferrule.lowering.reductions import COMBINERS, ROW_OPERATORS, reduced_count
+from ferrule.lowering.scalars import apply
+from ferrule.ops.common import HALVES, reshape
+from ferrule.ops.reduce import reduced_axes
+from ferrule.passes import Rewrites
+from ferrule.providers import KernelList
+from ferrule_simt.kernels.selection import RANKED, lower_top_k, takes_top_k
+from ferrule_simt.target import Target
+
+gpu_rewrites = Rewrites("GPU")
+
+_REALS = frozenset({DType.FLOAT, DType.DOUBLE})
+_INVERSES = ("Asin", "Acos", "Atan")
+_MOST_OPERANDS = 32  # Each is a kernel's parameter.
+_LONGEST_REDUCTION = 1 << 16  # For one group. A longer one leaves most of the device idle.
+
+
+def refusal(node: Node, target: Target) -> str | None:
+    if node.op not in support.OPERATORS and node.op not in NODE_RULES:
+        return "it has no kernel for this operator"
+    types = [value.type for value in (*node.operands, *node.outputs)]
+    dtypes = {found.dtype if isinstance(found, TensorType) else None for found in types}
+    if DType.DOUBLE in dtypes and not target.has_doubles:
+        return "the device has no float64"
+    if len(node.operands) > _MOST_OPERANDS and node.op != "Concat":
+        return f"its kernel takes at most {_MOST_OPERANDS} operands"
+    if None not in dtypes and _has_kernel(node):
+        return None
+    return "its kernel does not take these types or attributes"
+
+
+def _has_kernel(node: Node) -> bool:
+    if node.op in NODE_RULES:
+        return takes_top_k(node) if node.op == "TopK" else node.output.dtype in _REALS
+    if node.op == "MatMul" and node.output.dtype is not DType.FLOAT:
+        a, b = node.operands
+        # Batched half products are attention's, which is fused only in float32.
+        return a.rank > 1 and (b.rank == 2 if a.dtype in HALVES else b.rank > 1 and a.dtype in support.COMPUTED)
+    return can_lower(node)
+
+
+def kernel_list() -> KernelList:
+    only_float = (*ROW_OPERATORS, "Gelu", "Sigmoid", "Conv", "ConvTranspose", "Attention", "com.microsoft.MatMulNBits")
+    return {
+        **{op: support.COMPUTED for op in support.OPERATORS if not op.startswith("ferrule.")},
+        **dict.fromkeys(support.MOVERS, support.STORED),
+        **dict.fromkeys(only_float, frozenset({DType.FLOAT})),
+        **dict.fromkeys((*_INVERSES, "Erf", "AveragePool", "Pow"), _REALS),
+        "MatMul": support.COMPUTED | HALVES,
+        "DequantizeLinear": frozenset({DType.INT4, DType.UINT4, DType.INT8, DType.UINT8}),
+        "TopK": RANKED,
+    }
+
+
+@gpu_rewrites("MatMul")
+def multiply_halves(g: Builder, node: Node) -> Value | None:
+    """The factors stay in 16 bits, and the sums are float32."""
+    if node.output.dtype not in HALVES:
+        return None
+    return g.Cast(g.emit(NARROW_PRODUCT, *node.operands)[0], to=node.output.dtype)
+
+
+@gpu_rewrites(*COMBINERS)
+def reduce_in_two_stages(g: Builder, node: Node) -> Value | None:
+    """A large tensor's norm, say, is first taken row by row."""
+    x = node.operands[0]
+    if not isinstance(x.size, int) or x.size <= _LONGEST_REDUCTION or node.output.size != 1:
+        return None
+    if len(reduced_axes(g.check, x, node.input(1), node.attributes["noop_with_empty_axes"])) < x.rank:
+        return None
+    if not dims.is_nonnegative(x.shape[-1] - 16) or x.shape[-1] == x.size:
+        width = next((n for n in (4096, 1024, 256, 64) if x.size % n == 0), None)
+        if width is None:
+            return None
+        x = reshape(g, x, (x.size // width, width))
+    rows = g.emit(node.op, x, g.constant([-1], DType.INT64), keepdims=0)[0]
+    return reshape(g, g.emit(node.op, rows, keepdims=0)[0], node.output.shape)
+
+
+def _lower_inverse(schedule: Schedule, node: Node) -> list[View]:
+    body, target = schedule.body(), schedule.destination(node.output)
+    loops, index = body.loops(target.shape, target.order)
+    result = apply(node.op.lower(), body.at(node.operands[0], index))
+    schedule.add_nest(body, loops, [body.store(target, index, result)], [node])
+    return [target]
+
+
+NODE_RULES = {"TopK": lower_top_k, **dict.fromkeys(_INVERSES, _lower_inverse)}
+
+
+def lower_other_products(schedule: Schedule, group: Group) -> View | None:
+    """16-bit factors are read in whatever layout they have. Doubles and wide integers are plain reductions."""
+    node, result = group.heavy, group.root.output
+    if node is not None and node.op == "MatMul" and node.output.dtype is not DType.FLOAT:
+        return lower_nest(schedule, group)
+    if node is None or node.op != NARROW_PRODUCT:
+        return None
+    (left, right), product = map(schedule.view, node.operands), node.output
+    target, body = schedule.destination(result), schedule.body(group.nodes)
+    kernel, right = multiply(body, left, right, target, lambda at, total: body.given(product, total, result, at))
+    schedule.steps.append(body.step(kernel, by_cost(group), 2 * product.size * reduced_count(node), right))
+    return target
