@@ -23,7 +23,7 @@ class TextFiles:
             import tokenizers
         except ImportError:
             raise InvalidArgument(_INSTALL) from None
-        path = self._find("tokenizer.json")
+        path = self.find("tokenizer.json")
         if path is None:
             raise NoSuchFile(f"there is no tokenizer.json beside '{model}'. Copy the model's own into its folder.")
         self._folders = (path.parent,) if path.parent == self._folders[0] else self._folders
@@ -37,11 +37,11 @@ class TextFiles:
         self._tokens, self.runtime = self._json("tokenizer_config.json"), self._json("genai_config.json")
         self.settings = self.runtime.get("model", {}) | self._json("config.json") | self._json("generation_config.json")
 
-    def _find(self, name: str) -> Path | None:
+    def find(self, name: str) -> Path | None:
         return next((folder / name for folder in self._folders if (folder / name).is_file()), None)
 
     def _json(self, name: str) -> dict[str, Any]:
-        path = self._find(name)
+        path = self.find(name)
         try:
             found = {} if path is None else json.loads(path.read_bytes())
         except ValueError as error:
@@ -76,7 +76,7 @@ class TextFiles:
 
     @functools.cached_property
     def chat_template(self) -> str | None:
-        path, given = self._find("chat_template.jinja"), self._tokens.get("chat_template")
+        path, given = self.find("chat_template.jinja"), self._tokens.get("chat_template")
         if isinstance(given, list):
             given = next((entry.get("template") for entry in given if entry.get("name") == "default"), None)
         return path.read_text("utf-8-sig", errors="replace") if path else given

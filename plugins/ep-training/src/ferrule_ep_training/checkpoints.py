@@ -1,0 +1,165 @@
+"""A checkpoint is a folder with a safetensors file from each worker. It exists once its header does."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import warnings
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from ferrule.errors import Fail, InvalidArgument
+from ferrule.graph import Array
+from ferrule.providers.devices import assign, move
+from ferrule_ep_training.job import Job
+from ferrule_ep_training.step.state import State
+from ferrule_ep_training.step.team import Team
+
+VERSION = 1
+HEADER = "checkpoint.json"
+_TENSORS = ("parameters", "first_moment", "second_moment")
+
+
+def write_atomically(path: Path, text: str) -> None:
+    temporary = path.with_name(f".{path.name}.partial")
+    temporary.write_text(text, "utf-8")
+    sync(temporary)
+    temporary.replace(path)
+    sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    if os.name == "posix" or path.is_file():
+        descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _checksum(path: Path) -> int:
+    total = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            total = zlib.crc32(block, total)
+    return total
+
+
+def _shard_name(rank: int) -> str:
+    return f"shard-{rank}.safetensors"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    header: dict[str, Any]
+
+    @property
+    def step(self) -> int:
+        return self.header["step"]
+
+    def is_whole(self) -> bool:
+        try:
+            return all(_checksum(self.folder / _shard_name(n)) == crc for n, crc in enumerate(self.header["checksums"]))
+        except OSError:
+            return False
+
+    def require_from(self, job: Job) -> None:
+        advice = "Resume with the same ones as before, or start again with --overwrite."
+        for what in ("model", "data"):
+            if self.header["fingerprints"].get(what) != job.fingerprints[what]:
+                other = "another model" if what == "model" else "other data"
+                raise InvalidArgument(f"the checkpoint '{self.folder}' was made from {other}. {advice}")
+        for name, value in job.settings.deciding().items():
+            if (before := self.header["settings"].get(name)) != value:
+                raise InvalidArgument(f"the checkpoint '{self.folder}' has {name}={before!r}, not {value!r}. {advice}")
+
+    def read(self, tensor: str, start: int, size: int) -> Array:
+        """Any range of a flat tensor, whichever shards it lies in. Past their end it is zero."""
+        result, shard = np.zeros(size, np.float32), self.header["shard_size"]
+        for rank in range(len(self.header["checksums"])):
+            low, high = max(start, rank * shard), min(start + size, (rank + 1) * shard)
+            if low < high:
+                with safetensors.safe_open(self.folder / _shard_name(rank), "np") as file:
+                    part = file.get_slice(tensor)[low - rank * shard : high - rank * shard]
+                    result[low - start : high - start] = part
+        return result
+
+    def restore(self, state: State) -> None:
+        assign(state.parameters, self.read(_TENSORS[0], 0, state.parameters.shape[0]))
+        for name, moment in zip(_TENSORS[1:], state.moments, strict=False):
+            assign(moment, self.read(name, state.shard_start, state.shard_size))
+
+
+class Checkpoints:
+    """Those of one job, as `root/run/step-N`. Each launch has a run of its own, as Ray Train wants."""
+
+    def __init__(self, root: Path, run: str) -> None:
+        self.root, self.run = root, run
+
+    def all(self) -> list[Checkpoint]:
+        """Newest first."""
+        found = []
+        for path in self.root.glob(f"*/step-*/{HEADER}"):
+            try:
+                header = json.loads(path.read_bytes())
+                if header["version"] != VERSION:
+                    raise InvalidArgument(
+                        f"'{path}' has version {header['version']!r}, but this Ferrule reads version {VERSION}. "
+                        "Resume with the release that wrote it."
+                    )
+                kinds = {"step": int, "shard_size": int, "checksums": list, "fingerprints": dict, "settings": dict}
+                if not all(isinstance(header[key], kind) for key, kind in kinds.items()):
+                    raise TypeError
+                found.append(Checkpoint(path.parent, header))
+            except (KeyError, TypeError, ValueError):
+                warnings.warn(f"'{path}' is damaged, so that checkpoint is passed over", stacklevel=2)
+        return sorted(found, key=lambda checkpoint: (checkpoint.step, checkpoint.folder), reverse=True)
+
+    def latest(self, step: int | None = None) -> Checkpoint | None:
+        for checkpoint in self.all():
+            if step in (None, checkpoint.step):
+                if checkpoint.is_whole():
+                    return checkpoint
+                warnings.warn(f"the checkpoint '{checkpoint.folder}' is damaged, and is passed over", stacklevel=2)
+        return None
+
+    def save(self, job: Job, state: State, team: Team, step: int, best: dict[str, Any] | None) -> None:
+        folder = self.root / self.run / f"step-{step:08}"
+        tensors = {name: move(data, None) for name, data in zip(_TENSORS, state.shard(), strict=False)}
+        own = folder / _shard_name(team.rank)
+        try:
+            team.store(folder, lambda place: safetensors.numpy.save_file(tensors, place / own.name))
+            sync(own)
+            checksums = team.gather(_checksum(own))
+            if team.rank == 0:
+                header = {"version": VERSION, "step": step, "shard_size": state.shard_size, "checksums": checksums}
+                header |= {"fingerprints": job.fingerprints, "settings": job.settings.deciding(), "best": best}
+                header["layout"] = {name: [state.layout.starts[name], s] for name, s in state.layout.shapes.items()}
+                write_atomically(folder / HEADER, json.dumps(header))
+        except (OSError, safetensors.SafetensorError) as error:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise Fail(
+                f"cannot write the checkpoint '{folder}': {error}. Earlier ones are intact: make room, and use --resume."
+            ) from None
+        if team.rank == 0:
+            self._remove_all_but([folder], best and best["step"], step)
+
+    def _remove_all_but(self, kept: Sequence[Path], best: int | None, newest: int) -> None:
+        """Faster workers may already be writing a later one."""
+        for folder in self.root.glob("*/step-*"):
+            step = folder.name.removeprefix("step-")
+            is_later = folder.parent.name == self.run and step > f"{newest:08}"
+            if folder not in kept and not is_later and step != f"{best or -1:08}":
+                with contextlib.suppress(OSError):
+                    (folder / HEADER).unlink()
+                shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,53 @@
+"""Classifies texts with a trained model."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import ferrule
+from ferrule.errors import InvalidArgument
+from ferrule.formats import read_model
+from ferrule.generation.text import TextFiles
+from ferrule.graph import Array
+from ferrule_ep_training.data.encoding import encode_within
+from ferrule_ep_training.job import class_names, pad_token, token_limit
+from ferrule_ep_training.step.batches import micro_batches
+from ferrule_ep_training.tasks import TextInputs, logits_name
+
+
+class Classifier:
+    def __init__(self, path: Path, providers: Any = None) -> None:
+        path = path / "model.onnx" if path.is_dir() else path
+        model, self._files = read_model(path), TextFiles(path)
+        self._inputs, self._output = TextInputs(model, self._files.settings), logits_name(model)
+        try:
+            self.labels = class_names(self._files.settings)
+        except (KeyError, TypeError):
+            raise InvalidArgument(f"there is no config.json with id2label beside '{path}'") from None
+        self._session = ferrule.InferenceSession(path, providers=providers)
+
+    def probabilities(self, texts: Sequence[str]) -> Array:
+        """[texts, labels]"""
+        limit = token_limit(self._files) or 512
+        tokens, cuts = zip(*(encode_within(self._files, text, limit) for text in texts), strict=True)
+        if any(cuts):
+            warnings.warn(f"texts cut to the model's {limit} tokens: {sum(cuts)}", stacklevel=2)
+        lengths = np.array([len(ids) for ids in tokens])
+        order, scores = lengths.argsort(), np.empty((len(texts), len(self.labels)))
+        fixed = {name: constant.read() for name, constant in self._inputs.constants.items()}
+        for piece in micro_batches(lengths[order], 2048, 32, may_pad="attention_mask" in self._inputs.types):
+            chosen = order[piece]
+            mask = np.arange(lengths[chosen].max()) < lengths[chosen, None]
+            padded = np.full(mask.shape, pad_token(self._files.settings))
+            padded[mask] = np.concatenate([tokens[n] for n in chosen])
+            (logits,) = self._session.run([self._output], self._inputs.feed(padded, mask) | fixed)
+            if logits.shape != (len(chosen), len(self.labels)):
+                raise InvalidArgument("this model is no classifier. To continue a text, use `ferrule generate`.")
+            scores[chosen] = logits
+        powers = np.exp(scores - scores.max(1, keepdims=True))
+        return powers / powers.sum(1, keepdims=True)

@@ -1,0 +1,141 @@
+"""Hands a job to Ray Train, which places the workers and restarts them, and relays their progress."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from pathlib import Path
+from threading import Thread
+from typing import Any
+
+import ray
+import ray.train
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+import ferrule
+from ferrule.errors import Fail, FerruleError
+from ferrule_ep_training import loop
+from ferrule_ep_training.checkpoints import Checkpoints
+from ferrule_ep_training.cluster.team import RayTeam
+from ferrule_ep_training.job import Job
+from ferrule_ep_training.settings import Settings
+from ferrule_ep_training.step.worker import Diverged
+
+_POLL_SECONDS = 0.2
+_RELEASE_SECONDS = 5  # How long the resources of a job that has just ended may take to come free.
+
+
+class _Board:
+    """Where the workers and the driver leave word for each other. It outlives the workers."""
+
+    def __init__(self) -> None:
+        self._events: list[dict[str, Any]] = []
+        self._is_stopping = False
+        self._error: Exception | None = None
+
+    def post(self, event: dict[str, Any]) -> bool:
+        self._events.append(event)
+        return self._is_stopping
+
+    def collect(self, is_stopping: bool) -> list[dict[str, Any]]:
+        events, self._events, self._is_stopping = self._events, [], is_stopping
+        return events
+
+    def error(self, new: Exception | None = None) -> list[Exception]:
+        self._error = self._error or new
+        return [self._error] if self._error else []
+
+
+def _work(config: dict[str, Any]) -> None:
+    """Ray restarts the workers after any exception, which cures none of Ferrule's own. After one, they just return."""
+    board, job = config["board"], config["job"]
+    if ray.get(board.error.remote()):
+        return
+    try:
+        if not job.folder.is_dir():
+            raise Fail(
+                f"a worker cannot see '{job.folder}'. The output folder must be on storage that all nodes share."
+            )
+        loop.train(job, config["checkpoints"], config["log"], RayTeam(board))
+    except FerruleError as error:
+        ray.get(board.error.remote(error))
+        if not isinstance(error, Diverged):  # The others may be waiting for this worker.
+            raise
+
+
+class Placement:
+    def __init__(self, settings: Settings, threads: int) -> None:
+        """Fails at once if the cluster cannot hold the workers. With no `threads`, they share out its free cores."""
+        self._settings, self._threads = settings, threads
+        self._gpus = int(tuple(ferrule.get_manifest(settings.provider.partition(":")[0]).devices) == ("gpu",))
+        deadline = time.monotonic() + _RELEASE_SECONDS
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+        while not self._fits(nodes, free := ray.available_resources(), threads or 1):
+            if not self._fits(nodes, ray.cluster_resources(), threads or 1) or time.monotonic() > deadline:
+                have = ", ".join(f"{node.get('CPU', 0):g} CPUs and {node.get('GPU', 0):g} GPUs" for node in nodes[:8])
+                raise Fail(
+                    f"the job needs {settings.workers} workers with {threads or 1} CPUs and {self._gpus} GPUs each, but "
+                    f"the nodes have {have}, of which {free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs are "
+                    "free. Ask for fewer workers or threads, or add nodes first."
+                )
+            time.sleep(_POLL_SECONDS)
+        if not threads:
+            self._threads = 1
+            while not self._gpus and self._fits(nodes, free, self._threads + 1):
+                self._threads += 1
+
+    def _fits(self, nodes: list[dict[str, float]], free: dict[str, float], threads: int) -> bool:
+        def room(resources: dict[str, float]) -> float:
+            by_cpus = resources.get("CPU", 0) // threads
+            return min(by_cpus, resources.get("GPU", 0)) if self._gpus else by_cpus
+
+        return min(sum(map(room, nodes)), room(free)) >= self._settings.workers
+
+    def run(
+        self, job: Job, checkpoints: Checkpoints, log: Path, show: Callable[[dict[str, Any]], None],
+        is_stopping: Callable[[], bool],
+    ) -> None:  # fmt: skip
+        settings = self._settings
+        job = dataclasses.replace(job, settings=dataclasses.replace(job.settings, threads=self._threads))
+        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        board: Any = ray.remote(num_cpus=0, label_selector=here)(_Board).remote()
+        trainer = DataParallelTrainer(
+            _work,
+            train_loop_config={"board": board, "job": job, "checkpoints": checkpoints, "log": log},
+            scaling_config=ray.train.ScalingConfig(
+                num_workers=settings.workers, use_gpu=bool(self._gpus), resources_per_worker={"CPU": self._threads}
+            ),
+            run_config=ray.train.RunConfig(
+                name=checkpoints.run,
+                storage_path=str(checkpoints.root),
+                failure_config=ray.train.FailureConfig(
+                    max_failures=settings.max_restarts, controller_failure_limit=settings.max_restarts
+                ),
+            ),
+        )
+        done: Future[Exception | None] = Future()
+        # On the main thread, Ray Train would take Ctrl-C and abort without a checkpoint.
+        Thread(target=_fit, args=(trainer, done), daemon=True).start()
+        while True:
+            is_done = bool(wait([done], _POLL_SECONDS).done)
+            for event in ray.get(board.collect.remote(is_stopping())):
+                show(event)
+            if is_done:
+                break
+        for error in ray.get(board.error.remote()):
+            raise error
+        if (failure := done.result()) is not None:
+            raise Fail(
+                f"Ray gave up after {settings.max_restarts} restarts; --resume goes on from the last checkpoint. {failure}"
+            )
+
+
+def _fit(trainer: DataParallelTrainer, done: Future[Exception | None]) -> None:
+    try:
+        trainer.fit()
+    except Exception as error:
+        done.set_result(error)
+    else:
+        done.set_result(None)

@@ -1,0 +1,95 @@
+"""Workers on Ray. Tensors go through its object store, and only references to them through the meeting point."""
+
+from __future__ import annotations
+
+import asyncio
+import tempfile
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import ray
+import ray.train
+from ray.train.collective import broadcast_from_rank_zero
+
+from ferrule.providers import Device, Exchange
+from ferrule.providers.devices import assign, move
+from ferrule_ep_training.step.team import Team
+
+
+class _MeetingPoint:
+    def __init__(self, size: int) -> None:
+        self._size, self._items, self._round = size, dict[int, Any](), asyncio.Event()
+
+    async def swap(self, rank: int, items: list[Any]) -> list[Any]:
+        """Each worker leaves an item for every worker, and gets those that were left for it."""
+        left, is_complete = self._items, self._round
+        left[rank] = items
+        if len(left) == self._size:
+            self._items, self._round = {}, asyncio.Event()
+            is_complete.set()
+        await is_complete.wait()
+        return [left[sender][rank] for sender in range(self._size)]
+
+
+class RayTeam(Team):
+    def __init__(self, board: Any) -> None:
+        super().__init__(self._post, self._is_asked_to_stop)
+        context = ray.train.get_context()
+        self.rank, self.size = context.get_world_rank(), context.get_world_size()
+        self._board, self._reply, name = board, None, f"ferrule-{uuid.uuid4().hex}"
+        if self.rank == 0:  # It ends with its owner, so restarted workers meet at a new one.
+            here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+            actor: Any = ray.remote(num_cpus=0, max_concurrency=self.size + 1, label_selector=here)(_MeetingPoint)
+            self._own_point = actor.options(name=name, scheduling_strategy="DEFAULT").remote(self.size)
+        self._point = ray.get_actor(broadcast_from_rank_zero(name))
+
+    def _post(self, event: dict[str, Any]) -> None:
+        self._reply = self._board.post.remote(event)
+
+    def _is_asked_to_stop(self) -> bool:
+        return self._reply is not None and ray.get(self._reply)
+
+    def swap(self, items: list[Any]) -> list[Any]:
+        return ray.get(self._point.swap.remote(self.rank, items))
+
+    def gather(self, item: Any) -> list[Any]:
+        return self.swap([item] * self.size)
+
+    def exchange(self, device: Device | None) -> Exchange | None:
+        if self.size == 1:
+            return None
+        own = device and device.connect(self.rank, self.size, lambda data: self.gather(data)[0])
+        return own or _ObjectStoreExchange(self)
+
+    def store(self, folder: Path, write: Callable[[Path], None]) -> None:
+        with tempfile.TemporaryDirectory() as local:
+            write(Path(local))
+            ray.train.report({}, ray.train.Checkpoint.from_directory(local), checkpoint_dir_name=folder.name)
+        self.gather(None)
+
+
+class _ObjectStoreExchange(Exchange):
+    def __init__(self, team: RayTeam) -> None:
+        self._team = team
+
+    def reduce_scatter(self, whole: Any) -> None:
+        team, host = self._team, move(whole, None)
+        parts = host.reshape(team.size, -1)
+        sent = [None if rank == team.rank else ray.put(part) for rank, part in enumerate(parts)]
+        for part in ray.get([reference for reference in team.swap(sent) if reference is not None]):
+            np.add(parts[team.rank], part, out=parts[team.rank])
+        if host is not whole:
+            assign(whole, host)
+
+    def all_gather(self, whole: Any) -> None:
+        team, host = self._team, move(whole, None)
+        parts = host.reshape(team.size, -1)
+        references = dict(enumerate(team.gather(ray.put(parts[team.rank]))))
+        del references[team.rank]
+        for rank, part in zip(references, ray.get(list(references.values())), strict=True):
+            parts[rank] = part
+        if host is not whole:
+            assign(whole, host)

@@ -1,0 +1,67 @@
+"""Writes the trained model: for ONNX runtimes, and for transformers or peft if it came from there."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from ferrule.graph import Array
+from ferrule_ep_training.job import Job
+from ferrule_ep_training.models.editing import load_proto, save_proto, switch_off_dropout
+from ferrule_ep_training.models.huggingface import UNUSED_FILE
+from ferrule_ep_training.models.network import Network
+from ferrule_ep_training.models.sources import MODEL_FILE, TEXT_FILES
+
+RESULT_FILES = (
+    MODEL_FILE, f"{MODEL_FILE}.data", *TEXT_FILES, "model.safetensors", "adapter_model.safetensors",
+    "adapter_config.json",
+)  # fmt: skip
+
+
+def write_result(job: Job, network: Network, trained: Mapping[str, Array], folder: Path) -> None:
+    for name in TEXT_FILES:
+        if (job.folder / name).exists():
+            shutil.copyfile(job.folder / name, folder / name)
+    proto = load_proto(job.folder / MODEL_FILE)
+    switch_off_dropout(proto.graph)
+    save_proto(proto, folder / MODEL_FILE, {*trained, *network.adapters}, lambda n: network.initializer(n, trained))
+    del proto
+    if job.source.stored is not None and network.adapters:
+        _write_adapter(job, network, trained, folder)
+    elif job.source.stored is not None:
+        tensors = {name: network.initializer(name, trained) for name in job.source.stored}
+        _save(tensors | safetensors.numpy.load_file(job.folder / UNUSED_FILE), folder / "model.safetensors")
+
+
+def _save(tensors: Mapping[str, Array], path: Path) -> None:
+    safetensors.numpy.save_file({name: np.require(x, None, "C") for name, x in tensors.items()}, path, {"format": "pt"})
+    shutil.copymode(path.with_name(MODEL_FILE), path)  # The library makes its files private.
+
+
+def _write_adapter(job: Job, network: Network, trained: Mapping[str, Array], folder: Path) -> None:
+    settings = job.settings
+    tensors = {name: network.initializer(name, trained) for name in (*trained, *job.source.head)}
+    _save({f"base_model.model.{name}": x for name, x in tensors.items()}, folder / "adapter_model.safetensors")
+    # peft takes a module whole, and always takes the ones named `classifier` and `score`.
+    modules = {name.rpartition(".")[0] for name in job.source.head}
+    modules = {module.partition(".")[0] if module.startswith("classifier.") else module for module in modules}
+    origin = Path(job.origin)
+    config = {
+        "peft_type": "LORA",
+        "task_type": "SEQ_CLS" if settings.task == "classification" else "CAUSAL_LM",
+        "base_model_name_or_path": str(origin.resolve()) if origin.exists() else job.origin,
+        "r": settings.lora,
+        "lora_alpha": 2 * settings.lora if settings.lora_alpha is None else settings.lora_alpha,
+        "lora_dropout": 0.0,
+        "target_modules": [name.removesuffix(".weight") for name in network.adapters],
+        "modules_to_save": sorted(modules) or None,
+        "fan_in_fan_out": not any(adapter.is_transposed for adapter in network.adapters.values()),
+        "bias": "none",
+        "inference_mode": True,
+    }
+    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))

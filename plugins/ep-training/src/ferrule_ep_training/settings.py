@@ -1,0 +1,94 @@
+"""Everything that a user can choose about a job. The command's options are made from these fields."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ferrule.errors import InvalidArgument
+
+
+def _setting(
+    default: Any, kind: type | tuple[str, ...], help: str, low: float = 0, high: float = math.inf, *, free: bool = False
+) -> Any:
+    """`kind` is a type or the choices. A `free` setting does not change the weights, so a resumed job may differ."""
+    return dataclasses.field(default=default, metadata={"kind": kind, "help": help, "range": (low, high), "free": free})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """None leaves a choice to the trainer."""
+
+    task: str | None = _setting(None, ("classification", "causal-lm"), "By default, the data's columns decide.")
+    loss: str | None = _setting(None, str, "The name of the graph's own loss, for data that are its inputs.")
+    text_column: str | None = _setting(None, str, "The column with the text.", free=True)
+    label_column: str | None = _setting(None, str, "The column with the class.", free=True)
+    prompt_column: str | None = _setting(None, str, "The column with the prompt.", free=True)
+    completion_column: str | None = _setting(None, str, "The column with the answer.", free=True)
+    messages_column: str | None = _setting(None, str, "The column with the chat.", free=True)
+    encoding: str | None = _setting(None, str, "Of text files. The default is UTF-8, or what a BOM says.", free=True)
+    skip_bad_rows: bool = _setting(False, bool, "Count and report bad rows, in place of stopping.", free=True)
+    max_length: int | None = _setting(None, int, "Tokens in an example. The default is the model's, up to 512.", 2)
+    eval_share: float = _setting(0.05, float, "The share held out, if no evaluation data is given.", 0, 0.9)
+
+    epochs: int | None = _setting(None, int, "Passes over the data. The default is 5 to classify, otherwise 3.", 1)
+    steps: int | None = _setting(None, int, "The number of updates, in place of epochs.", 1)
+    batch_size: int | None = _setting(None, int, "Examples in an update, over all workers: 32, or 8 of text.", 1)
+    optimizer: str = _setting("adamw", ("adamw", "sgd"), "SGD has a momentum of 0.9.")
+    learning_rate: float | None = _setting(None, float, "The peak. The default depends on the model's width.")
+    weight_decay: float = _setting(0.01, float, "It skips biases and normalisations.")
+    warmup: float = _setting(0.1, float, "The share of the steps in which the rate rises.", 0, 1)
+    schedule: str = _setting("linear", ("linear", "cosine", "constant"), "How the rate falls after that.")
+    clip: float = _setting(1.0, float, "The largest global norm of the gradients; 0 is no limit.")
+    dropout: float | None = _setting(None, float, "Replaces the ratio of each of the model's Dropout nodes.", 0, 0.99)
+    freeze: Sequence[str] = _setting((), list, "Weights to leave as they are: a part of a name, or a glob.")
+    lora: int = _setting(0, int, "The rank of LoRA adapters, which are trained in place of the weights.")
+    lora_alpha: float | None = _setting(None, float, "Adapters are scaled by alpha / rank. The default is 2 * rank.")
+    lora_targets: Sequence[str] = _setting((), list, "The layers to adapt, as for freezing. The default is all.")
+    seed: int = _setting(0, int, "For the order of the data, dropout and new weights.", 0, 2**32 - 1)
+
+    provider: str = _setting("cpu", str, "NAME[:KEY=VALUE,...] of the provider that runs the step.", free=True)
+    precision: str = _setting("float32", ("float32", "bfloat16"), "Of matrix products' factors.", free=True)
+    micro_batch_tokens: int = _setting(1024, int, "The most tokens (or samples of a graph) in a pass.", 1, free=True)
+    recompute: bool = _setting(False, bool, "Save memory by computing activations twice.", free=True)
+    workers: int = _setting(1, int, "More than one starts a local Ray, unless an address is given.", 1, 4096, free=True)
+    threads: int = _setting(0, int, "For each worker; 0 shares out this machine's cores.", 0, 4096, free=True)
+    address: str | None = _setting(None, str, "The Ray cluster to join: HOST:PORT, or auto.", free=True)
+    max_restarts: int = _setting(3, int, "How often workers may die before the job gives up.", free=True)
+
+    eval_steps: int | None = _setting(None, int, "Steps between evaluations. The default is an epoch.", 1, free=True)
+    save_steps: int | None = _setting(None, int, "Steps between checkpoints. The default is 5 minutes.", 1, free=True)
+    keep_best: bool = _setting(False, bool, "End with the weights that evaluated best.", free=True)
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value, kind, (low, high) = getattr(self, field.name), field.metadata["kind"], field.metadata["range"]
+            if value is None and field.default is None:
+                continue
+            if isinstance(kind, tuple):
+                fits, wanted = value in kind, " or ".join(map(repr, kind))
+            elif kind is list:
+                value = [value] if isinstance(value, str) else value
+                fits, wanted = isinstance(value, Sequence) and all(isinstance(x, str) for x in value), "a list of names"
+                object.__setattr__(self, field.name, list(value) if fits else value)
+            elif kind in (int, float):
+                fits = isinstance(value, int | kind) and math.isfinite(value) and low <= value <= high
+                wanted = "an integer" if kind is int else "a number"
+                wanted += f" of at least {low}" if high == math.inf else f" from {low} to {high}"
+            else:
+                fits, wanted = isinstance(value, kind), f"a {kind.__name__}"
+            if not fits:
+                raise InvalidArgument(f"{field.name} is {value!r}, but must be {wanted}")
+        if self.epochs is not None and self.steps is not None:
+            raise InvalidArgument("give epochs or steps, not both")
+        if self.task is not None and self.loss is not None:
+            raise InvalidArgument("give a task or the name of a loss, not both")
+        if not self.lora and (self.lora_targets or self.lora_alpha is not None):
+            raise InvalidArgument("lora_targets and lora_alpha need a rank, such as --lora 8")
+
+    def deciding(self) -> dict[str, Any]:
+        """The settings that the trained weights depend on."""
+        return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if not f.metadata["free"]}

@@ -1,0 +1,53 @@
+"""Which samples go where. Order is a function of (seed, step); the rest changes only the time spent on padding."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ferrule.graph import Array
+
+_MOST_CUTS = 256  # Candidates for a micro-batch's end, which bounds the time to choose.
+
+
+class Order:
+    def __init__(self, samples: Array, batch_size: int, seed: int) -> None:
+        self._samples, self._batch_size, self._seed = samples, batch_size, seed
+        self.steps_per_epoch = -(-len(samples) // batch_size)
+        self._epoch, self._shuffled = -1, samples
+
+    def batch(self, step: int) -> Array:
+        epoch, position = divmod(step - 1, self.steps_per_epoch)
+        if epoch != self._epoch:
+            self._epoch, self._shuffled = epoch, shuffled(self._samples, self._seed, epoch + 1)
+        return self._shuffled[position * self._batch_size :][: self._batch_size]
+
+
+def shuffled(samples: Array, *seeds: int) -> Array:
+    """NumPy promises the same numbers in every version only for a bit generator's raw output."""
+    return samples[np.argsort(np.random.PCG64(list(seeds)).random_raw(len(samples)), kind="stable")]
+
+
+def worker_share(lengths: Array, rank: int, workers: int) -> Array:
+    """Positions of samples with neighbouring lengths, shortest first, that hold a fair share of the tokens."""
+    order = np.argsort(lengths, kind="stable")
+    middles = 2 * np.cumsum(lengths[order]) - lengths[order]
+    return order[middles * workers // (2 * lengths.sum()) == rank]
+
+
+def micro_batches(lengths: Array, most_tokens: int, overhead: int, *, may_pad: bool = True) -> list[slice]:
+    """Cut ascending `lengths` so as to run the fewest tokens, where each pass costs `overhead` more."""
+    count = len(lengths)
+    stride = 1 if not may_pad or count <= _MOST_CUTS else min(count // _MOST_CUTS, max(most_tokens // lengths[-1], 1))
+    cuts = np.array([*range(0, count, stride), count])
+    cost, previous = np.zeros(len(cuts)), np.zeros(len(cuts), int)
+    for n in range(1, len(cuts)):
+        longest = lengths[cuts[n] - 1]
+        first = cuts[n] - max(most_tokens // longest, 1)
+        low = min(int(np.searchsorted(cuts, first if may_pad else max(first, lengths.searchsorted(longest)))), n - 1)
+        options = cost[low:n] + (cuts[n] - cuts[low:n]) * longest
+        previous[n], cost[n] = low + options.argmin(), options.min() + overhead
+    pieces, n = [], len(cuts) - 1
+    while n:
+        pieces.append(slice(cuts[previous[n]], cuts[n]))
+        n = previous[n]
+    return pieces[::-1]

@@ -1,0 +1,95 @@
+"""Optimizers as graphs over a shard of the flat state, and the schedule of their learning rate."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ferrule.graph import Builder, DType, Graph, TensorType, Value, dims
+from ferrule.ops.common import full
+from ferrule.providers.devices import move
+from ferrule.runtime import Function, Runtime
+from ferrule_ep_training.step.state import ROW, State
+
+BETAS, EPSILON, MOMENTUM = (0.9, 0.999), 1e-8, 0.9
+_TINY = 1e-30  # A moment that only decays would reach the subnormal numbers, on which CPUs are slow.
+
+
+def learning_rate(peak: float, step: int, steps: int, warmup: float, schedule: str) -> float:
+    """For `step`, which counts from 1. No step has a rate of zero."""
+    rising = math.ceil(warmup * steps)
+    if step <= rising:
+        return peak * step / rising
+    done = (step - rising - 1) / (steps - rising)
+    return peak * {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1}[schedule]
+
+
+def _flushed(g: Builder, x: Value) -> Value:
+    return g.Where(g.Less(g.Abs(x), _TINY), 0, x)
+
+
+def _adamw(g: Builder, gradient: Value, state: Sequence[Value], numbers: Sequence[Value]) -> list[Value]:
+    (weight, mean, square), (scale, keep, rate, root_correction) = state, numbers
+    mean = _flushed(g, mean * BETAS[0] + gradient * (scale * (1 - BETAS[0])))
+    square = _flushed(g, square * BETAS[1] + gradient * gradient * (scale * scale * (1 - BETAS[1])))
+    return [weight * keep - rate * mean / (g.Sqrt(square) * root_correction + EPSILON), mean, square]
+
+
+def _sgd(g: Builder, gradient: Value, state: Sequence[Value], numbers: Sequence[Value]) -> list[Value]:
+    (weight, velocity), (scale, keep, rate, _) = state, numbers
+    velocity = _flushed(g, velocity * MOMENTUM + gradient * scale)
+    return [weight * keep - rate * velocity, velocity]
+
+
+# The update, and how many moments it keeps for each parameter.
+OPTIMIZERS = {"adamw": (_adamw, 2), "sgd": (_sgd, 1)}
+
+
+def _compile(runtime: Runtime, types: Sequence[TensorType], build: Callable[..., list[Value]]) -> Function:
+    graph = Graph("optimizer", [Value(f"x{n}", found) for n, found in enumerate(types)])
+    with Builder(graph) as g:
+        graph.set_outputs(build(g, *graph.inputs))
+    graph.nodes = g.nodes
+    return runtime.compile(graph)
+
+
+class Optimizer:
+    """Weight decay is decoupled in both: it shrinks the weights, and does not enter the moments."""
+
+    def __init__(self, runtime: Runtime, state: State, name: str, weight_decay: float) -> None:
+        self._state, self._name, self._weight_decay = state, name, weight_decay
+        update, moments = OPTIMIZERS[name]
+        vector, scalar = TensorType(DType.FLOAT, [dims.symbol("n")]), TensorType(DType.FLOAT, [])
+        rows = TensorType(DType.FLOAT, [dims.symbol("n"), ROW])
+        self._update = _compile(
+            runtime, [vector] * (2 + moments) + [scalar] * 4, lambda g, dw, *x: update(g, dw, x[:-4], x[-4:])
+        )
+        self._squares = _compile(runtime, [rows], lambda g, x: [g.ReduceSum(x * x, [1])])
+        self._zeros = _compile(runtime, [vector], lambda g, x: [full(g, x.shape, 0, DType.FLOAT)])
+
+    def clear_gradients(self) -> None:
+        self._zeros([self._state.parameters], [self._state.gradients])
+
+    def squared_norm(self) -> float:
+        """Of this worker's shard of the gradients."""
+        state = self._state
+        (sums,) = self._squares([state.view(state.gradients, state.shard_start, (state.shard_size // ROW, ROW))])
+        return float(move(sums, None).sum(dtype=np.float64))
+
+    def update(self, step: int, rate: float, scale: float) -> None:
+        """Move this worker's shard of the parameters along `scale` times its gradients."""
+        state = self._state
+        border = min(max(state.layout.decayed_size - state.shard_start, 0), state.shard_size)
+        corrected = rate / (1 - BETAS[0] ** step) if self._name == "adamw" else rate
+        for start, end, decay in ((0, border, self._weight_decay), (border, state.shard_size, 0)):
+            if start == end:
+                continue
+            gradient, weight = (
+                state.view(whole, state.shard_start + start, (end - start,))
+                for whole in (state.gradients, state.parameters)
+            )
+            kept = [weight, *(state.view(moment, start, (end - start,)) for moment in state.moments)]
+            numbers = (scale, 1 - rate * decay, corrected, (1 - BETAS[1] ** step) ** -0.5)
+            self._update([gradient, *kept, *(np.array(n, np.float32) for n in numbers)], kept)

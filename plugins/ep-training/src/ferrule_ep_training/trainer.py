@@ -1,0 +1,210 @@
+"""A job from start to end, in the process that the user started."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors
+
+from ferrule.cli.common import parse_provider
+from ferrule.errors import Fail, InvalidArgument
+from ferrule_ep_training import loop
+from ferrule_ep_training.checkpoints import Checkpoints, sync, write_atomically
+from ferrule_ep_training.job import Job, prepare
+from ferrule_ep_training.metrics import CURVE_FILE, METRICS_FILE, loss_curve, read_metrics
+from ferrule_ep_training.models.result import RESULT_FILES, write_result
+from ferrule_ep_training.models.sources import MODEL_FILE
+from ferrule_ep_training.progress import Progress
+from ferrule_ep_training.settings import Settings
+from ferrule_ep_training.step.team import Team
+from ferrule_ep_training.step.worker import Diverged
+
+STATE_FOLDER = "ferrule-checkpoints"
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C stopped the job, and a checkpoint was saved."""
+
+
+@dataclass(frozen=True)
+class Result:
+    model: Path
+    task: str | None
+    step: int  # The one whose weights the model has.
+    evaluation: dict[str, float]  # At that step. Empty if there was nothing to evaluate on.
+    metrics: list[dict[str, Any]]  # The rows of metrics.jsonl.
+
+
+class Trainer:
+    """Fine-tunes `model` on `data`, and writes the result into the folder `out`.
+
+    `model` is an ONNX file or folder, or a Hugging Face name or folder. `data` and `eval_data` are each a path, a Ray
+    Data dataset, a pandas frame, a dict of columns or an iterable of dicts. `settings` are the fields of `Settings`.
+    """
+
+    def __init__(
+        self, model: str | os.PathLike[str], data: Any, out: str | os.PathLike[str], *, eval_data: Any = None,
+        progress: bool = True, **settings: Any,
+    ) -> None:  # fmt: skip
+        self.settings = Settings(**settings)
+        self._model, self._data, self._eval_data = os.fspath(model), data, eval_data
+        self._out, self._shows_progress = Path(out).absolute(), progress
+
+    def fit(self, *, resume: bool = False, overwrite: bool = False) -> Result:
+        """`resume` goes on from the latest checkpoint in `out`. `overwrite` replaces a job or a result there."""
+        if resume and overwrite:
+            raise InvalidArgument("give resume or overwrite, not both")
+        parse_provider(self.settings.provider)
+        self._require_room(resume, overwrite)
+        checkpoints = Checkpoints(self._out / STATE_FOLDER, f"run-{time.time_ns()}")
+        with contextlib.ExitStack() as stack:
+            progress = stack.enter_context(contextlib.closing(Progress(is_shown=self._shows_progress)))
+            run = self._launcher(stack)
+            stack.enter_context(_owning(checkpoints))
+            shutil.rmtree(checkpoints.root / "job", ignore_errors=True)
+            job = prepare(
+                self._model, self._data, self._eval_data, checkpoints.root / "job", self.settings, progress.say
+            )
+            progress.steps = job.steps
+            progress.say(_describe(job))
+            if overwrite:
+                for folder in checkpoints.root.glob("run-*"):
+                    shutil.rmtree(folder)
+            elif (start := checkpoints.latest()) is not None:
+                start.require_from(job)
+            elif any(checkpoints.root.glob("*/step-*/*.json")):
+                raise InvalidArgument(f"every checkpoint in '{self._out}' is damaged. Start again with --overwrite.")
+            log = self._out / METRICS_FILE
+            with _catching_interrupts(progress) as stop:
+                try:
+                    run(job, checkpoints, log, progress.show, stop.is_set)
+                except Diverged as error:
+                    kept = f"The checkpoint of step {last.step} is intact. " if (last := checkpoints.latest()) else ""
+                    raise Fail(f"{error}. {kept}Lower the learning rate, or look for bad values in the data.") from None
+            progress.close()
+            return self._finish(job, checkpoints, log)
+
+    def _require_room(self, resume: bool, overwrite: bool) -> None:
+        out = self._out
+        if out.exists() and not out.is_dir():
+            raise InvalidArgument(f"'{out}' is a file, but the result is a folder")
+        source = Path(self._model).resolve()
+        if source.exists() and out.resolve() in (source, source.parent if source.is_file() else None):
+            raise InvalidArgument(f"'{out}' holds the model to train. Choose another folder for the result.")
+        is_unfinished = any(out.glob(f"{STATE_FOLDER}/*/step-*/*.json"))
+        if is_unfinished and not (resume or overwrite):
+            raise InvalidArgument(
+                f"'{out}' holds an unfinished job. Go on with --resume, or start again with --overwrite."
+            )
+        taken = [name for name in (*RESULT_FILES, CURVE_FILE) if (out / name).exists()]
+        taken += [METRICS_FILE] if (out / METRICS_FILE).exists() and not (out / STATE_FOLDER).exists() else []
+        if taken and not overwrite and not is_unfinished:
+            problem = "holds a finished job, so there is nothing to resume" if resume else f"already holds {taken[0]}"
+            raise InvalidArgument(f"'{out}' {problem}. Choose another folder, or replace it with --overwrite.")
+
+    def _launcher(self, stack: contextlib.ExitStack) -> Callable[..., None]:
+        settings = self.settings
+        is_dataset = any(type(data).__module__.startswith("ray.") for data in (self._data, self._eval_data))
+        if settings.workers == 1 and settings.address is None and not is_dataset:
+            return _run_here
+        from ferrule_ep_training.cluster.launch import connect
+
+        cluster = stack.enter_context(connect(settings))
+        return _run_here if settings.workers == 1 and settings.address is None else cluster.run
+
+    def _finish(self, job: Job, checkpoints: Checkpoints, log: Path) -> Result:
+        last, rows = checkpoints.latest(), read_metrics(log)
+        if last is None:
+            raise Fail(f"the workers left no checkpoint in '{checkpoints.root}'")
+        if last.step < job.steps:
+            raise Interrupted(f"Stopped, and saved step {last.step} of {job.steps}. Go on with --resume.")
+        best = last.header.get("best")
+        final = checkpoints.latest(best["step"]) or last if best else last
+        network, staged = job.network(), job.folder / "result"
+        try:
+            staged.mkdir()
+            write_result(
+                job, network, network.layout.unflatten(final.read("parameters", 0, network.layout.size)), staged
+            )
+            write_atomically(staged / CURVE_FILE, loss_curve(rows))
+            # The model goes first and comes last, so a folder that has one is whole.
+            for name in RESULT_FILES:
+                (self._out / name).unlink(missing_ok=True)
+            for path in sorted(staged.iterdir(), key=lambda path: path.name == MODEL_FILE):
+                sync(path)
+                path.replace(self._out / path.name)
+        except (OSError, safetensors.SafetensorError) as error:
+            raise Fail(f"cannot write the result: {error}. Make room, and use --resume.") from None
+        network.model.close()
+        shutil.rmtree(checkpoints.root, ignore_errors=True)
+        scores = {key[5:]: x for row in rows if row["step"] == final.step for key, x in row.items() if "eval_" in key}
+        return Result(self._out / MODEL_FILE, job.settings.task, final.step, scores, rows)
+
+
+def _run_here(
+    job: Job, checkpoints: Checkpoints, log: Path, show: Callable[[dict[str, Any]], None], stops: Callable[[], bool]
+) -> None:
+    loop.train(job, checkpoints, log, Team(show, stops))
+
+
+def _describe(job: Job) -> str:
+    settings, (training, held_out), network = job.settings, job.split(), job.network()
+    job.task(network.model)
+    trained = sum(map(math.prod, network.layout.shapes.values()))
+    what = f"{len(job.model_config['id2label'])} classes" if settings.task == "classification" else settings.task
+    return (
+        f"{what or settings.loss}: {len(training):,} examples to train on, {len(held_out):,} to evaluate on; "
+        f"{trained:,} parameters; {job.steps:,} steps of {settings.batch_size} at a rate of {settings.learning_rate:.2g}"
+    )
+
+
+@contextlib.contextmanager
+def _owning(checkpoints: Checkpoints) -> Iterator[None]:
+    """Keeps a second job out of the folder, and leaves nothing behind that a resumed job would not use."""
+    checkpoints.root.mkdir(parents=True, exist_ok=True)
+    with (checkpoints.root / "lock").open("w") as lock:
+        if sys.platform != "win32":
+            import fcntl
+
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InvalidArgument(f"another job is writing to '{checkpoints.root.parent}'") from None
+            except OSError:
+                pass  # Some network file systems have no locks.
+        try:
+            yield
+        finally:
+            shutil.rmtree(checkpoints.root / "job", ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _catching_interrupts(progress: Progress) -> Iterator[threading.Event]:
+    """The first Ctrl-C or SIGTERM sets the event, and a second ends the job at once."""
+    stop = threading.Event()
+
+    def handle(*_: object) -> None:
+        if stop.is_set():
+            raise KeyboardInterrupt
+        stop.set()
+        with contextlib.suppress(RuntimeError):  # The signal may have come in the middle of a write.
+            progress.say("Saving after this step. Press Ctrl-C again to stop without saving.")
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield stop
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
