@@ -89,10 +89,12 @@ class SimtDevice(Device):
             target.device.write(target, source)
         elif not isinstance(source, SimtBuffer):
             self.copy_in(target, np.ascontiguousarray(source).reshape(-1).view(np.uint8))
+            if target.block.is_shared:
+                self.synchronize()
         elif source.start != target.start:
             self.wait_for([source])
             self.copy_across(target, self._duplicate(source) if source.overlaps(target) else source)
-            if source.device is not self or source.block.pool is None:  # Its owner may reuse it after this call.
+            if source.device is not self or source.block.is_shared or target.block.is_shared:
                 self.synchronize()
 
     def _duplicate(self, source: SimtBuffer) -> SimtBuffer:

@@ -82,16 +82,26 @@ class SimtExecutable(Executable):
         device, frame = self._device, self._bound(_Frame(), sizes)
         own_inputs = [device.allocate(x.shape, x.dtype) for x in inputs]
         own_results = self._targets(frame, own_inputs, None)
+        launches = list(frame.launches((*own_inputs, *own_results)).values())
+
+        def take(inputs: Sequence[Any]) -> None:
+            device.wait_for(inputs)
+            for own, x in zip(own_inputs, inputs, strict=True):
+                self._copy(own, x)
+
         with self._lock:
-            queue = device.record(list(frame.launches((*own_inputs, *own_results)).values()))
+            # A library sets itself up on its first call, which a recording cannot hold.
+            take(inputs)
+            device.launch(launches)
+            self._finish(own_inputs, own_results, None)
+            queue = device.record(launches)
 
         def replay(inputs: Sequence[Any], outputs: Sequence[Any] | None) -> list[Any]:
             with self._lock:
                 given = outputs or [None] * len(own_results)
                 targets = [x or device.allocate(*kind) for x, kind in zip(given, frame.results, strict=True)]
-                device.wait_for((*inputs, *targets))
-                for own, x in zip(own_inputs, inputs, strict=True):
-                    self._copy(own, x)
+                device.wait_for(targets)
+                take(inputs)
                 queue()
                 return self._finish(own_inputs, own_results, targets)
 

@@ -31,6 +31,11 @@ class Block:
         self.memory, self.size, self.pool = memory, size, pool
         self.is_exported = False  # Another queue may still be using it when it is dropped.
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether another library can reach it, so that no work on it may be left in the queue."""
+        return self.pool is None or self.is_exported
+
     def __del__(self) -> None:
         # The collector can run this at any point, so it takes no lock.
         if self.pool is not None:

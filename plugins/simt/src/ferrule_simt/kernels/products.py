@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ferrule.graph import Dim, DType, dims
 from ferrule.graph.dims import Symbol
@@ -40,7 +40,7 @@ def product_ways(p: Product, target: Target) -> list[Way]:
     rows = volume(p.rows)
     ways = []
     if not p.taps and p.left_mask is None and not dims.is_nonnegative(rows - FEW_ROWS - 1):
-        ways.append(Way("matrix-vector", (nest_kernel(_row_by_row(p), target, "vector"),), (FEW_ROWS - rows,)))
+        ways.append(replace(row_by_row(p, target), needs=(FEW_ROWS - rows,)))
     if not ways or not isinstance(rows, int):
         ways.append(Way("tiled", (_tiled(p, target),)))
     return ways
@@ -102,7 +102,7 @@ def _code(p: CodedProduct, word: Dim, place: Scalar | int, block: Dim, mask: Sca
     return code.cast(DType.FLOAT) - (p.zero if p.zeros is None else _entry(p, p.zeros, DType.FLOAT, block, mask))
 
 
-def _row_by_row(p: Product) -> Nest:
+def row_by_row(p: Product, target: Target) -> Way:
     turn = dims.of_atom(_DEPTH)
     if isinstance(p, CodedProduct):  # A turn takes a whole word, which lies in one block.
         count = p.codes_per_word
@@ -116,7 +116,8 @@ def _row_by_row(p: Product) -> Nest:
     else:
         term, turns = _left(p, turn, None) * _right(p, turn, None), p.depth
     (term,) = scalars.substitute([term], _spelled(p.left_rows))
-    return by_row_number(p, scalars.reduce("add", term, ((_DEPTH, turns),)))
+    nest = by_row_number(p, scalars.reduce("add", term, ((_DEPTH, turns),)))
+    return Way("matrix-vector", (nest_kernel(nest, target, "vector"),))
 
 
 def _tiled(p: Product, target: Target) -> Kernel:

@@ -1,0 +1,170 @@
+"""One session's use of a GPU: its stream, its pool, its launches and its graphs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ferrule.errors import EPFail, InvalidArgument
+from ferrule.graph import Array
+from ferrule.providers import Exchange
+from ferrule.providers.cache import cache_folder
+from ferrule_ep_cuda import nvrtc
+from ferrule_ep_cuda.blas import Blas, Gemm
+from ferrule_ep_cuda.buffers import CudaBuffer, import_tensor, wrap
+from ferrule_ep_cuda.dialect import TARGET
+from ferrule_ep_cuda.exchange import NcclExchange
+from ferrule_ep_cuda.handles import MEMORY_ADVICE, Handle, destroying_nothing, reserve
+from ferrule_ep_cuda.libraries import cuda
+from ferrule_ep_cuda.stream import Stream
+from ferrule_simt.calls import Call, Kernel
+from ferrule_simt.device import Launch, SimtDevice, program_text
+from ferrule_simt.memory import Pool, SimtBuffer
+from ferrule_simt.target import Target
+
+
+@dataclass(frozen=True)
+class _Function:
+    handle: Handle  # It keeps its module loaded.
+    block_size: int
+    arguments: Array  # Every parameter takes eight bytes. A launch copies them, so the next one may reuse them.
+    table: Array  # The address of each.
+
+    @staticmethod
+    def of(module: Handle, kernel: Kernel) -> _Function:
+        arguments = np.zeros(sum(kernel.counts), np.int64)
+        table = arguments.ctypes.data + 8 * np.arange(arguments.size, dtype=np.int64)
+        handle = Handle(cuda.driver.moduleGetFunction(module.address, kernel.name), owner=module)
+        return _Function(handle, kernel.group_size, arguments, table)
+
+    @functools.cached_property
+    def parameters(self) -> int:
+        return self.table.ctypes.data
+
+
+class CudaDevice(SimtDevice):
+    buffer_type = CudaBuffer
+    target: Target = TARGET
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        super().__init__("cuda", options["device_id"])
+        if not 0 <= self.index < (count := cuda.runtime.getDeviceCount()):
+            raise EPFail(f"device_id is {self.index}, but the GPUs are numbered 0 to {count - 1}")
+        if options["gpu_mem_limit"] < 0:
+            raise InvalidArgument(f"gpu_mem_limit is {options['gpu_mem_limit']}, but must be a number of bytes")
+        address = options["user_compute_stream"]
+        if address and not (address.isdecimal() and len(address) < 20):
+            raise InvalidArgument(f"user_compute_stream is {address!r}, but must be a stream's address, in decimal")
+        properties = cuda.runtime.getDeviceProperties(self.index)
+        self.architecture: int = 10 * properties["major"] + properties["minor"]
+        self._nvrtc_target = nvrtc.target_option(self.architecture)
+        self._cache_folder = cache_folder("cuda", options["cache_dir"])
+        self._allows_tf32 = options["use_tf32"]
+        self.stream = Stream(self.index, int(address) if address else None)
+        whole = properties["totalGlobalMem"]
+        allocate = functools.partial(reserve, self.index)
+        self.pool = Pool(f"the GPU {self}", allocate, whole, options["gpu_mem_limit"] or whole, MEMORY_ADVICE)
+        self._blas: Blas | None = None
+
+    def load(self, calls: Sequence[Call]) -> list[Any]:
+        if any(isinstance(call, Gemm) for call in calls):
+            self._start_blas()
+        if not any(isinstance(call, Kernel) for call in calls):
+            return list(calls)
+        image = nvrtc.cached_image(program_text(self.target, calls), self._nvrtc_target, self._cache_folder)
+        with self.stream.held():
+            module = Handle(cuda.driver.moduleLoadData(image), cuda.driver.moduleUnload)
+            return [_Function.of(module, call) if isinstance(call, Kernel) else call for call in calls]
+
+    def _start_blas(self) -> None:
+        with self.stream.held():
+            if self._blas is None:
+                nbytes = (32 if self.architecture >= 90 else 4) << 20  # What NVIDIA recommends.
+                self._blas = Blas(reserve(self.index, nbytes), nbytes, allows_tf32=self._allows_tf32)
+                self._blas.use_stream(self.stream.address)
+
+    def launch(self, launches: Sequence[Launch]) -> None:
+        with self.stream.held():
+            self._queue(launches, self.stream.address)
+
+    def _queue(self, launches: Iterable[Launch], stream: int) -> None:
+        start = cuda.driver.launchKernel
+        for function, groups, pointers, numbers in launches:
+            addresses = [memory.address + offset for memory, offset in pointers]
+            if isinstance(function, Gemm):
+                assert self._blas is not None
+                self._blas.multiply(function, addresses, numbers)
+            else:
+                function.arguments[:] = addresses + numbers
+                start(
+                    function.handle.address, groups, 1, 1, function.block_size, 1, 1, 0, stream, function.parameters, 0
+                )
+
+    def record(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        """The graph is captured on a stream of its own, so that nobody else's work can end up in it."""
+        runtime = cuda.runtime
+        with self.stream.held():
+            side = Handle(runtime.streamCreateWithFlags(runtime.streamNonBlocking), runtime.streamDestroy)
+            with destroying_nothing(), contextlib.ExitStack() as cleanup:
+                if self._blas is not None:
+                    self._blas.use_stream(side.address)
+                    cleanup.callback(self._blas.use_stream, self.stream.address)
+                runtime.streamBeginCapture(side.address, runtime.streamCaptureModeThreadLocal)
+                try:
+                    self._queue(launches, side.address)
+                finally:
+                    graph = Handle(runtime.streamEndCapture(side.address), runtime.graphDestroy)
+            executable = Handle(runtime.graphInstantiate(graph.address), runtime.graphExecDestroy, owner=launches)
+
+        def replay() -> None:
+            with self.stream.held():
+                runtime.graphLaunch(executable.address, self.stream.address)
+
+        return replay
+
+    def time(self, launches: Sequence[Launch]) -> list[float]:
+        runtime, stream = cuda.runtime, self.stream.address
+
+        def mark() -> Handle:
+            event = Handle(runtime.eventCreateWithFlags(runtime.eventDefault), runtime.eventDestroy)
+            runtime.eventRecord(event.address, stream)
+            return event
+
+        with self.stream.held():
+            marks = [mark()]
+            for launch in launches:
+                self._queue([launch], stream)
+                marks.append(mark())
+            self.stream.synchronize()
+            return [runtime.eventElapsedTime(a.address, b.address) * 1e-3 for a, b in itertools.pairwise(marks)]
+
+    def copy_in(self, target: SimtBuffer, source: Array) -> None:
+        self.stream.copy_in(target.data_ptr(), source)
+
+    def copy_across(self, target: SimtBuffer, source: SimtBuffer) -> None:
+        self.stream.copy_across(target.data_ptr(), source.data_ptr(), source.nbytes)
+
+    def copy_out(self, target: Array, source: SimtBuffer) -> None:
+        self.stream.copy_out(target, source.data_ptr())
+
+    def wait_for(self, buffers: Iterable[Any]) -> None:
+        for stream in {x.device.stream for x in buffers if x is not None and x.device is not self}:
+            stream.precede(self.stream)
+
+    def synchronize(self) -> None:
+        self.stream.synchronize()
+
+    def from_dlpack(self, tensor: Any) -> CudaBuffer:
+        return import_tensor(self, tensor)
+
+    def from_pointer(self, address: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> CudaBuffer:
+        return wrap(self, address, shape, dtype)
+
+    def connect(self, rank: int, workers: int, share: Callable[[bytes], bytes]) -> Exchange:
+        return NcclExchange(self, rank, workers, share)

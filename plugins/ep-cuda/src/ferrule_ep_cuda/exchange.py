@@ -1,0 +1,55 @@
+"""The gradient exchange between GPUs, through NCCL, in place and on the session's stream."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ferrule.errors import InvalidArgument
+from ferrule.providers import Exchange
+from ferrule_ep_cuda.buffers import CudaBuffer
+from ferrule_ep_cuda.libraries import cuda
+
+if TYPE_CHECKING:
+    from ferrule_ep_cuda.device import CudaDevice
+
+
+class NcclExchange(Exchange):
+    def __init__(self, device: CudaDevice, rank: int, workers: int, share: Callable[[bytes], bytes]) -> None:
+        self._device, self._stream, self._rank, self._workers = device, device.stream, rank, workers
+        identity = share(cuda.nccl.get_unique_id() if rank == 0 else b"")
+        with self._stream.held():
+            self._communicator = cuda.nccl.NcclCommunicator(workers, identity, rank)
+
+    def _part(self, whole: CudaBuffer) -> tuple[int, int]:
+        """The address and length of this worker's part. NCCL works in place exactly when it is given this one."""
+        count, rest = divmod(whole.nbytes, 4 * self._workers)
+        if rest or whole.dtype != np.float32:
+            raise InvalidArgument(f"{whole.dtype.name}{list(whole.shape)} is not {self._workers} equal float32 parts")
+        self._device.wait_for([whole])
+        return whole.data_ptr() + 4 * count * self._rank, count
+
+    def reduce_scatter(self, whole: CudaBuffer) -> None:
+        (part, count), nccl = self._part(whole), cuda.nccl
+        with self._stream.held():
+            self._communicator.reduceScatter(
+                whole.data_ptr(), part, count, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, self._stream.address
+            )
+        self._hand_back(whole)
+
+    def all_gather(self, whole: CudaBuffer) -> None:
+        part, count = self._part(whole)
+        with self._stream.held():
+            self._communicator.allGather(part, whole.data_ptr(), count, cuda.nccl.NCCL_FLOAT32, self._stream.address)
+        self._hand_back(whole)
+
+    def _hand_back(self, whole: CudaBuffer) -> None:
+        if whole.device is not self._device:
+            self._stream.precede(whole.device.stream)
+
+    def close(self) -> None:
+        with self._stream.held():
+            self._stream.synchronize()
+            self._communicator.destroy()
