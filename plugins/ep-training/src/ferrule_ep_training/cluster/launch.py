@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ferrule_ep_training.cluster.placement import Placement
 
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TRAIN_METRICS_ENABLED": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
+_LOCAL = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}
 _CONNECT_SECONDS = 10
 
 
@@ -27,7 +28,7 @@ def loopback_only() -> Iterator[None]:
 
     Whatever its settings, Ray's API server asks cloud metadata services where it runs. So it is not started.
     """
-    with mock.patch.dict(os.environ, _QUIET | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}):
+    with mock.patch.dict(os.environ, _QUIET | _LOCAL):
         from ray._private import ray_constants, services
 
         with (

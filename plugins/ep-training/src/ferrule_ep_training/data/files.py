@@ -73,9 +73,9 @@ class _Text:
         self.path, self._line = path, 1
         self.head = list(itertools.islice(self._more(), _TITLE_LINES))
 
-    def _more(self, limit: int = MAX_RECORD) -> Iterator[str]:
-        while piece := self._file.readline(limit):
-            if bad := _UNDECODED.search(piece):
+    def _more(self) -> Iterator[str]:
+        while piece := self._file.readline(_CHUNK):
+            if ("\0" in piece or not piece.isascii()) and (bad := _UNDECODED.search(piece)):
                 raise InvalidArgument(
                     f"{self.place(self._line)} is not {self._file.encoding} text: it has the byte "
                     f"{ord(bad[0]) & 0xFF:#04x}. Save the file as UTF-8, or name its encoding, as in --encoding cp1252."
@@ -83,11 +83,20 @@ class _Text:
             self._line += piece.endswith("\n")
             yield piece
 
-    def lines(self) -> Iterator[str]:
+    def chunks(self) -> Iterator[str]:
+        """Lines, with long ones in pieces."""
         return itertools.chain(self.head, self._more())
 
-    def chunks(self) -> Iterator[str]:
-        return itertools.chain(self.head, self._more(_CHUNK))
+    def lines(self) -> Iterator[str]:
+        pieces: list[str] = []
+        for piece in self.chunks():
+            pieces.append(piece)
+            if piece.endswith("\n"):
+                yield "".join(pieces)
+                pieces.clear()
+            elif len(pieces) * _CHUNK > MAX_RECORD:
+                raise InvalidArgument(f"{self.place(self._line)} has over {MAX_RECORD} characters")
+        yield "".join(pieces)
 
     def place(self, line: int) -> str:
         return f"'{self.path}' line {line}"
@@ -95,10 +104,10 @@ class _Text:
 
 def _guess(text: _Text, is_header: Callable[[Sequence[str]], bool]) -> Iterator[Record]:
     """Spreadsheets save tables as .txt, and a pipe has no suffix at all."""
-    first = "".join(text.head).lstrip()
-    if re.match(r'\[?\s*\{\s*"', first):
+    first = next((line for line in text.head if line.strip()), "")
+    if re.match(r'\s*\[?\s*\{\s*"', "".join(text.head)):
         return _json(text)
-    if any(len(cells := first.split("\n")[0].split(mark)) > 1 and is_header(cells) for mark in ",\t;"):
+    if any(len(cells := first.split(mark)) > 1 and is_header(cells) for mark in ",\t;"):
         return _table(text, is_header, "")
     return ((f"'{text.path}'", piece) for piece in text.chunks())
 

@@ -102,7 +102,7 @@ def _text(value: Any) -> str:
         raise ValueError("is empty")
     if not isinstance(value, str):
         raise ValueError(f"is a {type(value).__name__}, but must be text")
-    if re.search("[\ud800-\udfff]", value):
+    if not value.isascii() and re.search("[\ud800-\udfff]", value):
         raise ValueError("holds half of a surrogate pair")
     return str(value)
 

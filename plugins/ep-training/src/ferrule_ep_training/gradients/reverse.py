@@ -27,10 +27,11 @@ def differentiate(
     for value, cotangent in cotangents.items():
         sweep.contribute(value, cotangent)
     sweep.run()
+    first_sum = len(sweep.added)
     with sweep.builder(None) as g:
         starts = [None] * len(wrt) if into is None else into
         results = [sweep.total(g, value, start) for value, start in zip(wrt, starts, strict=True)]
-    graph.nodes += _leading_to(results, sweep.added)
+    graph.nodes += _leading_to(results, _hoisted(sweep.added, first_sum))
     return results
 
 
@@ -127,6 +128,14 @@ def _fitted(g: Builder, part: Value, x: Value, node: Node) -> Value:
     if OPERATORS[node.op].elementwise:
         part = expand(g, part, node.output.shape)
     return cast(g, sum_to(g, part, x.shape), x.dtype)
+
+
+def _hoisted(nodes: list[Node], first: int) -> list[Node]:
+    """From `first` on, each node moves up to its operands. Left at the end, the sums would keep them all alive."""
+    place = {node: position for position, node in enumerate(nodes[:first])}
+    for node in nodes[first:]:
+        place[node] = max((place[x.producer] for x in node.operands if x.producer in place), default=first)
+    return sorted(nodes, key=place.__getitem__)
 
 
 def _leading_to(results: Iterable[Value | None], nodes: list[Node]) -> list[Node]:
