@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ferrule.errors import NotImplemented as Unsupported
-from ferrule.graph import Graph, Sizes
+from ferrule.graph import Evaluator, Graph, Sizes
 from ferrule.graph.specialize import Stage, specialize
 from ferrule.plan import Compiler, Program
 from ferrule.plan.steps import Launch
@@ -26,6 +26,11 @@ class Runtime:
     def device(self) -> Device | None:
         """The first provider's memory."""
         return self._providers[0].provider.device
+
+    @property
+    def evaluator(self) -> Evaluator | None:
+        """For a `Graph` that is built by hand, so that its constants fold."""
+        return next(filter(None, (entry.provider.evaluator for entry in self._providers)), None)
 
     def compile(self, graph: Graph, transform: Callable[[Graph], None] | None = None) -> Function:
         """`graph` is untyped, or typed and of one stage. It is compiled when it first runs.

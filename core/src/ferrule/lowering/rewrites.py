@@ -15,6 +15,7 @@ from ferrule.passes import Rewrites, apply
 from ferrule.passes.cleanup import cleanup
 from ferrule.passes.duplicates import merge_duplicates
 from ferrule.passes.fold import fold
+from ferrule.passes.matching import private_producer
 
 required = Rewrites("lowering")
 optional = Rewrites("kernel fusions")
@@ -96,6 +97,15 @@ def pad_few_channels(g: Builder, node: Node) -> Value | None:
         return None
     padded = g.Pad(x, [0, 0, *found.pads_begin, 0, 0, *found.pads_end])
     return g.Conv(padded, *node.inputs[1:], **node.attributes | {"pads": None, "auto_pad": "NOTSET"})
+
+
+@optional("Transpose")
+def swap_factors(g: Builder, node: Node) -> Value | None:
+    """Transpose(a @ b) -> Transpose(b) @ Transpose(a), for an output, which would be written across its rows"""
+    product = private_producer(node.operands[0], "MatMul")
+    if product is None or not node.output.is_output or any(x.rank != 2 or x.is_known for x in product.operands):
+        return None
+    return g.Transpose(product.operands[1]) @ g.Transpose(product.operands[0])
 
 
 @optional("Reshape")

@@ -16,7 +16,7 @@ from ferrule_ep_cpu.compiler.native import Compiler
 from ferrule_ep_cpu.compiler.phases import compile_phases
 from ferrule_ep_cpu.kernels.dots import byte_operand, has_bfloat16_dot
 from ferrule_ep_cpu.numpy_ops import KERNELS, numpy_kernel
-from ferrule_ep_cpu.runtime.layout import MAX_THREADS
+from ferrule_ep_cpu.runtime.layout import LONG_SPIN, MAX_THREADS, SHORT_SPIN
 from ferrule_ep_cpu.runtime.pool import default_threads
 from ferrule_ep_cpu.target import find_target
 
@@ -40,6 +40,7 @@ class CpuProvider(Provider):
             cache_folder("cpu", options.get("cache_dir", "")),
             fuse=settings.optimization_level >= 2,
             winograd=settings.optimization_level >= 3 and options.get("winograd", True),
+            idle_spins=LONG_SPIN if options.get("spin_after_run", True) else SHORT_SPIN,
         )
         target, precision = self._compiler.target, options.get("precision", "float32")
         self._rewrites = [byte_products(left)] if (left := byte_operand(target)) else []

@@ -12,21 +12,30 @@ if TYPE_CHECKING:
     import click
 
     from ferrule_ep_training.settings import Settings
+    from ferrule_ep_training.torch_bridge.accelerate import accelerate
+    from ferrule_ep_training.torch_bridge.exporter import export
     from ferrule_ep_training.trainer import Interrupted, Result, Trainer
 
-__all__ = ["Interrupted", "Result", "Settings", "Trainer"]
+__all__ = ["Interrupted", "Result", "Settings", "Trainer", "accelerate", "export"]
 
 _MODULES = {"Interrupted": "trainer", "Result": "trainer", "Settings": "settings", "Trainer": "trainer"}
+_MODULES |= {"accelerate": "torch_bridge.accelerate", "export": "torch_bridge.exporter"}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    try:
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    except ModuleNotFoundError as error:
+        if error.name not in ("torch", "sympy"):
+            raise
+        raise ImportError(f"{name} needs PyTorch. Install ferrule-ep-training with its [torch] extra.") from None
 
 
 @hookimpl
 def ferrule_commands() -> Sequence[click.Command]:
     from ferrule_ep_training.commands import classify, finetune
+    from ferrule_ep_training.torch_bridge.command import command as export
 
-    return [classify, finetune]
+    return [classify, export, finetune]

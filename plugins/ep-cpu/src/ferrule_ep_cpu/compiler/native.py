@@ -60,6 +60,7 @@ class Compiler:
     folder: Path | None
     fuse: bool
     winograd: bool
+    idle_spins: int
 
     def __post_init__(self) -> None:
         self.weights = Weights(self.target.tile_columns)
@@ -104,7 +105,7 @@ class Compiler:
         }
         return NativeExecutable(
             schedule, [entries[step.kernel] for step in schedule.steps], constants, (inputs, outputs),
-            shared_pool(self.folder), self.threads, library,
+            shared_pool(self.folder), self.threads, self.idle_spins, library,
         )  # fmt: skip
 
     def _choose_panels(self, step: Step, product: Product, packed: list[Array]) -> PanelProduct:

@@ -7,6 +7,7 @@ import functools
 import hashlib
 import itertools
 import os
+import sys
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -40,7 +41,8 @@ def immortal(x: Kept) -> Kept:
 def _engine() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return immortal(llvm.create_lljit_compiler())
+    # The older linker maps code and constants apart, and aborts if the gap is over 2 GB. JITLink maps them together.
+    return immortal(llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32"))
 
 
 @functools.cache

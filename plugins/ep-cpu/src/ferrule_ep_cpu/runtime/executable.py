@@ -53,10 +53,12 @@ class NativeExecutable(Executable):
         values: tuple[Sequence[Value], Sequence[Value]],
         pool: WorkerPool,
         threads: int,
+        idle_spins: int,
         code: object,
     ) -> None:
         self.steps, self.constants, self.pool, self.threads, self._code = schedule.steps, constants, pool, threads, code
         self.inputs, self.outputs = values
+        self.idle_spins = idle_spins
         self.slots = assign_slots(self.steps)
         self.scratch_sizes = list(dict.fromkeys(entry.scratch for entry in entries))
         self.flops = dims.from_terms(term for step in self.steps for term in dims.terms_of(step.flops))
@@ -206,6 +208,7 @@ class _Lease:
         self.address = self.frame.ctypes.data
         self.frame[Frame.STEPS], self.frame[Frame.POOL] = owner.table.ctypes.data, owner.pool.address
         self.frame[Frame.LAST_STEP], self.frame[Frame.EXTERNALS] = len(owner.steps), owner.first_slot - Frame.HEADER
+        self.frame[Frame.IDLE_SPINS] = owner.idle_spins
         for buffer, array in owner.constants.items():
             self.frame[owner.position[buffer]] = array.ctypes.data
         self.sizes: Sizes | None = None

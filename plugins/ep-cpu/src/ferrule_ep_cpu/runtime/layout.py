@@ -19,7 +19,8 @@ class Frame(enum.IntEnum):
     LAST_STEP = 8  # One past it.
     EXTERNALS = 9
     POOL = 10
-    HEADER = 11
+    IDLE_SPINS = 11  # How long workers look for more after this run.
+    HEADER = 12
 
 
 class Pool(enum.IntEnum):
@@ -32,6 +33,7 @@ class Pool(enum.IntEnum):
     FIRST_TASK = 4
     THREADS = 5
     YIELD = 6  # The system's function that gives up the processor.
+    IDLE_SPINS = 7
     BUSY = 16
     DONE = 32
     RANGES = 48  # One for each thread, `RANGE_STRIDE` apart: the tasks that it has yet to start.
@@ -39,6 +41,8 @@ class Pool(enum.IntEnum):
 
 RANGE_STRIDE = 16
 MAX_THREADS = 512
+# About a millisecond, which bridges the Python between two runs; and just long enough to see a run start.
+LONG_SPIN, SHORT_SPIN = 40_000, 1_000
 
 # A kernel is `(frame, operand table, task, scratch) -> i64`. Given this task, it returns how many there are.
 COUNT_TASKS = -1

@@ -12,7 +12,7 @@ import threading
 from pathlib import Path
 
 from ferrule_ep_cpu.llvm import jit
-from ferrule_ep_cpu.runtime.layout import MAX_THREADS, RANGE_STRIDE, Pool
+from ferrule_ep_cpu.runtime.layout import LONG_SPIN, MAX_THREADS, RANGE_STRIDE, Pool
 from ferrule_ep_cpu.runtime.memory import aligned_zeros
 from ferrule_ep_cpu.runtime.runner import runner_functions
 from ferrule_ep_cpu.target import find_target
@@ -55,6 +55,7 @@ class WorkerPool:
         self._words[:] = 0
         self._words[Pool.YIELD] = ctypes.cast(give_way, ctypes.c_void_p).value
         self._words[Pool.THREADS] = 1
+        self._words[Pool.IDLE_SPINS] = LONG_SPIN
         self._workers = 0
         self._asleep: dict[int, threading.Lock] = {}
         self._starting = threading.Lock()

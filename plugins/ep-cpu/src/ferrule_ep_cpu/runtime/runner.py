@@ -15,8 +15,6 @@ from ferrule_ep_cpu.target import Target
 _BITS = 26
 _MASK = (1 << _BITS) - 1
 
-# About a millisecond: long enough to bridge the Python between two runs.
-_IDLE_SPINS = 40_000
 _SPINS_PER_YIELD = 2048
 
 # Where CPython keeps a tuple's items, and NumPy an array's data pointer.
@@ -90,7 +88,7 @@ def _work(target: Target) -> Function:
             idle.set(0)
         idle.set(idle.get() + 1)
         _spin(f, target, pool, idle.get())
-        with f.when(idle.get() > _IDLE_SPINS):
+        with f.when(idle.get() > _acquire(f, _word(pool, Pool.IDLE_SPINS))):
             stop_if(_acquire(f, _word(pool, Pool.BUSY)).equals(0) | ~is_wanted)
     return f
 
@@ -132,6 +130,7 @@ def _run(target: Target) -> Function:
     with f.when(threads > 1), f.when(exchange(f, _word(pool, Pool.BUSY), 0, 1)):
         owns_pool.set(1)
         _release(f, _word(pool, Pool.THREADS), threads)
+        _release(f, _word(pool, Pool.IDLE_SPINS), f.load(_word(frame, Frame.IDLE_SPINS), "i64"))
     with f.loop(first, last) as step, f.when(result.get().equals(0)):
         function, operands = (f.load(_word(steps, 2 * step + n), "ptr") for n in (0, 1))
         tasks = f.call_pointer(function, frame, operands, COUNT_TASKS, scratch)

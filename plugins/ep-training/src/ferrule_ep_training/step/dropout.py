@@ -33,7 +33,7 @@ def dropout_keys(seed: int, step: int, samples: Array, sites: int) -> Array:
     return _key(seed, step, np.arange(sites)[:, None], np.concatenate([[-1], samples]))
 
 
-def _mix(g: Builder, x: Value) -> Value:
+def mix(g: Builder, x: Value) -> Value:
     """The lowbias32 hash without its last shift, which changes only the low bits."""
     for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):
         x = g.BitwiseXor(x, g.BitShift(x, shift, direction="RIGHT")) * factor
@@ -61,7 +61,7 @@ def hash_dropouts(graph: Graph, keys: Value) -> None:
             if batch not in shape or axis != shape.index(batch):
                 offset = offset + cast(g, positions(g, size, axis, len(shape)), DType.UINT32) * (int(_key(axis)[0]) | 1)
         share = g.constant(0.5) if ratio is None else reshape(g, cast(g, ratio, DType.FLOAT), [])
-        keep = g.LessOrEqual(cast(g, share * (2.0**32 - 256), DType.UINT32), _mix(g, key + offset))
+        keep = g.LessOrEqual(cast(g, share * (2.0**32 - 256), DType.UINT32), mix(g, key + offset))
         keep = reshape(g, keep, x.shape)
         return [g.Where(keep, x * cast(g, 1 / (1 - share), x.dtype), 0), keep][: len(node.outputs)]
 

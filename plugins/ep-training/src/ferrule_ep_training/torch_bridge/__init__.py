@@ -1,0 +1,1 @@
+"""Runs PyTorch modules in Ferrule. PyTorch traces them, and Ferrule differentiates and compiles what it traced."""

@@ -1,0 +1,109 @@
+"""A translated graph as a function that PyTorch's autograd can call."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ferrule.graph import Graph
+from ferrule.providers.devices import move
+from ferrule.runtime import Runtime
+from ferrule_ep_training.gradients import split
+
+_OMP_PAUSE_SOFT = 1
+
+
+@functools.cache
+def runtime_for(device: torch.device, threads: int) -> Runtime:
+    if device.type == "cuda":
+        stream = torch.cuda.current_stream(device).cuda_stream
+        return Runtime([("cuda", {"device_id": device.index or 0, "user_compute_stream": stream})], threads)
+    if device.type != "cpu":
+        raise NotImplementedError(f"Ferrule has no provider for PyTorch's device '{device}'")
+    return Runtime([("cpu", {"spin_after_run": False})], threads)
+
+
+@functools.cache
+def _openmp_pause() -> Callable[[int], object]:
+    """PyTorch's idle threads spin for milliseconds, on the cores that ours are about to need."""
+    with contextlib.suppress(AttributeError, OSError):
+        return ctypes.CDLL(torch._C.__file__).omp_pause_resource_all
+    return lambda _: None
+
+
+class Piece:
+    """Takes the tensors and then the sizes that a `Translator` lists."""
+
+    def __init__(self, graph: Graph, device: torch.device, needs_grad: Sequence[bool], keys: int) -> None:
+        self.__name__ = "ferrule"
+        self.device, self.runtime = device, runtime_for(device, torch.get_num_threads())
+        self.tensor_count, self.output_count, self._keys = len(needs_grad), len(graph.outputs), keys
+        self.wrt = [n for n, needs in enumerate(needs_grad) if needs]
+        active = {graph.inputs[n] for n in self.wrt}
+        for node in graph.nodes:
+            if node.op != "ferrule.Detach" and not active.isdisjoint(node.operands):
+                active.update(value for value in node.outputs if value.dtype.is_float)
+        self.differentiable = [n for n, value in enumerate(graph.outputs) if value in active]
+        if self.differentiable:
+            results = list(dict.fromkeys(graph.outputs[n] for n in self.differentiable))
+            # Outputs that are one value share one cotangent.
+            self.sources = [[n for n in self.differentiable if graph.outputs[n] is value] for value in results]
+            graph, backward, self.positions = split(graph, [graph.inputs[n] for n in self.wrt], results)
+            self.is_read = [bool(value.users) for value in backward.inputs[: self.tensor_count]]
+            self.backward = self.runtime.compile(backward)
+        self.forward = self.runtime.compile(graph)
+
+    def share(self, tensor: torch.Tensor) -> Any:
+        tensor, device = tensor.detach().contiguous(), self.runtime.device
+        return tensor.numpy() if tensor.device.type == "cpu" or device is None else device.from_dlpack(tensor)
+
+    def wrap(self, result: Any) -> torch.Tensor:
+        device = self.runtime.device
+        return torch.from_numpy(result) if device is None else torch.from_dlpack(move(result, device))
+
+    def start(self, arguments: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """The forward graph's inputs and results."""
+        inputs = [self.share(x) if isinstance(x, torch.Tensor) else np.empty((x, 0), np.float32) for x in arguments]
+        # From PyTorch's generator, so that its seed decides the dropout.
+        inputs += [np.array(key, np.int32) for key in torch.randint(-(2**31), 2**31, (self._keys,)).tolist()]
+        _openmp_pause()(_OMP_PAUSE_SOFT)
+        return inputs, self.forward(inputs)
+
+    def __call__(self, *arguments: Any) -> Sequence[torch.Tensor]:
+        if self.differentiable and torch.is_grad_enabled():
+            return _Differentiable.apply(self, *arguments)
+        return [self.wrap(result) for result in self.start(arguments)[1][: self.output_count]]
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, piece: Piece, *arguments: Any) -> tuple[torch.Tensor, ...]:
+        inputs, results = piece.start(arguments)
+        tensors = [piece.wrap(result) for result in results]
+        context.piece, context.others = piece, inputs[piece.tensor_count :]
+        # Autograd frees these after the backward pass, and refuses one that was changed before it.
+        read = (x if is_read else x.detach().data for x, is_read in zip(arguments, piece.is_read, strict=False))
+        context.save_for_backward(*read, *tensors[piece.output_count :])
+        context.mark_non_differentiable(
+            *(tensors[n] for n in range(piece.output_count) if n not in piece.differentiable)
+        )
+        return tuple(tensors[: piece.output_count])
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, *cotangents: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        piece: Piece = context.piece
+        saved = [piece.share(x) for x in context.saved_tensors]
+        given = [piece.share(functools.reduce(torch.add, [cotangents[n] for n in same])) for same in piece.sources]
+        _openmp_pause()(_OMP_PAUSE_SOFT)
+        results = piece.backward([*saved[: piece.tensor_count], *context.others, *saved[piece.tensor_count :], *given])
+        gradients: list[torch.Tensor | None] = [None] * len(context.needs_input_grad)
+        for n, position in zip(piece.wrt, piece.positions, strict=True):
+            gradients[1 + n] = None if position is None else piece.wrap(results[position])
+        return tuple(gradients)
