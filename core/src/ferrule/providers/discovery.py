@@ -50,6 +50,9 @@ class Plugin:
                 self._manager = manager
             doing = f"its hook {hook}"
             return getattr(self._manager.hook, hook)()
+        except EPFail as error:  # The plugin's own word on what is missing.
+            self.problem = str(error)
+            return None
         except (Exception, SystemExit) as error:
             self.problem = f"{doing} raised {type(error).__name__}: {' '.join(str(error).split())}"
             return None

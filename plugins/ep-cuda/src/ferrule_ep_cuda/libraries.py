@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import importlib
+import sys
 import warnings
 from functools import cached_property
 from typing import Any
@@ -22,6 +23,15 @@ class Libraries:
         except ImportError as error:
             problem = "is not installed" if error.name == "cupy" else f"cannot be imported ({error})"
             raise EPFail(f"CuPy {problem}. {INSTALL}") from error
+
+    @cached_property
+    def has_driver(self) -> bool:
+        """Much quicker than importing CuPy."""
+        try:
+            ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        except OSError:
+            return False
+        return True
 
     @cached_property
     def runtime(self) -> Any:
@@ -60,10 +70,10 @@ cuda = Libraries()
 
 
 def device_names() -> list[str]:
-    runtime = cuda.runtime
-    version = runtime.driverGetVersion()
+    version = cuda.runtime.driverGetVersion() if cuda.has_driver else 0
     if not version:
         raise EPFail("no NVIDIA driver is installed. Install one; in a container, also pass the GPU in (--gpus all)")
+    runtime = cuda.runtime
     try:
         count = runtime.getDeviceCount()
     except runtime.CUDARuntimeError as error:

@@ -45,7 +45,13 @@ def _has_kernel(node: Node) -> bool:
         a, b = node.operands
         # Batched half products are attention's, which is fused only in float32.
         return a.rank > 1 and (b.rank == 2 if a.dtype in HALVES else b.rank > 1 and a.dtype in support.COMPUTED)
-    return can_lower(node)
+    return can_lower(node) or _is_indirect_cast(node)
+
+
+def _is_indirect_cast(node: Node) -> bool:
+    """To 16 bits, by way of float32. A double would be rounded twice."""
+    source = node.operands[0].dtype
+    return node.op == "Cast" and node.output.dtype in HALVES and source in support.STORED - _REALS
 
 
 def kernel_list() -> KernelList:
@@ -59,6 +65,13 @@ def kernel_list() -> KernelList:
         "DequantizeLinear": frozenset({DType.INT4, DType.UINT4, DType.INT8, DType.UINT8}),
         "TopK": RANKED,
     }
+
+
+@gpu_rewrites("Cast")
+def cast_through_float(g: Builder, node: Node) -> Value | None:
+    if not _is_indirect_cast(node):
+        return None
+    return g.Cast(g.Cast(node.operands[0], to=DType.FLOAT), to=node.output.dtype)
 
 
 @gpu_rewrites("MatMul")
