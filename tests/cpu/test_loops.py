@@ -162,3 +162,16 @@ def test_top_k_breaks_ties_by_position(target, attributes, rng):
     for n, k in [(0, 0), (1, 1), (9, 0), (17, 17), (97, 8)]:
         pair.check(x=rng.choice(np.float32([-np.inf, -1, -0.0, 0, 2, np.nan]), (n, n)), k=np.array([k]))
     assert pair.kernels() == ["TopK"]
+
+
+@each_target
+def test_transposed_copies_at_every_edge(target, rng):
+    pair = Pair(model("(int32[a, 2, b] x) => (y) { y = Transpose(x) }"), target)
+    for a, b in [(0, 3), (1, 1), (8, 8), (7, 17), (129, 137), (263, 24)]:
+        pair.check(x=rng.integers(0, 2**31, (a, 2, b), np.int32))
+
+
+def test_a_transposed_left_factor_with_long_rows(rng):
+    pair = Pair(model("(float[k, 131] a, float[k, 129] b) => (y) { y = Gemm<transA=1>(a, b) }"))
+    pair.check(a=floats(rng, 43, 131), b=floats(rng, 43, 129))
+    assert pair.kernels() == ["MatMul", "MatMul"]  # The first turns the factor.

@@ -39,8 +39,9 @@ def multiply(
     return kernel, right.transpose([*varying, len(shape) - 2, len(shape) - 1])
 
 
-def lower_product(schedule: Schedule, group: Group, node: Node) -> View:
-    result, (left, right) = group.root.output, (schedule.view(x) for x in node.operands)
+def lower_product(schedule: Schedule, group: Group, node: Node, left: View | None = None) -> View:
+    """`left` is a copy of the left operand to read in its place."""
+    result, left, right = group.root.output, left or schedule.view(node.operands[0]), schedule.view(node.operands[1])
     if left.dtype is not DType.FLOAT:  # Neighbours along the depth are read as one word.
         left = left if left.strides[-1] == 1 else schedule.arranged(left, node)
         if right.strides[-2] != 1 and right.as_constant() is None:

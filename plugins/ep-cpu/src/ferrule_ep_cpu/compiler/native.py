@@ -10,7 +10,9 @@ from functools import partial
 from pathlib import Path
 
 from ferrule.graph import Array, DType, Graph, Node, Value
-from ferrule.lowering import Product, Schedule, Step, View, can_lower, lower
+from ferrule.lowering import Group, Product, Schedule, Step, View, can_lower, estimate, lower
+from ferrule.lowering.operators import SOFTMAX_PRODUCT
+from ferrule.lowering.products import lower_product
 from ferrule.lowering.quantized import CodedMatrix
 from ferrule.lowering.winograd import lower_winograd
 from ferrule_ep_cpu.compiler.weights import Weights
@@ -32,6 +34,7 @@ from ferrule_ep_cpu.target import Target
 _FLOAT32_ONLY = frozenset({"Erf", "Expm1", "Log1p"})
 # With this many weights to read and pack, another thread compiles meanwhile.
 _OVERLAP_ELEMENTS = 1 << 20
+_FAR_STRIDE, _MANY_COLUMNS = 128, 128
 
 # Operators that lowering leaves to the provider: whether a node suits the kernel, and the rule that schedules it.
 OWN_KERNELS = {
@@ -80,8 +83,7 @@ class Compiler:
     ) -> tuple[Schedule, list[Array]]:
         """The steps, and the weights that had to be packed to choose their kernels."""
         rules = {op: rule for op, (_, rule) in OWN_KERNELS.items()}
-        group_rule = lower_winograd if self.winograd else None
-        schedule = lower(graph, nodes, inputs, outputs, fuse=self.fuse, node_rules=rules, group_rule=group_rule)
+        schedule = lower(graph, nodes, inputs, outputs, fuse=self.fuse, node_rules=rules, group_rule=self._lower_group)
         packed: list[Array] = []
         for step in schedule.steps:
             if isinstance(step.kernel, Product):
@@ -107,6 +109,15 @@ class Compiler:
             schedule, [entries[step.kernel] for step in schedule.steps], constants, (inputs, outputs),
             shared_pool(self.folder), self.threads, self.idle_spins, library,
         )  # fmt: skip
+
+    def _lower_group(self, schedule: Schedule, group: Group) -> View | None:
+        node = group.heavy
+        if node is not None and node.op == "MatMul" and group.root.op != SOFTMAX_PRODUCT:
+            left = schedule.view(node.operands[0])
+            # Reading across a matrix takes a cache line for each step of the depth, again for every panel.
+            if estimate(left.strides[-1]) >= _FAR_STRIDE and estimate(node.output.shape[-1]) >= _MANY_COLUMNS:
+                return lower_product(schedule, group, node, schedule.arranged(left, node))
+        return lower_winograd(schedule, group) if self.winograd else None
 
     def _choose_panels(self, step: Step, product: Product, packed: list[Array]) -> PanelProduct:
         assert step.right is not None

@@ -8,6 +8,7 @@ from ferrule.graph import Dim, dims
 from ferrule.lowering import Loops, Nest, Scalar, estimate, scalars, volume
 from ferrule_ep_cpu.kernels.expressions import Emitter, Point, strided_loads
 from ferrule_ep_cpu.kernels.kernel import Kernel, generates
+from ferrule_ep_cpu.kernels.transposition import contiguous_source, generate_transposition
 
 _GRAIN = 8192  # Elements in a task: a few microseconds.
 _CHUNK_MULTIPLE = 64  # Of every vector length.
@@ -18,6 +19,8 @@ _UNUSED = dims.symbols(dims.variable("unused"))
 
 @generates(Nest)
 def generate_nest(k: Kernel, nest: Nest) -> None:
+    if (down := contiguous_source(nest)) is not None:
+        return generate_transposition(k, nest, down)
     loops: Loops = nest.loops or tuple((counter, 1) for counter in _UNUSED)
     outer, (last, extent) = loops[:-1], loops[-1]
     values = [store.value for store in nest.stores]

@@ -12,7 +12,7 @@ from ferrule_ep_cpu.kernels.kernel import ROUTINES, Kernel
 from ferrule_ep_cpu.llvm.ir import Function, Operand, Val
 from ferrule_ep_cpu.target import Target
 
-_BLOCK = 8
+BLOCK = 8
 
 
 class Panels(Constant):
@@ -63,7 +63,7 @@ def transposed(rows: list[Val]) -> list[Val]:
         (2, (0, 1, 8, 9, 4, 5, 12, 13), (2, 3, 10, 11, 6, 7, 14, 15)),
         (4, (0, 1, 2, 3, 8, 9, 10, 11), (4, 5, 6, 7, 12, 13, 14, 15)),
     ):
-        rows = [rows[n & ~distance].shuffle(high if n & distance else low, rows[n | distance]) for n in range(_BLOCK)]
+        rows = [rows[n & ~distance].shuffle(high if n & distance else low, rows[n | distance]) for n in range(BLOCK)]
     return [rows[n] for n in (0, 2, 1, 3, 4, 6, 5, 7)]
 
 
@@ -81,9 +81,9 @@ def _pack(target: Target) -> Function:
         f.leave()
     with f.loop(0, f.select(width < columns, depth, 0)) as row:
         f.store(place(row, 0), f.const(0, "float", columns))
-    block_rows, block_columns = f.select(down.equals(4), depth // _BLOCK * _BLOCK, 0), width // _BLOCK * _BLOCK
-    with f.loop(0, block_columns, _BLOCK) as column, f.loop(0, block_rows, _BLOCK) as row:
-        lines = [f.load(source.at((column + n) * across).at(row, "float"), "float", _BLOCK) for n in range(_BLOCK)]
+    block_rows, block_columns = f.select(down.equals(4), depth // BLOCK * BLOCK, 0), width // BLOCK * BLOCK
+    with f.loop(0, block_columns, BLOCK) as column, f.loop(0, block_rows, BLOCK) as row:
+        lines = [f.load(source.at((column + n) * across).at(row, "float"), "float", BLOCK) for n in range(BLOCK)]
         for n, line in enumerate(transposed(lines)):
             f.store(place(row + n, column), line)
     with (

@@ -20,7 +20,7 @@ def split(graph: Graph, wrt: Sequence[Value], results: Sequence[Value]) -> tuple
     gradients = differentiate(graph, cotangents, wrt)
     found = [value for value in gradients if value is not None]
     read = [value for node in graph.nodes if node not in forward for value in node.operands] + found
-    saved = list(dict.fromkeys(value for value in read if value.producer in forward))
+    saved = list(dict.fromkeys(value for value in map(_viewed, read) if value.producer in forward))
     backward = graph.copy(
         [*graph.inputs, *saved, *cotangents.values()], found, {value: Value(value.name, value.type) for value in saved}
     )
@@ -30,3 +30,10 @@ def split(graph: Graph, wrt: Sequence[Value], results: Sequence[Value]) -> tuple
         backward,
         [None if value is None else next(positions) for value in gradients],
     )
+
+
+def _viewed(value: Value) -> Value:
+    """A view costs nothing to make again, but a copy to save."""
+    while (node := value.made_by("Transpose", "Reshape", "Expand")) is not None:
+        value = node.operands[0]
+    return value

@@ -1,0 +1,57 @@
+"""Copies that swap the contiguous axis, in blocks that are turned in registers."""
+
+from __future__ import annotations
+
+from ferrule.graph.dims import Symbol
+from ferrule.lowering import Nest, Store, estimate, scalars, volume
+from ferrule_ep_cpu.kernels.expressions import Emitter, Point
+from ferrule_ep_cpu.kernels.kernel import Kernel
+from ferrule_ep_cpu.kernels.packing import BLOCK, transposed
+
+_SIDE = 128  # Of a task's square.
+_BAND = 16  # Elements in a cache line. A band's lines are all used while they are in the cache.
+
+
+def contiguous_source(nest: Nest) -> Symbol | None:
+    """If the nest is such a copy, the counter along which it reads neighbours."""
+    (store, *others), source = nest.stores, nest.stores[0].value
+    if others or nest.ordered or len(nest.loops) < 2 or source.op != "load" or source.dtype.itemsize != 4:
+        return None
+    if len(source.args) > 1 or source.args[0].args or store.address.args:
+        return None
+    last, extent = nest.loops[-1]
+    if (
+        scalars.step_of(store.address, last) != 1
+        or scalars.step_of(source.args[0], last) in (0, 1)
+        or estimate(extent) < BLOCK
+    ):
+        return None
+    found = (
+        counter
+        for counter, size in nest.loops
+        if scalars.step_of(source.args[0], counter) == 1 and estimate(size) >= BLOCK
+    )
+    return next(found, None)
+
+
+def generate_transposition(k: Kernel, nest: Nest, down: Symbol) -> None:
+    (store,), across, extents = nest.stores, nest.loops[-1][0], dict(nest.loops)
+    outer = tuple(loop for loop in nest.loops if loop[0] not in (down, across))
+    rows, columns, emitter = k.dim(extents[down]), k.dim(extents[across]), Emitter(k)
+    high, wide = k.ceildiv(rows, _SIDE), k.ceildiv(columns, _SIDE)
+    task = k.tasks(k.dim(volume(outer)) * high * wide)
+    counters, top, left = k.decode(outer, task // wide // high), task // wide % high * _SIDE, task % wide * _SIDE
+    bottom, right = k.min(top + _SIDE, rows), k.min(left + _SIDE, columns)
+    whole_bottom, whole_right = bottom // BLOCK * BLOCK, right // BLOCK * BLOCK
+    turned = scalars.accumulator(store.value.dtype)
+    with (
+        k.loop(top, whole_bottom, _BAND) as band,
+        k.loop(left, whole_right, BLOCK) as column,
+        k.loop(band, k.min(band + _BAND, whole_bottom), BLOCK) as row,
+    ):
+        points = [Point(counters | {across: column + n}).along(down, row, BLOCK) for n in range(BLOCK)]
+        for n, line in enumerate(transposed([emitter.value(store.value, at) for at in points])):
+            at = Point(counters | {down: row + n}).along(across, column, BLOCK, line)
+            emitter.store(Store(store.slot, store.address, turned), at)
+    with k.loop(top, bottom) as row, k.loop(k.select(row < whole_bottom, whole_right, left), right) as column:
+        emitter.store(store, Point(counters | {down: row, across: column}))
