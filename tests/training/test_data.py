@@ -7,13 +7,13 @@ import tracemalloc
 import numpy as np
 import pandas
 import pytest
-from training import tiny
 
 from ferrule import errors
 from ferrule_ep_training import Settings
 from ferrule_ep_training.data.examples import IGNORED
 from ferrule_ep_training.data.rows import read_rows
 from ferrule_ep_training.job import prepare
+from training import tiny
 
 ROWS = [{"text": 'café, "au lait"', "label": "1"}, {"text": "two\nlines", "label": "b"}]
 CSV = 'text,label\n"café, ""au lait""",1\n"two\nlines",b\n'

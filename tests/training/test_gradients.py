@@ -26,9 +26,9 @@ def ints(name, *values):
 # (shapes of a, b, c ..., body). The result is y.
 CASES = [
     *(("n,m", f"y = {op}(a)") for op in UNARY.split()),
-    *(("n,m", f"p = Sigmoid(a) y = {op}(p)") for op in "Sqrt Reciprocal Log Log1p Asin Acos Atanh".split()),
-    *(("n,m", f"p = {op}(a) y = Mul(p, a)") for op in "Floor Ceil Round Sign Hardmax".split()),
-    *(("n,1,m 4,1", f"y = {op}(a, b)") for op in "Add Sub Mul Div Min Max Sum Mean".split()),
+    *(("n,m", f"p = Sigmoid(a) y = {op}(p)") for op in ["Sqrt", "Reciprocal", "Log", "Log1p", "Asin", "Acos", "Atanh"]),
+    *(("n,m", f"p = {op}(a) y = Mul(p, a)") for op in ["Floor", "Ceil", "Round", "Sign", "Hardmax"]),
+    *(("n,1,m 4,1", f"y = {op}(a, b)") for op in ["Add", "Sub", "Mul", "Div", "Min", "Max", "Sum", "Mean"]),
     ("n,m m", "p = Sigmoid(b) y = Mod<fmod=1>(a, p)"),
     ("n,m", "p = Cosh(a) q = Exp(p) y = Acosh(q)"),
     ("n,m m", "p = Exp(a) y = Pow(p, b)"),
@@ -58,7 +58,7 @@ CASES = [
     ("n,m", f"{ints('x', 1)} p = Relu(a) q = Floor(p) s = Sign(q) r = Sub(a, s) y = ReduceProd<keepdims=0>(r, x)"),
     *(("n,m", f"x = Constant<value_int=1>() y = {op}<exclusive={e},reverse={r}>(a, x)")
       for op in ("CumSum", "CumProd") for e, r in ((0, 0), (1, 1))),
-    *((shapes, "y = MatMul(a, b)") for shapes in ("n,m m,4", "2,n,m m,4", "m 2,m,4", "2,n,m m", "m m", "2,1,n,m 4,m,2")),
+    *((pair, "y = MatMul(a, b)") for pair in ("n,m m,4", "2,n,m m,4", "m 2,m,4", "2,n,m m", "m m", "2,1,n,m 4,m,2")),
     ("n,m 4,m 4", "y = Gemm<transB=1,alpha=0.5,beta=2.0>(a, b, c)"),
     ("n,m,2 m,2,4", 'y = Einsum<equation="ijk,jkl->li">(a, b)'),
     ("2,n,m m m", "y = LayerNormalization(a, b, c)"),
@@ -67,7 +67,7 @@ CASES = [
     ("n,4,m 4 4", "y = GroupNormalization<num_groups=2>(a, b, c)"),
     ("n,4,m 4 4", "y = InstanceNormalization(a, b, c)"),
     ("n,4,m 4 4 4 4", "v = Exp(e) y, p, q = BatchNormalization<training_mode=1>(a, b, c, d, v)"),
-    *(("3,m", f't = Constant<value=int64[3]{{4,2,0}}>() y = SoftmaxCrossEntropyLoss<ignore_index=2,reduction="{r}">(a, t)')
+    *(("3,m", f'{ints("t", 4, 2, 0)} y = SoftmaxCrossEntropyLoss<ignore_index=2,reduction="{r}">(a, t)')
       for r in ("none", "sum", "mean")),
     ("3,m m", "t = Constant<value=int64[3]{4,2,0}>() v = Exp(b) y = SoftmaxCrossEntropyLoss(a, t, v)"),
     ("2,4,m,3 2,2,m,3 2,2,m,2 m,m", "y = Attention<is_causal=1>(a, b, c, d)"),

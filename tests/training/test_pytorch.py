@@ -7,7 +7,6 @@ import shutil
 import numpy as np
 import onnxruntime
 import pytest
-from training import tiny
 
 from ferrule_ep_training import Settings, Trainer
 from ferrule_ep_training.data.examples import IGNORED
@@ -16,6 +15,7 @@ from ferrule_ep_training.models import huggingface, sources
 from ferrule_ep_training.step.optimizer import learning_rate
 from ferrule_ep_training.step.team import Team
 from ferrule_ep_training.step.worker import Worker
+from training import tiny
 
 pytestmark = pytest.mark.heavy
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")

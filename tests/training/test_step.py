@@ -4,7 +4,6 @@ import itertools
 
 import numpy as np
 import pytest
-from training import tiny
 
 from ferrule.formats import read_model
 from ferrule.graph import DType, TensorType, Value
@@ -16,6 +15,7 @@ from ferrule_ep_training.step import worker
 from ferrule_ep_training.step.batches import Order, micro_batches, worker_share
 from ferrule_ep_training.step.dropout import dropout_keys, hash_dropouts, switch_dropouts
 from ferrule_ep_training.step.team import Team
+from training import tiny
 
 
 def test_micro_batches_are_the_cheapest_cut(rng):

@@ -11,12 +11,12 @@ import onnxruntime
 import pytest
 import safetensors.numpy
 from click.testing import CliRunner
-from training import tiny
 
 from ferrule import errors
 from ferrule.cli import main
 from ferrule_ep_training import Interrupted, Trainer
 from ferrule_ep_training.progress import Progress
+from training import tiny
 
 SHORT = {"steps": 12, "batch_size": 16, "learning_rate": 0.01, "progress": False}
 

@@ -8,7 +8,6 @@ import os
 import shutil
 import warnings
 import zlib
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -52,6 +51,10 @@ def _checksum(path: Path) -> int:
         while block := file.read(1 << 22):
             total = zlib.crc32(block, total)
     return total
+
+
+def _folder_name(step: int) -> str:
+    return f"step-{step:08}"
 
 
 def _shard_name(rank: int) -> str:
@@ -134,7 +137,7 @@ class Checkpoints:
         return None
 
     def save(self, job: Job, state: State, team: Team, step: int, best: dict[str, Any] | None) -> None:
-        folder = self.root / self.run / f"step-{step:08}"
+        folder = self.root / self.run / _folder_name(step)
         tensors = {name: move(data, None) for name, data in zip(_TENSORS, state.shard(), strict=False)}
         own = folder / _shard_name(team.rank)
         try:
@@ -149,17 +152,14 @@ class Checkpoints:
         except (OSError, safetensors.SafetensorError) as error:
             shutil.rmtree(folder, ignore_errors=True)
             raise Fail(
-                f"cannot write the checkpoint '{folder}': {error}. Earlier ones are intact: make room, and use --resume."
+                f"cannot write the checkpoint '{folder}': {error}. Earlier ones are intact. Make room, and --resume."
             ) from None
         if team.rank == 0:
-            self._remove_all_but([folder], best and best["step"], step)
+            self._remove_all_but(folder, best["step"] if best else None)
 
-    def _remove_all_but(self, kept: Sequence[Path], best: int | None, newest: int) -> None:
-        """Faster workers may already be writing a later one."""
+    def _remove_all_but(self, newest: Path, best: int | None) -> None:
         for folder in self.root.glob("*/step-*"):
-            step = folder.name.removeprefix("step-")
-            is_later = folder.parent.name == self.run and step > f"{newest:08}"
-            if folder not in kept and not is_later and step != f"{best or -1:08}":
+            if folder != newest and (best is None or folder.name != _folder_name(best)):
                 with contextlib.suppress(OSError):
                     (folder / HEADER).unlink()
                 shutil.rmtree(folder, ignore_errors=True)

@@ -56,7 +56,10 @@ def loss_curve(rows: list[dict[str, Any]]) -> str:
         parts.append(f'<text x="{_LEFT - 8}" y="{y}" dy="4" text-anchor="end">{level:g}</text>')
     parts += [f'<text x="{place(n, 0)[0]}" y="{_BOTTOM + 18}" text-anchor="middle">{n:g}</text>' for n in steps]
     parts.append(f'<text x="{(_LEFT + _RIGHT) // 2}" y="{_HEIGHT - 10}" text-anchor="middle">step</text>')
-    series = [("training loss", "#1f6fb2", training), ("evaluation loss", "#c2500a", held_out)]
+    series: list[tuple[str, str, Any]] = [
+        ("training loss", "#1f6fb2", training),
+        ("evaluation loss", "#c2500a", held_out),
+    ]
     for number, (name, colour, points) in enumerate(series[: 1 + bool(held_out)]):
         line = " ".join(",".join(place(*point)) for point in points)
         parts.append(f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="1.5"/>')

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from typing import Any
 
-from tqdm import tqdm
+from tqdm import tqdm  # type: ignore[import-untyped]
 
 _LOG_SECONDS = 30  # Between lines, where the output is a log and not a terminal.
 

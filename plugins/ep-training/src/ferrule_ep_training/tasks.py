@@ -66,6 +66,7 @@ class TextInputs:
             raise InvalidArgument(f"{model.source} has no input 'input_ids', so it is not a model of text")
         self.types: dict[str, TensorType] = {}
         self.constants: dict[str, Constant] = {}
+        self._caches: dict[str, tuple[int, int, int]] = {}
         for found in model.inputs:
             dtype = getattr(found.type, "dtype", None) or DType.INT64
             if found.name in _TOKEN_INPUTS:
@@ -78,16 +79,15 @@ class TextInputs:
             elif found.name == "use_cache_branch":
                 self.constants[found.name] = Constant.of([False])
             else:
-                self.types[found.name] = TensorType(dtype, [_BATCH, *_empty_cache(found, settings)])
+                self._caches[found.name] = _empty_cache(found, settings)
+                self.types[found.name] = TensorType(dtype, [_BATCH, *self._caches[found.name]])
 
     def feed(self, tokens: Array, mask: Array) -> dict[str, Array]:
-        given = {"input_ids": tokens, "attention_mask": mask, "position_ids": np.indices(tokens.shape)[1]}
-        return {
-            name: np.ascontiguousarray(given[name], found.dtype.numpy)
-            if name in given
-            else np.zeros(tokens.shape if name in _TOKEN_INPUTS else (len(tokens), *found.shape[1:]), found.dtype.numpy)  # type: ignore[arg-type]
-            for name, found in self.types.items()
-        }
+        given = dict(
+            zip(_TOKEN_INPUTS, (tokens, mask, np.zeros_like(tokens), np.indices(tokens.shape)[1]), strict=True)
+        )
+        given |= {name: np.zeros((len(tokens), *shape)) for name, shape in self._caches.items()}
+        return {name: np.ascontiguousarray(given[name], found.dtype.numpy) for name, found in self.types.items()}
 
 
 def _empty_cache(found: Declaration, settings: Mapping[str, object]) -> tuple[int, int, int]:

@@ -165,7 +165,7 @@ def _describe(job: Job) -> str:
     what = f"{len(job.model_config['id2label'])} classes" if settings.task == "classification" else settings.task
     return (
         f"{what or settings.loss}: {len(training):,} examples to train on, {len(held_out):,} to evaluate on; "
-        f"{trained:,} parameters; {job.steps:,} steps of {settings.batch_size} at a rate of {settings.learning_rate:.2g}"
+        f"{trained:,} parameters; {job.steps:,} steps of {settings.batch_size} at the rate {settings.learning_rate:.2g}"
     )
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import ray
 import ray.train
+from ray.train.v2.api.config import FailureConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 import ferrule
@@ -76,7 +77,7 @@ class Placement:
             if not self._fits(nodes, ray.cluster_resources(), threads or 1) or time.monotonic() > deadline:
                 have = ", ".join(f"{node.get('CPU', 0):g} CPUs and {node.get('GPU', 0):g} GPUs" for node in nodes[:8])
                 raise Fail(
-                    f"the job needs {settings.workers} workers with {threads or 1} CPUs and {self._gpus} GPUs each, but "
+                    f"the job needs {settings.workers} workers with {threads or 1} CPUs and {self._gpus} GPUs each; "
                     f"the nodes have {have}, of which {free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs are "
                     "free. Ask for fewer workers or threads, or add nodes first."
                 )
@@ -110,7 +111,7 @@ class Placement:
             run_config=ray.train.RunConfig(
                 name=checkpoints.run,
                 storage_path=str(checkpoints.root),
-                failure_config=ray.train.FailureConfig(
+                failure_config=FailureConfig(
                     max_failures=settings.max_restarts, controller_failure_limit=settings.max_restarts
                 ),
             ),
@@ -127,9 +128,7 @@ class Placement:
         for error in ray.get(board.error.remote()):
             raise error
         if (failure := done.result()) is not None:
-            raise Fail(
-                f"Ray gave up after {settings.max_restarts} restarts; --resume goes on from the last checkpoint. {failure}"
-            )
+            raise Fail(f"Ray gave up after {settings.max_restarts} restarts. Use --resume to go on. {failure}")
 
 
 def _fit(trainer: DataParallelTrainer, done: Future[Exception | None]) -> None:

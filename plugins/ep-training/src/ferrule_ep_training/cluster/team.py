@@ -42,8 +42,9 @@ class RayTeam(Team):
         self._board, self._reply, name = board, None, f"ferrule-{uuid.uuid4().hex}"
         if self.rank == 0:  # It ends with its owner, so restarted workers meet at a new one.
             here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-            actor: Any = ray.remote(num_cpus=0, max_concurrency=self.size + 1, label_selector=here)(_MeetingPoint)
-            self._own_point = actor.options(name=name, scheduling_strategy="DEFAULT").remote(self.size)
+            actor: Any = ray.remote(num_cpus=0, label_selector=here)(_MeetingPoint)
+            actor = actor.options(name=name, max_concurrency=self.size + 1, scheduling_strategy="DEFAULT")
+            self._own_point = actor.remote(self.size)
         self._point = ray.get_actor(broadcast_from_rank_zero(name))
 
     def _post(self, event: dict[str, Any]) -> None:

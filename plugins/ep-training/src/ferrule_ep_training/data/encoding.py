@@ -62,8 +62,8 @@ class TextEncoder:
         tokens, is_cut = encode_within(self._files, row["text"], self._max_length)
         if is_cut:
             self._note_cut(row["place"])
-        columns = {"tokens": np.array(tokens, np.int32), "labels": np.array([numbers[row["label"]]], np.int64)}
-        self._writer.add(len(tokens), 1, columns)
+        label = np.array([numbers[row["label"]]], np.int64)
+        self._writer.add(len(tokens), 1, {"tokens": np.array(tokens, np.int32), "labels": label})
 
     def _add_answer(self, row: dict[str, Any]) -> None:
         if "messages" in row:

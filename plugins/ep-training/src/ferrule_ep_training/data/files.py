@@ -261,8 +261,7 @@ def _json_values(text: _Text) -> Iterator[tuple[int, Any]]:
 
 
 def _parquet(file: IO[bytes], path: Path) -> Iterator[Record]:
-    import pyarrow
-    import pyarrow.parquet
+    import pyarrow.parquet  # type: ignore[import-untyped]
 
     try:
         rows = (row for batch in pyarrow.parquet.ParquetFile(file).iter_batches(1024) for row in batch.to_pylist())

@@ -60,8 +60,9 @@ class _Sweep:
         if not dense and not parts:
             return None
         total = functools.reduce(operator.add, dense) if dense else full(g, value.shape, 0, value.dtype)
-        for add_to in filter(callable, parts):
-            total = add_to(total)
+        for add_to in parts:
+            if callable(add_to):
+                total = add_to(total)
         return total
 
     def run(self) -> None:

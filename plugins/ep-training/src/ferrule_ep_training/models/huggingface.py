@@ -19,12 +19,12 @@ def _load(source: str, labels: list[str] | None) -> tuple[Any, set[str], list[st
     import transformers
 
     # A pickle can run code, so only safetensors are read.
-    options = {"dtype": torch.float32, "attn_implementation": "eager", "use_safetensors": True}
+    options: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": "eager", "use_safetensors": True}
     options |= {"output_loading_info": True, "trust_remote_code": False}
     config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
     if labels is None:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(source, **options)
-        return model, set(report["missing_keys"]), None
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(source, **options)
+        return loaded[0], set(loaded[1]["missing_keys"]), None
     known = [str(config.id2label[n]) for n in sorted(config.id2label)]
     labels = known if set(labels) <= set(known) else labels
     config.id2label, config.label2id = dict(enumerate(labels)), {label: n for n, label in enumerate(labels)}

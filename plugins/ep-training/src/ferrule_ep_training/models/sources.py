@@ -111,7 +111,7 @@ def _fit_head(
     config = json.loads(path.read_bytes()) if (path := folder / "config.json").exists() else {}
     output, tokens = logits_name(model), np.ones((2, 3), np.int64)
     shape, layer = _probe(model, files, output, tokens).shape, output_layer(model, output)
-    names = config.get("id2label") if isinstance(config.get("id2label"), dict) else {}
+    names = config["id2label"] if isinstance(config.get("id2label"), dict) else {}
     known = [str(names.get(str(n), n)) for n in range(shape[-1])]
     gives_scores = layer is not None and not model.value(output).made_by("Softmax")
     if layer is not None and gives_scores and len(shape) == 2 and set(labels) <= set(known):

@@ -66,4 +66,4 @@ class State:
         return [self.view(self.parameters, self.shard_start, (self.shard_size,)), *self.moments]
 
     def write(self, name: str, data: Array) -> None:
-        assign(self.parameter_views[name], np.require(data, np.float32, "CA"))
+        assign(self.parameter_views[name], np.require(data, np.float32, ["C", "A"]))

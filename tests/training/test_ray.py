@@ -1,0 +1,157 @@
+"""Jobs on Ray. Every Python process in them refuses addresses other than loopback, and none may have tried one."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ferrule_ep_training import Trainer
+from ferrule_ep_training.metrics import read_metrics
+from training import tiny
+
+pytestmark = [pytest.mark.heavy, pytest.mark.skipif(sys.platform != "linux", reason="it signals process groups")]
+psutil = pytest.importorskip("psutil")
+
+# 92 rows are left to train on, so each epoch ends with a batch of 2, which is fewer than 3 workers.
+SETTINGS = {"steps": 200, "batch_size": 15, "learning_rate": 0.002, "save_steps": 20}
+TWO_NODES = """
+import sys
+from ferrule_ep_training.cluster.launch import loopback_only
+
+with loopback_only():
+    from ray.cluster_utils import Cluster
+
+    cluster = Cluster()
+    for _ in range(2):
+        cluster.add_node(num_cpus=1, resources={"TPU": 0}, include_dashboard=False, node_ip_address="127.0.0.1")
+    print("address", cluster.address, flush=True)
+    sys.stdin.read()
+    cluster.shutdown()
+"""
+DATASET = """
+import sys
+from ferrule_ep_training import Settings, Trainer
+from ferrule_ep_training.cluster.launch import connect
+
+with connect(Settings(address=sys.argv[1])):
+    import ray.data
+
+    Trainer("model", ray.data.read_csv("data.csv", override_num_blocks=3), "out", **{settings}).fit()
+"""
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("alone")
+    return Trainer(
+        tiny.transformer(folder / "model"), tiny.labelled(), folder / "out", **SETTINGS, progress=False
+    ).fit()
+
+
+class Machine:
+    def __init__(self, folder):
+        self.folder, self.started = folder, []
+        self.environment = {key: x for key, x in os.environ.items() if not key.startswith("RAY_")} | {
+            "PYTHONPATH": str(Path(__file__).with_name("offline")),
+            "OUTSIDE_LOG": str(folder / "outside.log"),
+            "HOME": str(folder),
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": os.urandom(16).hex(),
+        }
+
+    def python(self, *arguments, **options):
+        options |= {"cwd": self.folder, "env": self.environment, "start_new_session": True, "text": True}
+        self.started.append(psutil.Popen([sys.executable, *arguments], **options))
+        return self.started[-1]
+
+    def finetune(self, *more):
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
+        with (self.folder / "errors.log").open("w") as log:
+            return self.python(
+                "-m", "ferrule", "finetune", "model", "--data=data.csv", "--out=out", *flags, *more, stderr=log
+            )
+
+    @property
+    def said(self):
+        return (self.folder / "errors.log").read_text()
+
+    def wait_for_step(self, job, step):
+        deadline = time.monotonic() + 300
+        while len(tiny.losses(read_metrics(self.folder / "out/metrics.jsonl"))) < step:
+            assert job.poll() is None and time.monotonic() < deadline, self.said
+            time.sleep(0.02)
+
+    def assert_result_is(self, expected):
+        rows = read_metrics(self.folder / "out/metrics.jsonl")
+        np.testing.assert_allclose(tiny.losses(rows), tiny.losses(expected.metrics), atol=1e-4, rtol=0)
+        assert rows[-1] == pytest.approx(expected.metrics[-1], abs=1e-4)
+        tiny.assert_same_weights(self.folder / "out/model.onnx", expected.model)
+
+
+def kill(processes):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+@pytest.fixture
+def machine(tmp_path):
+    tiny.transformer(tmp_path / "model")
+    tiny.write_csv(tmp_path / "data.csv", tiny.labelled())
+    yield (machine := Machine(tmp_path))
+    for process in machine.started:
+        if process.poll() is None:
+            kill([*process.children(recursive=True), process])
+    assert not (tmp_path / "outside.log").exists(), (tmp_path / "outside.log").read_text()
+
+
+def test_a_job_survives_ctrl_c_and_a_killed_driver_with_other_numbers_of_workers(machine, alone):
+    job = machine.finetune("--workers=3")
+    machine.wait_for_step(job, 25)
+    sockets = [found for process in (job, *job.children(recursive=True)) for found in process.net_connections()]
+    assert {found.laddr.ip.removeprefix("::ffff:") for found in sockets} <= {"127.0.0.1", "::1"}
+    assert any(found.status == "LISTEN" for found in sockets)
+    os.killpg(job.pid, signal.SIGINT)  # As a terminal does.
+    assert job.wait(120) == 130, machine.said
+    saved = len(tiny.losses(read_metrics(machine.folder / "out/metrics.jsonl")))
+    assert f"saved step {saved} of 200" in machine.said
+
+    job = machine.finetune("--workers=2", "--resume")
+    machine.wait_for_step(job, saved + 30)
+    children = job.children(recursive=True)
+    job.kill()
+    survivors = [child for child in psutil.wait_procs(children, 30)[1] if child.status() != "zombie"]
+    kill(survivors)
+    assert not survivors
+    assert f"Resuming from step {saved}" in machine.said
+
+    assert machine.finetune("--resume").wait(120) == 0, machine.said
+    assert "Resuming from step" in machine.said
+    machine.assert_result_is(alone)
+
+
+def test_a_cluster_of_two_nodes(machine, alone):
+    cluster = machine.python("-c", TWO_NODES, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    address = next(line.split()[1] for line in cluster.stdout if line.startswith("address"))
+    machine.environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # The drivers are on this machine too.
+
+    assert machine.finetune("--workers=3", f"--address={address}").wait(120) == 1
+    assert "needs 3 workers" in machine.said
+
+    with (machine.folder / "errors.log").open("w") as log:
+        job = machine.python("-c", DATASET.format(settings=SETTINGS | {"workers": 2}), address, stderr=log)
+    machine.wait_for_step(job, 30)
+    raylets = [child for child in cluster.children() if child.name() == "raylet"]
+    workers = [[p for p in raylet.children() if "RayTrainWorker" in "".join(p.cmdline())] for raylet in raylets]
+    assert list(map(len, workers)) == [1, 1]
+    workers[1][0].kill()
+    assert job.wait(300) == 0, machine.said
+    assert "A worker died. Going on from step" in machine.said and "from step 0" not in machine.said
+    machine.assert_result_is(alone)
+    cluster.communicate(timeout=60)
