@@ -1,5 +1,8 @@
 """Developer tasks. `nox -l` lists them."""
 
+import os
+import sys
+
 import nox
 
 nox.options.sessions = ["tests", "lint"]
@@ -8,9 +11,16 @@ nox.options.default_venv_backend = "uv|virtualenv"
 PROJECT = nox.project.load_toml("pyproject.toml")
 # Siblings are always named by path, so that no index is asked for a package of the same name.
 RUNTIME = ["./core", "./plugins/ep-cpu"]
+TRAINING = [*RUNTIME, "./plugins/ep-training"]
+EVERYTHING = [*TRAINING, "./plugins/simt", "./plugins/ep-opencl", "./plugins/ep-cuda"]
+OTHER_SESSIONS = ["--ignore=tests/gpu", "--ignore=tests/training", "--ignore=tests/torch_bridge"]
+PYTEST = ["pytest", "-q", "-n", "auto", "--maxprocesses=8"]
 
 
 def install(session: nox.Session, packages: list[str], *groups: str) -> None:
+    if "torch" in groups:  # Through pip, whose settings may point to a build without CUDA.
+        session.install("pip")
+        session.run_install("python", "-m", "pip", "install", "-q", "--no-compile", "torch==2.13.0")
     editable = [word for package in packages for word in ("-e", package)]
     session.install(*editable, *nox.project.dependency_groups(PROJECT, *groups))
     session.env["ORT_DISABLE_TELEMETRY"] = "1"
@@ -18,16 +28,86 @@ def install(session: nox.Session, packages: list[str], *groups: str) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """The tests that need no model hub and no large package."""
+    """The core and the CPU provider, with no model hub and no large package."""
     install(session, RUNTIME, "test")
-    session.run("pytest", "-q", "-n", "auto", "-m", "not hub and not heavy", *session.posargs)
+    session.run(*PYTEST, "-m", "not hub and not heavy", *OTHER_SESSIONS, *session.posargs)
 
 
 @nox.session
 def lint(session: nox.Session) -> None:
     """ruff, mypy and the import linter."""
-    install(session, RUNTIME, "lint")
+    install(session, EVERYTHING, "lint", "torch")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
     session.run("lint-imports")
+
+
+@nox.session
+def training(session: nox.Session) -> None:
+    """The trainer, on Ray too, and the PyTorch bridge."""
+    install(session, TRAINING, "test", "torch")
+    session.run(*PYTEST, "-m", "not hub", *(session.posargs or ["tests/training", "tests/torch_bridge"]))
+
+
+@nox.session
+def converters(session: nox.Session) -> None:
+    """Models from scikit-learn, LightGBM and XGBoost."""
+    install(session, RUNTIME, "test", "converters")
+    session.run(*PYTEST, "tests/ops/test_converted.py")
+
+
+@nox.session
+def exporters(session: nox.Session) -> None:
+    """Architectures exported from PyTorch and Keras, the demo, and the placement page in Chromium."""
+    install(session, RUNTIME, "test", "torch", "keras")
+    session.install("playwright")
+    session.run(*PYTEST, "-m", "hub or heavy", "--ignore=tests/ops/test_converted.py", *OTHER_SESSIONS)
+
+
+@nox.session
+def clients(session: nox.Session) -> None:
+    """Libraries written for onnxruntime: first on it, then on Ferrule with it uninstalled."""
+    session.install("pip")
+    session.run_install("python", "-m", "pip", "install", "-q", "torch==2.13.0")
+    install(session, RUNTIME, "clients")
+    session.install("--no-deps", "silero-vad")
+    answers = session.create_tmp()
+    session.run("python", "tests/core/clients.py", "record", answers, *session.posargs)
+    session.run("python", "-m", "pip", "uninstall", "-y", "onnxruntime")
+    session.run("ferrule", "exec", "tests/core/clients.py", "check", answers, *session.posargs)
+
+
+@nox.session
+def fuzz(session: nox.Session) -> None:
+    """Mutated models and feeds. The argument is the seconds to run."""
+    install(session, RUNTIME, "test")
+    session.run("python", "tests/core/fuzz.py", *(session.posargs or ["60"]))
+
+
+@nox.session
+def packages(session: nox.Session) -> None:
+    """Build each sdist and wheel. Then tox installs each package alone, and runs its main job."""
+    session.install("build", "tox", "tox-uv", "uv")
+    for package in EVERYTHING:
+        session.run("python", "-m", "build", "--installer=uv", "--outdir=dist", package, silent=True)
+    session.run("tox", "-q", *session.posargs)
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual into site/."""
+    install(session, [], "docs")
+    session.run("mkdocs", "build", "--strict", "--quiet")
+
+
+@nox.session
+def benchmark(session: nox.Session) -> None:
+    """Build the zoo in the folder given, race it, and rewrite the table and the chart. It takes half an hour."""
+    if sys.platform != "linux" or "FERRULE_DATA" not in os.environ:
+        session.error("this needs Linux, and FERRULE_DATA as docs/performance.md describes")
+    install(session, RUNTIME, "torch", "converters", "benchmark")
+    zoo = session.posargs[0] if session.posargs else ".nox/zoo"
+    session.run("python", "-m", "compileall", "-q", "core/src", "plugins/ep-cpu/src")  # As pip would.
+    session.run("python", "benchmarks/zoo.py", zoo)
+    session.run("python", "benchmarks/report.py", zoo)

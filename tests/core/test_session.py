@@ -173,16 +173,6 @@ def test_backend():
     assert ferrule.backend.run_node(helper.make_node("Neg", ["x"], ["y"]), [floats(1)])[0] == -1
 
 
-def test_public_names():
-    assert sorted(ferrule.__all__) == [
-        "ExecutionMode", "ExecutionOrder", "GraphOptimizationLevel", "IOBinding", "InferenceSession", "ModelMetadata",
-        "NodeArg", "OrtValue", "RunOptions", "SessionOptions", "errors", "get_all_providers", "get_available_providers",
-        "get_device", "get_manifest", "has_kernel", "load_model", "register_operator", "register_provider",
-        "replace_onnxruntime", "set_default_logger_severity", "unregister_provider",
-    ]  # fmt: skip
-    assert all(getattr(ferrule, name) for name in ferrule.__all__)
-
-
 @pytest.mark.parametrize(
     "body",
     [

@@ -1,0 +1,34 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  nox:
+    runs-on: ${{ matrix.os || 'ubuntu-24.04' }}
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { session: tests, python: "3.11" }
+          - { session: tests, python: "3.13" }
+          - { session: tests, python: "3.13", os: ubuntu-24.04-arm }
+          - { session: lint docs packages, python: "3.11" }
+          - { session: converters fuzz, python: "3.11" }
+          - { session: training, python: "3.11" }
+          - { session: gpu, python: "3.11" }
+    env:
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - run: sudo apt-get update && sudo apt-get install -y --no-install-recommends pocl-opencl-icd
+      - run: pip install nox uv
+      - run: nox -s ${{ matrix.session }}

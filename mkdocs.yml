@@ -1,0 +1,20 @@
+site_name: Ferrule
+theme: readthedocs
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [core/src, plugins/ep-training/src]
+          options:
+            show_root_heading: true
+            show_if_no_docstring: true
+            show_source: false
+            heading_level: 3
+            filters: ["!^_"]
+nav:
+  - index.md
+  - Running models: [from-onnxruntime.md, cli.md, providers.md, cpu.md, opencl.md, cuda.md]
+  - Training: [training.md, pytorch.md]
+  - Extending: [writing-a-provider.md, architecture.md]
+  - Reference: [api.md, operators.md, conformance.md, performance.md, limits.md]

@@ -1,0 +1,63 @@
+"""Each package's main job, which tox runs where only that package and its dependencies are installed."""
+
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.parser
+
+import ferrule
+
+MODEL = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 21]>
+    g (float[n, n] x) => (float[n, n] y) { p = MatMul(x, x) y = Relu(p) }""")
+
+
+def command(*arguments):
+    return subprocess.run([Path(sys.executable).with_name("ferrule"), *arguments], capture_output=True, text=True)
+
+
+def runs_on(provider):
+    options, x = ferrule.SessionOptions(), np.arange(-4, 5, dtype=np.float32).reshape(3, 3)
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", str(int(provider != "cpu")))
+    (y,) = ferrule.InferenceSession(MODEL, options, [provider]).run(None, {"x": x})
+    np.testing.assert_array_equal(y, np.maximum(x @ x, 0))
+
+
+def core():
+    assert "MatMul" in command("inspect", "model.onnx").stdout
+    assert "ep-cpu" in command("run", "model.onnx").stderr
+
+
+def cpu():
+    runs_on("cpu")
+    assert command("optimize", "model.onnx", "out.onnx").returncode == 0
+    onnx.checker.check_model("out.onnx")
+
+
+def opencl():
+    runs_on("opencl")
+
+
+def cuda():
+    """Without an extra there is no CuPy, and the provider must say so."""
+    assert "cuda12" in command("providers").stdout
+    runs_on("cpu")
+
+
+def training():
+    tiny = runpy.run_path(str(Path(__file__).parent / "training/tiny.py"))
+    tiny["transformer"](Path("base"))
+    tiny["write_csv"](Path("train.csv"), tiny["labelled"]())
+    result = command("finetune", "base", "--data", "train.csv", "--out", "tuned", "--steps", "3")
+    assert result.returncode == 0, result.stderr
+    assert ferrule.InferenceSession("tuned/model.onnx").get_outputs()[0].name == "logits"
+
+
+if __name__ == "__main__":
+    assert "site-packages" in ferrule.__file__
+    assert (Path(ferrule.__file__).parent / "py.typed").exists()
+    onnx.save(MODEL, "model.onnx")
+    {"core": core, "opencl": opencl, "cuda": cuda, "training": training}.get(sys.argv[1], cpu)()

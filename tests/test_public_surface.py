@@ -1,0 +1,60 @@
+"""What is released keeps working. `python tests/test_public_surface.py` prints today's surface."""
+
+import importlib
+import importlib.util
+import inspect
+from pathlib import Path
+
+import click
+import pytest
+
+from ferrule.cli import main
+from ferrule.providers.manifest import check_api, parse_manifest
+
+FIXTURES = Path(__file__).parent / "fixtures"
+MODULES = ["ferrule", "ferrule.backend", "ferrule.graph", "ferrule.passes", "ferrule.providers", "ferrule.testing"]
+TRAINING = ("ferrule_ep_training", "ferrule classify", "ferrule export", "ferrule finetune")
+HAS_TRAINING = all(map(importlib.util.find_spec, ["ferrule_ep_training", "torch"]))
+
+
+def parameters(name, function):
+    yield name
+    if inspect.isfunction(function):
+        for position, found in enumerate(inspect.signature(function).parameters.values()):
+            place = position if found.kind is found.POSITIONAL_OR_KEYWORD else found.kind.name.lower()
+            yield f"{name}({found.name}, {place}{'' if found.default is found.empty else ', optional'})"
+
+
+def surface():
+    for module in map(importlib.import_module, MODULES + ["ferrule_ep_training"] * HAS_TRAINING):
+        for name in module.__all__:
+            item = getattr(module, name)
+            yield from parameters(f"{module.__name__}.{name}", item)
+            is_class = inspect.isclass(item) and not name.endswith("Suite")
+            for key, member in vars(item).items() if is_class else ():
+                if key == "__init__" or not key.startswith("_"):
+                    yield from parameters(f"{module.__name__}.{name}.{key}", member)
+    yield from (
+        f"ferrule.errors.{name}" for name in vars(importlib.import_module("ferrule.errors")) if name[0].isupper()
+    )
+    context = click.Context(main)
+    for name in main.list_commands(context):
+        for parameter in main.get_command(context, name).params:
+            yield from (f"ferrule {name} {flag}" for flag in (*parameter.opts, *parameter.secondary_opts))
+
+
+def test_nothing_that_was_released_is_gone():
+    released = (FIXTURES / "surface.txt").read_text().splitlines()
+    assert {line for line in released if HAS_TRAINING or not line.startswith(TRAINING)} - set(surface()) == set()
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("manifest-*.toml")), ids=lambda path: path.stem)
+def test_every_released_manifest_opens(path):
+    manifest = parse_manifest(path.read_text())
+    check_api(manifest)
+    assert (manifest.name, manifest.options["device_id"].default) == ("toy", 0)
+    assert "MatMul" in manifest.kernels
+
+
+if __name__ == "__main__":
+    print(*sorted(set(surface())), sep="\n")
