@@ -37,14 +37,15 @@ def test_a_run_with_bound_tensors_synchronises_once_and_allocates_nothing(runtim
         for name, x in feed.items():
             binding.bind_cpu_input(name, x)
         binding.bind_ortvalue_output("x2", ferrule.OrtValue.ortvalue_from_shape_and_type((2, 9, 24), "f", "cuda"))
-        for _ in range(2):
+        for _ in range(6):
             runtime.calls.clear()
             session.run_with_iobinding(binding)
         assert (runtime.calls["streamSynchronize"], runtime.calls["malloc"]) == (1, 0)
         assert (runtime.calls["graphLaunch"], runtime.calls["launchKernel"] > 0) == (capture, not capture)
         assert_close(binding.copy_outputs_to_cpu(), open_session(data).run(None, feed))
+    runtime.calls.clear()
     session.release_captured_graph(0)
-    assert runtime.calls["graphExecDestroy"] == 1
+    assert runtime.calls["graphExecDestroy"] >= 1
 
 
 def test_batched_products_are_one_call_and_tf32_is_the_default(stand_in, rng):
@@ -110,6 +111,16 @@ def test_a_dropped_session_frees_its_memory(runtime, rng):
     gc.collect()
     runtime.finish()
     assert runtime.allocations.keys() | runtime.pinned.keys() <= before
+
+
+def test_a_tensor_in_a_reference_cycle_goes_back_to_the_pool_alive():
+    cycle = [ferrule.OrtValue.ortvalue_from_numpy(np.zeros(11, "f"), "cuda")]
+    address, _ = cycle[0].data_ptr(), cycle[0].numpy()
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    again = ferrule.OrtValue.ortvalue_from_numpy(np.ones(11, "f"), "cuda")
+    assert again.data_ptr() == address and again.numpy().all()
 
 
 def test_memory_dropped_during_a_capture_is_freed_after_it(stand_in, runtime, monkeypatch, rng):

@@ -49,6 +49,19 @@ def test_captured_graphs_replay_new_values_and_report_errors(provider, encoder):
     assert_close(session.run(None, feed, graph_id(2)), cpu.run(None, feed))
 
 
+def test_a_replay_follows_tensors_that_settle_and_then_move(provider, rng):
+    session, cpu = gpu_session(SCALE, provider, capture=True), open_session(SCALE)
+    binding, pairs = session.io_binding(), []
+    for _ in range(2):
+        pairs.append([ferrule.OrtValue.ortvalue_from_shape_and_type((5, 3), "f", provider) for _ in range(2)])
+    for x, y in [pairs[0]] * 6 + [pairs[1], pairs[0]] + [pairs[1]] * 6 + [pairs[1][:1] * 2] * 6:
+        x.update_inplace(numbers := floats(rng, 5, 3))
+        binding.bind_ortvalue_input("x", x)
+        binding.bind_ortvalue_output("y", y)
+        session.run_with_iobinding(binding)
+        assert_close([y.numpy()], cpu.run(None, {"x": numbers}))
+
+
 def test_the_profile_times_each_kernel(provider, encoder, tmp_path):
     session = gpu_session(encoder, provider, profile=tmp_path / "profile")
     feed = models.tokens(2, 9, 50)

@@ -20,6 +20,7 @@ from ferrule_simt.memory import Pointer, SimtBuffer
 from ferrule_simt.target import STATUS_WORDS
 
 _BYTE = np.dtype(np.uint8)
+_SETTLED = 3  # Replays in a row at the same addresses, after which recording again for them should pay.
 
 
 class _Entry(NamedTuple):
@@ -27,6 +28,12 @@ class _Entry(NamedTuple):
     launch: Launch
     externals: list[tuple[int, int, int]]  # Which pointer, the input or output that it points into, and how far.
     is_copy: bool
+
+
+class _Recording(NamedTuple):
+    places: list[tuple[int, int]]  # Where the inputs and results start.
+    memory: list[Any]  # Keeps those places from being given to anything else.
+    queue: Callable[[], None]
 
 
 class _Frame:
@@ -79,31 +86,44 @@ class SimtExecutable(Executable):
             return self._finish(inputs, results, outputs)
 
     def capture(self, inputs: Sequence[Any], sizes: Sizes) -> Replay:
+        """One recording has tensors of its own, to copy in and out. Once the caller's stay put, a second uses those."""
         device, frame = self._device, self._bound(_Frame(), sizes)
         own_inputs = [device.allocate(x.shape, x.dtype) for x in inputs]
         own_results = self._targets(frame, own_inputs, None)
-        launches = list(frame.launches((*own_inputs, *own_results)).values())
 
-        def take(inputs: Sequence[Any]) -> None:
-            device.wait_for(inputs)
-            for own, x in zip(own_inputs, inputs, strict=True):
-                self._copy(own, x)
+        def record(tensors: Sequence[SimtBuffer]) -> _Recording:
+            queue = device.record(list(frame.launches(tensors).values()))
+            return _Recording([x.start for x in tensors], [x.block.memory for x in tensors], queue)
+
+        def copy(targets: Sequence[SimtBuffer], sources: Sequence[SimtBuffer]) -> None:
+            for target, source in zip(targets, sources, strict=True):
+                self._copy(target, source)
 
         with self._lock:
             # A library sets itself up on its first call, which a recording cannot hold.
-            take(inputs)
-            device.launch(launches)
+            device.wait_for(inputs)
+            copy(own_inputs, inputs)
+            device.launch(list(frame.launches((*own_inputs, *own_results)).values()))
             self._finish(own_inputs, own_results, None)
-            queue = device.record(launches)
+            direct = copying = record((*own_inputs, *own_results))
+        latest, repeats = copying.places, 0
 
         def replay(inputs: Sequence[Any], outputs: Sequence[Any] | None) -> list[Any]:
+            nonlocal direct, latest, repeats
             with self._lock:
-                given = outputs or [None] * len(own_results)
-                targets = [x or device.allocate(*kind) for x, kind in zip(given, frame.results, strict=True)]
-                device.wait_for(targets)
-                take(inputs)
-                queue()
-                return self._finish(own_inputs, own_results, targets)
+                device.wait_for((*inputs, *(outputs or ())))
+                results = self._targets(frame, inputs, outputs)
+                places = [x.start for x in (*inputs, *results)]
+                latest, repeats = places, repeats + 1 if places == latest else 0
+                if repeats == _SETTLED and places != direct.places:
+                    direct = record((*inputs, *results))
+                if places == direct.places:
+                    direct.queue()
+                else:
+                    copy(own_inputs, inputs)
+                    copying.queue()
+                    copy(results, own_results)
+                return self._finish(inputs, results, outputs)
 
         return replay
 

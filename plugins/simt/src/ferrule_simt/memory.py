@@ -39,7 +39,7 @@ class Block:
     def __del__(self) -> None:
         # The collector can run this at any point, so it takes no lock.
         if self.pool is not None:
-            self.pool.returned.append((None if self.is_exported else self.memory, self.size))
+            self.pool.returned.append((self.memory, self.size, self.is_exported))
 
 
 class SimtBuffer(Buffer):
@@ -56,7 +56,7 @@ class SimtBuffer(Buffer):
     @property
     def start(self) -> tuple[int, int]:
         """An address space, and the first byte in it."""
-        return id(self.block), self.offset
+        return id(self.block.memory), self.offset
 
     def overlaps(self, other: Buffer) -> bool:
         if not isinstance(other, SimtBuffer):
@@ -70,7 +70,9 @@ class Pool:
 
     def __init__(self, name: str, reserve: Callable[[int], Any], largest: int, limit: int, advice: str) -> None:
         self._name, self._reserve, self._largest, self._limit, self._advice = name, reserve, largest, limit, advice
-        self.returned: collections.deque[tuple[Any, int]] = collections.deque()
+        self.returned: collections.deque[tuple[Any, int, bool]] = collections.deque()
+        # Were a block the only owner, the collector could free its memory and then hand that back to the pool.
+        self._lent: dict[int, Any] = {}
         self._idle: dict[int, list[Any]] = {}
         self._lock = threading.Lock()
         self._used = self._peak = 0
@@ -87,6 +89,7 @@ class Pool:
         with self._lock:
             self._collect()
             memory = self._idle[size].pop() if self._idle.get(size) else self._grow(size)
+            self._lent[id(memory)] = memory
             self._used += size
             self._peak = max(self._peak, self._used)
         return Block(memory, size, self)
@@ -98,9 +101,10 @@ class Pool:
 
     def _collect(self) -> None:
         while self.returned:
-            memory, size = self.returned.popleft()
+            memory, size, is_exported = self.returned.popleft()
+            del self._lent[id(memory)]
             self._used -= size
-            if memory is None:
+            if is_exported:
                 self.reserved -= size
             else:
                 self._idle.setdefault(size, []).append(memory)
