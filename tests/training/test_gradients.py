@@ -79,6 +79,12 @@ CASES = [
     ("n,2,h,w", "y = AveragePool<kernel_shape=[3,2],strides=[2,3],pads=[1,0,1,1]>(a)"),
     ("n,2,h", "y = AveragePool<kernel_shape=[3],strides=[2],pads=[1,0],ceil_mode=1,count_include_pad=1>(a)"),
     ("n,2,h,w", "y = GlobalAveragePool(a)"),
+    ("3,2,m 1,4,m 1,4,4 1,8", 'y = RNN<hidden_size=4,direction="reverse",activations=["Softsign"]>(a, b, c, d)'),
+    *(("n,2,m 2,6,m 2,6,2 2,12 2,2,2",
+       f'p, y = GRU<direction="bidirectional",linear_before_reset={n}>(a, b, c, d, , e)')
+      for n in (0, 1)),
+    ("n,2,m 1,8,m 1,8,2 1,2,2 1,6",
+     "k = Constant<value=int32[2]{3,1}>() p, q, r = LSTM<clip=2.0>(a, b, c, , k, , d, e) y = Add(p, r)"),
     ("1,2,3,4", f'{ints("s", 1, 2, 5, 7)} y = Resize<mode="linear">(a, , , s)'),
 ]  # fmt: skip
 
@@ -132,7 +138,8 @@ def test_gradient_matches_finite_differences(shapes, body, rng, numpy_compiler):
 
 def test_every_rule_has_a_case():
     bodies = " ".join(body for _, body in CASES)
-    untested = {op for op in (*gradient, *equivalent) if f" {op}(" not in bodies and f" {op}<" not in bodies}
+    ops = {op.removeprefix("ferrule.").removesuffix("Scan") for op in (*gradient, *equivalent)}
+    untested = {op for op in ops if f" {op}(" not in bodies and f" {op}<" not in bodies}
     assert untested == {"Dropout", "BitCast", "RandomUniformLike", "RandomNormalLike"}
 
 

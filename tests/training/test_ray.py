@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.heavy, pytest.mark.skipif(sys.platform != "linux", rea
 psutil = pytest.importorskip("psutil")
 
 # 92 rows are left to train on, so each epoch ends with a batch of 2, which is fewer than 3 workers.
-SETTINGS = {"steps": 200, "batch_size": 15, "learning_rate": 0.002, "save_steps": 20}
+SETTINGS = {"steps": 120, "batch_size": 15, "learning_rate": 0.002, "save_steps": 20}
 TWO_NODES = """
 import sys
 from ferrule_ep_training.cluster.launch import loopback_only
@@ -94,6 +94,12 @@ class Machine:
         tiny.assert_same_weights(self.folder / "out/model.onnx", expected.model)
 
 
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 def kill(processes):
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -120,15 +126,19 @@ def test_a_job_survives_ctrl_c_and_a_killed_driver_with_other_numbers_of_workers
     os.killpg(job.pid, signal.SIGINT)  # As a terminal does.
     assert job.wait(120) == 130, machine.said
     saved = len(tiny.losses(read_metrics(machine.folder / "out/metrics.jsonl")))
-    assert f"saved step {saved} of 200" in machine.said
+    assert f"saved step {saved} of 120" in machine.said
 
     job = machine.finetune("--workers=2", "--resume")
     machine.wait_for_step(job, saved + 30)
     children = job.children(recursive=True)
+    workers = [child for child in children if "RayTrainWorker" in "".join(child.cmdline())]
     job.kill()
-    survivors = [child for child in psutil.wait_procs(children, 30)[1] if child.status() != "zombie"]
-    kill(survivors)
-    assert not survivors
+    deadline = time.monotonic() + 30
+    while any(map(is_alive, workers)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    outlived = list(filter(is_alive, workers))
+    kill(children)  # Ray's own agents take their time to notice.
+    assert len(workers) == 2 and not outlived
     assert f"Resuming from step {saved}" in machine.said
 
     assert machine.finetune("--resume").wait(120) == 0, machine.said

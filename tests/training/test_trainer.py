@@ -3,6 +3,7 @@
 import errno
 import json
 import signal
+import warnings
 import xml.etree.ElementTree
 
 import numpy as np
@@ -12,10 +13,13 @@ import pytest
 import safetensors.numpy
 from click.testing import CliRunner
 
+import ferrule
 from ferrule import errors
 from ferrule.cli import main
+from ferrule.providers import Buffer
 from ferrule_ep_training import Interrupted, Trainer
 from ferrule_ep_training.progress import Progress
+from ferrule_ep_training.step.worker import Worker
 from training import tiny
 
 SHORT = {"steps": 12, "batch_size": 16, "learning_rate": 0.01, "progress": False}
@@ -24,11 +28,6 @@ SHORT = {"steps": 12, "batch_size": 16, "learning_rate": 0.01, "progress": False
 @pytest.fixture(scope="module")
 def encoder(tmp_path_factory):
     return tiny.transformer(tmp_path_factory.mktemp("encoder"))
-
-
-@pytest.fixture(scope="module")
-def decoder(tmp_path_factory):
-    return tiny.transformer(tmp_path_factory.mktemp("decoder"), causal=True)
 
 
 @pytest.fixture(scope="module")
@@ -88,6 +87,41 @@ def test_micro_batches_and_recomputation_change_no_result(changes, encoder, base
     result = Trainer(encoder, tiny.labelled(), tmp_path, **SHORT, **changes).fit()
     np.testing.assert_allclose(tiny.losses(result.metrics), tiny.losses(baseline.metrics), atol=1e-4)
     tiny.assert_same_weights(result.model, baseline.model)
+
+
+@pytest.mark.heavy
+def test_the_step_runs_on_opencl_with_its_state_there(encoder, baseline, tmp_path, monkeypatch):
+    if "OpenCLExecutionProvider" not in ferrule.get_available_providers():
+        pytest.skip("there is no OpenCL device")
+    workers, close = [], Worker.close
+    monkeypatch.setattr(Worker, "close", lambda self: (workers.append(self), close(self)))
+    with warnings.catch_warnings(action="error", category=errors.FallbackWarning):
+        result = Trainer(encoder, tiny.labelled(), tmp_path, **SHORT, provider="opencl").fit()
+    assert all(isinstance(x, Buffer) for x in (workers[0].state.gradients, *workers[0].state.shard()))
+    np.testing.assert_allclose(tiny.losses(result.metrics), tiny.losses(baseline.metrics), atol=1e-4)
+    tiny.assert_same_weights(result.model, baseline.model)
+
+
+def test_a_decoder_with_a_cache_trains_and_still_generates(tmp_path, rng):
+    folder, cache = tiny.transformer(tmp_path / "model", causal=True), "float[b,2,{},8] {}"
+    past, present = (
+        ", ".join(cache.format(length, f'"{stem}.0.{part}"') for part in ("key", "value"))
+        for length, stem in (("p", "past_key_values"), ("t", "present"))
+    )
+    body = """x = Gather(embedding, input_ids) q = MatMul(x, wq) k = MatMul(x, wk) v = MatMul(x, wv)
+        a, "present.0.key", "present.0.value" = Attention<is_causal=1,q_num_heads=2,kv_num_heads=2>(
+            q, k, v, , "past_key_values.0.key", "past_key_values.0.value")
+        h = Add(x, a) logits = MatMul(h, head)"""
+    shapes = {"embedding": (tiny.VOCABULARY, 16), "head": (16, tiny.VOCABULARY)} | dict.fromkeys(
+        ("wq", "wk", "wv"), (16, 16)
+    )
+    signature = f"(int64[b,n] input_ids, {past}) => (float[b,n,{tiny.VOCABULARY}] logits, {present})"
+    tiny.save_model(
+        folder / "model.onnx", signature, body, {name: rng.normal(0, 0.3, s) for name, s in shapes.items()}, 23
+    )
+    rows = [{"prompt": f"w{n} w39", "completion": f"w{n + 10}"} for n in range(4)]
+    Trainer(folder, rows, tmp_path / "out", steps=150, learning_rate=0.02, eval_share=0, progress=False).fit()
+    assert command("generate", tmp_path / "out", "--prompt", "w2 w39").stdout.split() == ["w12"]
 
 
 def test_dropout_is_on_unless_it_is_turned_off(encoder, baseline, tmp_path):

@@ -186,7 +186,8 @@ def _owning(checkpoints: Checkpoints) -> Iterator[None]:
         try:
             yield
         finally:
-            shutil.rmtree(checkpoints.root / "job", ignore_errors=True)
+            has_started = (checkpoints.root.parent / METRICS_FILE).exists() or any(checkpoints.root.glob("run-*"))
+            shutil.rmtree(checkpoints.root / "job" if has_started else checkpoints.root, ignore_errors=True)
 
 
 @contextlib.contextmanager

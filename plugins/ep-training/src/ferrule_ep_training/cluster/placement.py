@@ -12,6 +12,7 @@ from typing import Any
 
 import ray
 import ray.train
+from ray.train.collective import barrier
 from ray.train.v2.api.config import FailureConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
@@ -54,16 +55,16 @@ def _work(config: dict[str, Any]) -> None:
     board, job = config["board"], config["job"]
     if ray.get(board.error.remote()):
         return
+    team = RayTeam(board)
     try:
         if not job.folder.is_dir():
-            raise Fail(
-                f"a worker cannot see '{job.folder}'. The output folder must be on storage that all nodes share."
-            )
-        loop.train(job, config["checkpoints"], config["log"], RayTeam(board))
+            raise Fail(f"a worker cannot see '{job.folder}'. Choose an output folder that all nodes share.")
+        loop.train(job, config["checkpoints"], config["log"], team)
     except FerruleError as error:
         ray.get(board.error.remote(error))
         if not isinstance(error, Diverged):  # The others may be waiting for this worker.
             raise
+    barrier()  # The first worker owns the meeting point, which the others may still be reading from.
 
 
 class Placement:

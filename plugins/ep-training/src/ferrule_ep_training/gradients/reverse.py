@@ -92,8 +92,7 @@ class _Sweep:
             for value, total in zip(node.outputs, totals, strict=True):
                 if total is not None and value in self.wrt:
                     self._parts[value] = [total]
-            only_first = not any(totals[1:])
-            if node.op in gradient and only_first:
+            if node.op in gradient and not any(totals[1:]):
                 parts = gradient[node.op](g, totals[0], node.output, *inputs, **node.attributes)
                 if parts is not NotImplemented:
                     for x, part in zip(inputs, parts if isinstance(parts, list | tuple) else [parts], strict=False):
@@ -101,8 +100,9 @@ class _Sweep:
                             self.contribute(x, _fitted(g, part, x, node) if isinstance(part, Value) else part)
                     return
             first = len(self.added)
-            if node.op in equivalent and only_first:
-                results = [equivalent[node.op](g, *inputs, **node.attributes)]
+            if node.op in equivalent:
+                found = equivalent[node.op](g, *inputs, **node.attributes)
+                results = [found] if isinstance(found, Value) else found
             elif node.op in decomposition:
                 results = g.decompose(node)
             else:

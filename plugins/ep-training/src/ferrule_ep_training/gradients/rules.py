@@ -17,8 +17,8 @@ Gradient: TypeAlias = Value | Sparse | None
 # nobody needs is dropped. A rule that returns `NotImplemented` leaves the node to the other tables.
 gradient: Table[Callable[..., Any]] = Table()
 
-# `(g, *inputs, **attributes) -> Value`: the first output, from operators that have gradients. It is only
-# differentiated, so it may be a slow way to compute the result.
+# `(g, *inputs, **attributes) -> Value | list[Value]`: the float outputs, from operators that have gradients. It is
+# written to be differentiated, and may be a slow way to compute them.
 equivalent: Table[Callable[..., Any]] = Table()
 
 
