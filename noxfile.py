@@ -36,7 +36,7 @@ def tests(session: nox.Session) -> None:
 @nox.session
 def lint(session: nox.Session) -> None:
     """ruff, mypy and the import linter."""
-    install(session, EVERYTHING, "lint", "torch")
+    install(session, EVERYTHING, "lint")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
@@ -48,6 +48,28 @@ def training(session: nox.Session) -> None:
     """The trainer, on Ray too, and the PyTorch bridge."""
     install(session, TRAINING, "test", "torch")
     session.run(*PYTEST, "-m", "not hub", *(session.posargs or ["tests/training", "tests/torch_bridge"]))
+
+
+@nox.session
+def gpu(session: nox.Session) -> None:
+    """OpenCL on a real driver, and CUDA on the stand-in and through NVRTC. It needs g++ and pocl-opencl-icd."""
+    install(session, EVERYTHING, "test", "nvidia")
+    session.run(*PYTEST, "tests/gpu", *session.posargs, env={"FERRULE_TEST_REQUIRE": "opencl,cuda,nvrtc,training"})
+
+
+@nox.session
+def oclgrind(session: nox.Session) -> None:
+    """Look for races, divergent barriers and stray accesses in the GPU kernels. It needs the package oclgrind."""
+    install(session, EVERYTHING, "test")
+    session.run("python", "tests/gpu/oclgrind.py", *session.posargs)
+
+
+@nox.session
+def opencl_conformance(session: nox.Session) -> None:
+    """ONNX's node tests on an OpenCL device, with no fallback. PoCL takes about ten minutes."""
+    install(session, EVERYTHING, "test")
+    options = ["--provider", "opencl", "--strict", "--common-types", "--at-least", "90"]
+    session.run("python", "benchmarks/conformance.py", *options, *session.posargs)
 
 
 @nox.session

@@ -103,7 +103,8 @@ def test_attention_keeps_softmax_s_nans(provider, rng):
 
 
 def test_rows_and_reductions(provider, rng):
-    text = """(float[r, n] x, float[n] w) => (float[] a, float[] b, float[] c, float[] d, int64[] e, float[] f, bool[] g) {
+    text = """(float[r, n] x, float[n] w)
+        => (float[] a, float[] b, float[] c, float[] d, int64[] e, float[] f, bool[] g) {
         a = Softmax(x) b = LayerNormalization(x, w, w) c = ReduceSum(x, first) d = ReduceMax(x, last)
         e = ArgMax<axis=1>(x) f = ReduceSum(x) big = Greater(x, w) g = ReduceMin(big, first) }"""
     pair = Pair(model(text, first=[0], last=[1]), provider)
@@ -124,6 +125,11 @@ def test_gathers_scatters_and_scans(provider, rng):
     with pytest.raises(InvalidArgument, match=r"holds the index 1099511627776.* of size 5"):
         pair.gpu.run(None, {"i": np.array([1, 2**40, 0, 1]), **feeds})
     pair.check(i=np.array([1, 2, 3, -5]), **feeds)
+
+
+def test_top_k_of_long_rows_keeps_ties_in_order(provider, rng):
+    text = "(float[2, n] x) => (float[] best, int64[] where) { best, where = TopK<largest=0>(x, three) }"
+    Pair(model(text, three=[3]), provider).check(x=floats(rng, 2, 259).round())
 
 
 def test_an_index_into_an_empty_axis_reads_nothing(provider):

@@ -59,8 +59,9 @@ def compile_all(real, stand_in, monkeypatch):
 
 
 def test_inference_kernels_compile_without_spills(compile_all, rng):
-    text = """(float[n, 128] x, float[1, 4, s, 128] q, float[1, 2, t, 128] k, uint8[n, 128] a, float16[n] h, double[n] d,
-        int64[n] i) => (float[] y, float[] z, int32[] p, float[] best, int64[] at, float16[] g, double[] e, int8[] m) {
+    text = """(float[n, 128] x, float[1, 4, s, 128] q, float[1, 2, t, 128] k, uint8[n, 128] a, float16[n] h,
+        double[n] d, int64[n] i)
+        => (float[] y, float[] z, int32[] p, float[] best, int64[] at, float16[] g, double[] e, int8[] m) {
         y = com.microsoft.MatMulNBits<K=128, N=96, block_size=32>(x, codes, scales)
         z = Attention<is_causal=1>(q, k, k) p = MatMulInteger(a, w) best, at = TopK(x, three)
         g = Exp(h) f = Erf(d) e = ReduceMax(f) j = Mod(i, i) small = Cast<to=3>(j) m = ReduceMin(small) }"""

@@ -27,7 +27,7 @@ def context():
 def test_a_device_is_chosen_by_name_or_index(context):
     session = gpu_session(DOUBLE, "opencl", device=context.name[2:].upper())
     assert session._engine.providers[0].provider.device.context is context
-    with pytest.raises(EPFail, match="no OpenCL device has the index 99. The devices are 0: "):
+    with pytest.raises(EPFail, match=r"no OpenCL device has the index 99\. The devices are 0: "):
         gpu_session(DOUBLE, "opencl", device_id=99)
     with pytest.warns(FallbackWarning, match="a name with 'abacus'"):
         session = ferrule.InferenceSession(DOUBLE, providers=[("opencl", {"device": "abacus"})])

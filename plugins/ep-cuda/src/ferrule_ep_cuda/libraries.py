@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-import importlib
+import importlib.util
 import sys
 import warnings
 from functools import cached_property
@@ -72,7 +72,8 @@ cuda = Libraries()
 def device_names() -> list[str]:
     version = cuda.runtime.driverGetVersion() if cuda.has_driver else 0
     if not version:
-        raise EPFail("no NVIDIA driver is installed. Install one; in a container, also pass the GPU in (--gpus all)")
+        also = "" if importlib.util.find_spec("cupy") else f". CuPy is missing too. {INSTALL}"
+        raise EPFail(f"no NVIDIA driver is installed. Install one, or give the container the GPU (--gpus all){also}")
     runtime = cuda.runtime
     try:
         count = runtime.getDeviceCount()

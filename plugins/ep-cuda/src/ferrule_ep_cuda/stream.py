@@ -29,7 +29,7 @@ class Stream:
             self._event = Handle(runtime.eventCreateWithFlags(runtime.eventDisableTiming), runtime.eventDestroy)
             self._pinned = Handle(runtime.hostAlloc(STAGING_BYTES, runtime.hostAllocPortable), runtime.freeHost)
         self.address: int = address
-        self._staging = np.frombuffer((ctypes.c_char * STAGING_BYTES).from_address(self._pinned.address), np.uint8)
+        self._staging = np.ctypeslib.as_array((ctypes.c_uint8 * STAGING_BYTES).from_address(self._pinned.address))
         self._staged = 0  # Queued copies may still read this much of the staging memory.
 
     def __cuda_stream__(self) -> tuple[int, int]:

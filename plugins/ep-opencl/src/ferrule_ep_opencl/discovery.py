@@ -1,4 +1,4 @@
-"""Finds devices. Listing them builds nothing; choosing one runs a kernel, since some drivers list what they cannot use."""
+"""Finds devices. Choosing one runs a kernel on it, since some drivers list what they cannot use."""
 
 from __future__ import annotations
 

@@ -145,8 +145,8 @@ def _tiled(a: Attention, target: Target) -> Kernel:
         k.barrier()
         weights = tile.factor(lambda row: lambda n, ok: f"{ok} ? {tile.cell(row, n)} : 0.0f", is_along_depth=False)
         for piece, sums in enumerate(results):
-            for n, vector in enumerate(sums):
-                k.line(f"{vector} = SCALE4({by_row}[{tile.row} + {n}], {vector});")
+            for i, vector in enumerate(sums):
+                k.line(f"{vector} = SCALE4({by_row}[{tile.row} + {i}], {vector});")
             values = factor(a.value, f"{leftmost} + {piece * size}", k.dim(a.width), 0, first)
             tile.multiply(sums, weights, values, count)
     k.line(f"if (lane < {size}) {by_row}[lane] = {total};")

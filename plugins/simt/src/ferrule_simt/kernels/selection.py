@@ -14,12 +14,14 @@ from ferrule_simt.target import Target
 
 RANKED = frozenset({DType.FLOAT, DType.INT32, DType.INT16, DType.INT8, DType.UINT16, DType.UINT8})
 _LOW = 2**32 - 2
+_SHORT = 64  # One work-item takes a row of up to this length alone.
 
 
 @dataclass(frozen=True)
 class TopK:
     rows: Loops
     places: Loops
+    length: Dim
     best: Scalar  # The greatest key under `acc`. A key is an element's rank above its position from the end.
     stores: tuple[Store, ...]  # Their `acc` is the chosen key.
 
@@ -48,17 +50,23 @@ def lower_top_k(schedule: Schedule, node: Node) -> list[View]:
     chosen = select(is_short, _LOW - (earlier & 2**32 - 1), 0)
     found = body.load(x, index(body.bind(chosen))), chosen
     stores = tuple(body.store(target, index(place), y) for target, y in zip(targets, found, strict=True))
-    schedule.steps.append(body.step(TopK(rows, places, best, stores), [node], node.operands[0].size * volume(places)))
+    kernel = TopK(rows, places, x.shape[axis], best, stores)
+    schedule.steps.append(body.step(kernel, [node], node.operands[0].size * volume(places)))
     return targets
 
 
 def top_k_ways(top: TopK, target: Target) -> list[Way]:
-    k = Source(target, "top", target.group_size)
-    at, count = k.decode(top.rows, "group"), volume(top.places)
+    k, rows, count = Source(target, "top", target.group_size), volume(top.rows), volume(top.places)
+    is_alone = dims.is_nonnegative(_SHORT - top.length)
+    row = k.let("i64", f"group * {k.group_size} + lane" if is_alone else "group", "row")
+    if is_alone:
+        k.line(f"if ({row} >= {k.dim(rows)}) return;")
+    at = k.decode(top.rows, row)
     earlier = k.let("i64", value(k, scalars.identity("min", DType.INT64), at), "earlier")
     with k.loop(0, k.dim(count)) as place:
-        best = value(k, replace_sum(top.best, variable(earlier, DType.INT64)), at, Team())
+        best = value(k, replace_sum(top.best, variable(earlier, DType.INT64)), at, None if is_alone else Team())
         k.line(f"{earlier} = {best};")
-        with k.block("if (lane == 0)"):
+        with k.block("" if is_alone else "if (lane == 0)"):
             store(k, [with_sum(s, variable(best, DType.INT64)) for s in top.stores], at | {top.places[0][0]: place})
-    return [Way("selection", (k.finish(volume(top.rows) * dims.minimum(count, 1)),))]
+    groups = dims.ceildiv(rows, k.group_size) if is_alone else rows
+    return [Way("selection", (k.finish(groups * dims.minimum(count, 1)),))]

@@ -1,4 +1,4 @@
-"""Real models run wholly on an OpenCL device, and agree with onnxruntime. FERRULE_ZOO is benchmarks/zoo.py's folder."""
+"""Real models run wholly on the device, and agree with onnxruntime. FERRULE_ZOO is benchmarks/zoo.py's folder."""
 
 import os
 from pathlib import Path
@@ -14,12 +14,15 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_agrees_with_onnxruntime(opencl, name):
+def test_agrees_with_onnxruntime(provider, name):
     folder = Path(os.environ.get("FERRULE_ZOO", "")) / name
     if not (folder / "model.onnx").exists():
         pytest.skip("FERRULE_ZOO does not hold this model")
     path = str(folder / "model.onnx")
-    session, oracle = gpu_session(path, opencl), pytest.importorskip("onnxruntime").InferenceSession(path)
+    session, oracle = (
+        gpu_session(path, provider),
+        pytest.importorskip("onnxruntime").InferenceSession(path, providers=["CPUExecutionProvider"]),
+    )
     for case in CASES[name]:
         feed = dict(np.load(folder / f"feeds_{case}.npz"))
         assert_close(session.run(None, feed), oracle.run(None, feed), 1e-4)
