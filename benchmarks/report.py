@@ -49,7 +49,7 @@ def chart(speedups: dict[str, float]) -> str:
         ]
     height = 42 + 20 * len(speedups)
     return "\n".join([
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="640" height="{height}" font-family="sans-serif" font-size="12">',
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="640" height="{height}" style="font: 12px sans-serif">',
         '<rect width="100%" height="100%" fill="white"/>',
         f'<text x="{left}" y="18" font-weight="bold">Speed as a multiple of onnxruntime\'s (the line)</text>',
         *parts,

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import click
 import pytest
-from native import model
 
 from ferrule.cli import main
+from native import model
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])

@@ -3,10 +3,10 @@ import json
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from native import model
 
 from ferrule.cli import main
 from ferrule.generation.sampling import Sampler
+from native import model
 
 tokenizers = pytest.importorskip("tokenizers")
 

@@ -4,10 +4,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from native import Pair, each_target, floats, model, open_session
-
 from ferrule_ep_cpu.kernels.dots import has_bfloat16_dot
 from ferrule_ep_cpu.target import find_target
+from native import Pair, each_target, floats, model, open_session
 
 SIZES = (0, 1, 2, 7, 17, 65)
 

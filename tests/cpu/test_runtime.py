@@ -47,7 +47,7 @@ def test_every_kind_of_kernel_compiles_for_every_target(name, extra, monkeypatch
     text = """(float[n, 32, h, 16] x, uint8[m, 32] a, int64[k] i) => (y, z, g, r, u, v) {
         c = Conv<pads=[1, 1, 1, 1]>(x, w) t = Attention<is_causal=1>(c, c, c) e = Gelu(t) s = Softmax(e)
         y = Cast<to=10>(s) z = MatMulInteger(a, b) f = Cast<to=1>(a) g = Gather<axis=1>(f, i)
-        r = com.microsoft.MatMulNBits<K=32, N=4, block_size=32, accuracy_level=4>(f, codes, scales) 
+        r = com.microsoft.MatMulNBits<K=32, N=4, block_size=32, accuracy_level=4>(f, codes, scales)
         u = Gemm<transA=1>(f, f) wide = Cast<to=1>(b) v = MatMul(f, wide) }"""
     weights = {"w": floats(rng, 32, 32, 3, 3), "b": rng.integers(-9, 9, (32, 5), np.int8), "scales": floats(rng, 4)}
     sizes, precision = [], "bfloat16" if "bf16" in extra else "float32"

@@ -9,13 +9,13 @@ import pytest
 import torch
 import transformers
 from torch import nn
-from torch_bridge.architectures import BUILDERS, batch, bert, train
 
 from ferrule.errors import InvalidArgument
 from ferrule.errors import NotImplemented as Unsupported
 from ferrule_ep_training import accelerate
 from ferrule_ep_training.torch_bridge.backend import CaptureWarning
 from ferrule_ep_training.torch_bridge.piece import Piece
+from torch_bridge.architectures import BUILDERS, batch, bert, train
 
 pytestmark = pytest.mark.heavy
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -70,16 +70,20 @@ def frozen_exp(x):
 
 FUNCTIONS = {
     "slices": lambda x: torch.cat([x[:, 1::2], x[:, -1:].tanh(), x.split([2, 3], 1)[1]], 1) * x[-1, 0],
-    "indexing": lambda x: x[None, :, :, None][:, torch.tensor([0, 1]), torch.tensor([2, 1])] + x[torch.arange(2), 3, None],
+    "indexing": lambda x: (
+        x[None, :, :, None][:, torch.tensor([0, 1]), torch.tensor([2, 1])] + x[torch.arange(2), 3, None]
+    ),
     "in place": lambda x: x.clone().index_put_((torch.tensor([0]),), torch.tensor(1.0)).mul_(x),
     "assignment": lambda x: (lambda y: (y[:, 1:3].copy_(x[:, :2] ** 2), y)[1])(x * 2),
     "detach": lambda x: x * x.detach() + frozen_exp(x),
     "statistics": lambda x: x.var(1, keepdim=True) + x.amax(0) + x.mean() + (x > 0.5).sum() + x.cumsum(1),
-    "activations": lambda x: F.leaky_relu(x) + F.gelu(x, approximate="tanh") + F.softplus(x) + F.relu6(x * 5) + F.elu(x),
+    "activations": lambda x: (
+        F.leaky_relu(x) + F.gelu(x, approximate="tanh") + F.softplus(x) + F.relu6(x * 5) + F.elu(x)
+    ),
     "norms": lambda x: F.group_norm(x[:, None], 1)[:, 0] + F.layer_norm(x, (5,)) + F.normalize(x) + x.log_softmax(0),
     "padding": lambda x: F.pad(x, (1, -1), value=2.0).repeat(2, 1).tril() / x.shape[0],
     "padded embedding": lambda x: F.embedding(torch.tensor([0, 1, 1]), x, padding_idx=1),
-}  # fmt: skip
+}
 
 
 @pytest.mark.filterwarnings("ignore::ferrule_ep_training.torch_bridge.backend.CaptureWarning")

@@ -3,13 +3,13 @@ import pytest
 import torch
 from click.testing import CliRunner
 from torch import nn
-from torch_bridge.architectures import BUILDERS
 
 import ferrule
 from ferrule.cli import main
 from ferrule.errors import Fail, InvalidArgument
 from ferrule.generation.decoder import Decoder
 from ferrule_ep_training import export
+from torch_bridge.architectures import BUILDERS
 
 pytestmark = pytest.mark.heavy
 

@@ -10,7 +10,7 @@ from ferrule.graph import Evaluator, Graph, Sizes
 from ferrule.graph.specialize import Stage, specialize
 from ferrule.plan import Compiler, Program
 from ferrule.plan.steps import Launch
-from ferrule.providers.devices import Buffer, Device, assign
+from ferrule.providers.devices import Buffer, Device, fill
 from ferrule.providers.selection import OpenProvider, open_providers, requests
 
 __all__ = ["Function", "Runtime"]
@@ -59,11 +59,7 @@ class Function:
             results = variant.plan.execute(inputs, sizes, None, wanted)
         else:
             results = self._program.run(inputs)
-        for position, target in enumerate(targets):
-            if results[position] is not target:
-                assign(target, results[position])
-                results[position] = target
-        return results
+        return fill(targets, results)
 
 
 def _can_write(launch: Launch, targets: Sequence[Any]) -> bool:

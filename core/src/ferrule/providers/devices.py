@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -136,3 +136,12 @@ def assign(target: Array | Buffer, source: Array | Buffer) -> None:
         target.device.write(target, source if isinstance(source, np.ndarray) else move(source, target.device))
     else:
         target[...] = move(source, None)
+
+
+def fill(targets: Sequence[Any] | None, results: list[Any]) -> list[Any]:
+    """`results`, with each that has a target copied into it and replaced by it."""
+    for position, target in enumerate(targets or ()):
+        if target is not None and target is not results[position]:
+            assign(target, results[position])
+            results[position] = target
+    return results

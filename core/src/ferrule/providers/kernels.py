@@ -12,6 +12,7 @@ from ferrule.errors import EPFail, FerruleError
 from ferrule.graph import DType, Graph, Node, Sizes, TensorType, Value, dims
 from ferrule.graph.rules import Function
 from ferrule.providers.contract import Executable, KernelList, KernelTime, Provider
+from ferrule.providers.devices import fill
 from ferrule.providers.manifest import parse_type
 
 
@@ -68,11 +69,7 @@ class _Interpreter(Executable):
 
     def run(self, inputs: Sequence[Any], sizes: Sizes, outputs: Sequence[Any] | None = None) -> list[Any]:
         results = self._run(inputs, sizes, None)
-        for position, target in enumerate(outputs or ()):
-            if target is not None:
-                target[...] = results[position]
-                results[position] = target
-        return results
+        return fill(outputs, results)
 
     def profile(self, inputs: Sequence[Any], sizes: Sizes) -> tuple[list[Any], list[KernelTime]]:
         times: list[KernelTime] = []

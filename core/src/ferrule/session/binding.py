@@ -78,8 +78,8 @@ class IOBinding:
     def synchronize_outputs(self) -> None:
         _synchronize([value.data for value in self._results or ()])
 
-    def targets(self, program: Program, positions: Sequence[int], inputs: list[Any]) -> list[Any] | None:
-        """The bound tensors that a segment may write itself. `deliver` copies into the others."""
+    def _targets(self, program: Program, positions: Sequence[int], inputs: list[Any]) -> list[Any] | None:
+        """The bound tensors that a segment may write itself. `_deliver` copies into the others."""
         variant, sizes, _ = program.select(inputs)
         if variant.rest is not None or variant.constraints.unknown:
             return None
@@ -103,7 +103,7 @@ class IOBinding:
                 taken.append(data)
         return targets
 
-    def deliver(self, results: list[Any]) -> None:
+    def _deliver(self, results: list[Any]) -> None:
         delivered = []
         for (name, bound), result in zip(self.outputs.items(), results, strict=True):
             if not isinstance(bound, OrtValue):

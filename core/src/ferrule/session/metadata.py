@@ -17,7 +17,7 @@ class NodeArg:
     shape: list[int | str | None]
 
     @staticmethod
-    def of(declared: Declaration, inferred: Type = UNKNOWN) -> NodeArg:
+    def _of(declared: Declaration, inferred: Type = UNKNOWN) -> NodeArg:
         """Inference adds numbers, and the shape where the file has none."""
         shape = list(declared.shape or ())
         if isinstance(inferred, TensorType) and (declared.shape is None or len(shape) == len(inferred.shape)):
@@ -38,6 +38,6 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str]
 
     @staticmethod
-    def of(model: Model) -> ModelMetadata:
+    def _of(model: Model) -> ModelMetadata:
         texts = model.producer_name, model.graph.name, model.domain, model.description, model.graph_description
         return ModelMetadata(*texts, model.version, dict(model.metadata))

@@ -110,7 +110,7 @@ class InferenceSession:
             inputs = route.feeds.take_as_is(feed) or route.feeds.convert(feed)
         except MemoryError as error:
             raise _out_of_memory(error) from None
-        targets = None if binding is None else binding.targets(route.program, positions, inputs)
+        targets = None if binding is None else binding._targets(route.program, positions, inputs)
         results = self._execute(engine, route.program, inputs, options, targets)
         last = {position: index for index, position in enumerate(positions)}
         return [results[p] if last[p] == index else duplicate(results[p]) for index, p in enumerate(positions)]
@@ -173,7 +173,7 @@ class InferenceSession:
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
         if not iobinding.outputs:
             raise InvalidArgument("the binding has no outputs. Call bind_output first.")
-        iobinding.deliver(self._run(list(iobinding.outputs), iobinding.inputs, run_options, iobinding))
+        iobinding._deliver(self._run(list(iobinding.outputs), iobinding.inputs, run_options, iobinding))
 
     def release_captured_graph(self, graph_annotation_id: int) -> None:
         """Free one recording. The next run with this `gpu_graph_id` captures anew."""
@@ -193,16 +193,16 @@ class InferenceSession:
         return self._engine.compiler.compilations
 
     def get_inputs(self) -> list[NodeArg]:
-        return [NodeArg.of(found) for found in self._engine.inputs]
+        return [NodeArg._of(found) for found in self._engine.inputs]
 
     def get_outputs(self) -> list[NodeArg]:
-        return list(map(NodeArg.of, self._loaded.outputs, self._engine.output_types))
+        return list(map(NodeArg._of, self._loaded.outputs, self._engine.output_types))
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return [NodeArg.of(found) for found in self._loaded.overridable]
+        return [NodeArg._of(found) for found in self._loaded.overridable]
 
     def get_modelmeta(self) -> ModelMetadata:
-        return ModelMetadata.of(self._loaded)
+        return ModelMetadata._of(self._loaded)
 
     def get_session_options(self) -> SessionOptions:
         return copy.deepcopy(self._options)

@@ -11,6 +11,7 @@ import numpy as np
 
 from ferrule.graph import Array, Constant, Graph, Node, Sizes, Value
 from ferrule.providers.contract import Executable, KernelTime
+from ferrule.providers.devices import fill
 from ferrule_ep_cpu.numpy_ops import numpy_kernel
 
 CompilePhase = Callable[[Graph, Sequence[Node], Sequence[Value], Sequence[Value]], Executable]
@@ -80,11 +81,7 @@ class Phases(Executable):
 
     def run(self, inputs: Sequence[Any], sizes: Sizes, outputs: Sequence[Any] | None = None) -> list[Any]:
         results = self._execute(inputs, sizes, None)
-        for position, target in enumerate(outputs or ()):
-            if target is not None:
-                target[...] = results[position]
-                results[position] = target
-        return results
+        return fill(outputs, results)
 
     def profile(self, inputs: Sequence[Any], sizes: Sizes) -> tuple[list[Any], list[KernelTime]]:
         times: list[KernelTime] = []

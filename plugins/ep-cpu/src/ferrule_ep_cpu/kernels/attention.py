@@ -84,7 +84,9 @@ class _Head:
         self.table = k.scratch(self.most_rows * 8)
         self.keys = k.scratch(padded * a.depth * 4)
         self.values = k.scratch(dims.ceildiv(a.width, self.columns) * self.columns * length * 4)
-        self.reads_keys_in_place = a.query is not None and a.key is not None and a.query.strides[1] == a.key.strides[0] == 1  # fmt: skip
+        self.reads_keys_in_place = (
+            a.query is not None and a.key is not None and a.query.strides[1] == a.key.strides[0] == 1
+        )
         self.reads_values_in_place = a.value.strides[1] == 1 and a.width % self.columns == 0
 
     def element(self, matrix: Matrix, row: Val | int, column: Val | int) -> Val:

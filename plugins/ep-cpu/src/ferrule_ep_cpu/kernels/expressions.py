@@ -130,7 +130,9 @@ class Emitter:
             with k.when(~ok.convert("bitcast", f"i{ok.lanes}", 1).equals(_all_ones(k, ok.lanes))):
                 culprit = found
                 if found.lanes > 1:
-                    lane = k.intrinsic(f"experimental.cttz.elts.i64.{ok.suffix}", ~ok, k.const(0, "i1"), element="i64", lanes=1)  # fmt: skip
+                    lane = k.intrinsic(
+                        f"experimental.cttz.elts.i64.{ok.suffix}", ~ok, k.const(0, "i1"), element="i64", lanes=1
+                    )
                     culprit = k.effect(f"extractelement {found}, {lane}", found.element)
                 k.fail(x.detail, culprit.convert("sext", "i64"), limit)
             # A new name in this scope, so that nothing that uses it can move ahead of the check.
@@ -167,7 +169,11 @@ class Emitter:
             outer = {counter: stack.enter_context(k.loop(0, k.dim(size))) for counter, size in loops[:-1]}
             inner = replace(at, counters={**at.counters, **outer})
             for position, n in k.vectors(0, k.dim(extent), lanes):
-                point = inner.along(last, position, n) if lanes > 1 else replace(inner, counters={**inner.counters, last: position})  # fmt: skip
+                point = (
+                    inner.along(last, position, n)
+                    if lanes > 1
+                    else replace(inner, counters={**inner.counters, last: position})
+                )
                 totals[n].set(self._combine(combiner, totals[n].get(), wide, point))
         operation = scalars.apply(combiner, wide, wide)
         total = totals[1].get()

@@ -12,6 +12,7 @@ from ferrule_ep_cpu.kernels.transposition import contiguous_source, generate_tra
 
 _GRAIN = 8192  # Elements in a task: a few microseconds.
 _CHUNK_MULTIPLE = 64  # Of every vector length.
+_MAX_JUMPING_LOADS = 4  # Each is written out for every lane, which gains little and takes long to compile.
 _STRIDED_CHUNK = 256  # Few enough cache lines that the next row still finds them.
 
 _UNUSED = dims.symbols(dims.variable("unused"))
@@ -62,10 +63,12 @@ def _lanes(k: Kernel, nest: Nest, loops: Loops, reductions: list[Scalar]) -> int
         counter, size = x.detail[1][-1]
         if estimate(size) >= k.target.lanes and strided_loads([x], counter)[1] < strided_loads([x], last)[1]:
             return 1  # The reduction takes the vectors instead.
-    lanes = k.target.lanes
+    lanes, jumping = k.target.lanes, strided_loads([store.value for store in nest.stores], last)[1]
+    if jumping > _MAX_JUMPING_LOADS:
+        return 1
     if not isinstance(extent, int):
         return lanes
-    if extent % (2 * lanes) == 0 and len(nest.stores) == 1:
+    if extent % (2 * lanes) == 0 and len(nest.stores) == 1 and not jumping:
         return 4 * lanes if reductions and extent % (4 * lanes) == 0 else 2 * lanes
     while lanes > max(extent, 1):
         lanes //= 2

@@ -16,6 +16,7 @@ from ferrule.graph import Array, Dim, Sizes, Value, dims
 from ferrule.graph.dims import Symbol
 from ferrule.lowering import Buffer, Schedule, assign_slots
 from ferrule.providers.contract import Executable, KernelTime
+from ferrule.providers.devices import fill
 from ferrule_ep_cpu.runtime.layout import Frame
 from ferrule_ep_cpu.runtime.memory import (
     ALIGNMENT,
@@ -115,11 +116,7 @@ class NativeExecutable(Executable):
             raise too_large(lease.result_bytes, "the result") from None
         finally:
             self._idle.append(lease)
-        for position, target in enumerate(outputs or ()):
-            if target is not None and target is not results[position]:
-                target[...] = results[position]
-                results[position] = target
-        return results
+        return results if outputs is None else fill(outputs, results)
 
     def _targets(self, lease: _Lease, inputs: Sequence[Array], outputs: Sequence[Array | None]) -> list[Array]:
         """The caller's arrays, except those that kernels cannot safely write into."""

@@ -75,7 +75,9 @@ def backend(
 
 
 def _computes(node: fx.Node) -> bool:
-    is_tensor_work = isinstance(node.meta.get("val"), torch.Tensor | tuple | list) or node.target is aten._local_scalar_dense.default  # fmt: skip
+    is_tensor_work = (
+        isinstance(node.meta.get("val"), torch.Tensor | tuple | list) or node.target is aten._local_scalar_dense.default
+    )
     return node.op == "call_function" and is_tensor_work and node.target not in (operator.getitem, aten.copy_.default)
 
 
@@ -94,7 +96,11 @@ class _Assembler:
     def __init__(self, source: fx.Graph, refused: Mapping[fx.Node, str], needs_grad: set[fx.Node]) -> None:
         self._source, self._needs_grad = source, needs_grad
         self._graph, self._copies = fx.Graph(), dict[fx.Node, fx.Node]()
-        self._sizes = {x.meta["val"].node.expr: x for x in source.nodes if isinstance(x.meta.get("val"), torch.SymInt) and x.op == "placeholder"}  # fmt: skip
+        self._sizes = {
+            x.meta["val"].node.expr: x
+            for x in source.nodes
+            if isinstance(x.meta.get("val"), torch.SymInt) and x.op == "placeholder"
+        }
         self._ours = {node for node in source.nodes if _computes(node) and node not in refused}
         # A result that is a view of an input must stay one, in case the caller writes to it.
         for node in source.output_node().all_input_nodes:
@@ -104,7 +110,12 @@ class _Assembler:
         self._ours |= {x for x in source.nodes if x.target is operator.getitem and x.args[0] in self._ours}
         self._theirs: set[fx.Node] = set()  # Sizes are computed only for what PyTorch runs.
         for node in reversed(source.nodes):
-            if node not in self._ours and (node.op != "call_function" or not is_size(node) or node in refused or not self._theirs.isdisjoint(node.users)):  # fmt: skip
+            if node not in self._ours and (
+                node.op != "call_function"
+                or not is_size(node)
+                or node in refused
+                or not self._theirs.isdisjoint(node.users)
+            ):
                 self._theirs.add(node)
 
     def build(self) -> fx.Graph:

@@ -171,7 +171,9 @@ def _from_hub(source: str) -> _Job:
 
 def _decoder(model: Any, tokens: torch.Tensor) -> _Job:
     layers = model.eval()(input_ids=tokens, use_cache=True).past_key_values.layers
-    caches = {f"{n}.{kind}": x for n, layer in enumerate(layers) for kind, x in (("key", layer.keys), ("value", layer.values))}  # fmt: skip
+    caches = {
+        f"{n}.{kind}": x for n, layer in enumerate(layers) for kind, x in (("key", layer.keys), ("value", layer.values))
+    }
 
     def inputs(batch: int, past: int, new: int) -> dict[str, torch.Tensor]:
         given = {"input_ids": tokens[:batch, :new], "attention_mask": torch.ones(batch, past + new, dtype=torch.int64)}

@@ -98,9 +98,9 @@ class Translator:
             try:
                 args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._argument)
                 call = Call(g, DTYPES[first.dtype], tuple(map(self._size, first.shape)), wanted, self._key)
-                result = RULES[node.target.overloadpacket](call, *args, **kwargs)  # type: ignore[union-attr]
+                result = RULES[node.target.overloadpacket](call, *args, **kwargs)
                 results = result if isinstance(result, list) else [result]
-                if max(wanted, default=0) >= len(results):  # type: ignore[type-var, operator]
+                if max(wanted, default=0) >= len(results):
                     raise NotImplementedError("only its first results are translated")
                 results[0] = cast(g, results[0], call.dtype)
                 for found, expected in zip(results[0].shape, call.shape, strict=True):
