@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from ferrule.cli import main
 from gpu import fine_tuning
 from gpu.fine_tuning import train
 
@@ -22,6 +23,22 @@ def test_twenty_steps(provider, tmp_path):
 def test_micro_batches_accumulate_in_place(provider, tmp_path):
     settings = {"length": 5, "steps": 2, "batch_size": 3, "micro_batch_tokens": 2, "warmup": 0}
     np.testing.assert_allclose(train(tmp_path, provider, **settings), train(tmp_path, "cpu", **settings), atol=1e-4)
+
+
+def test_a_language_model_with_dropout_from_the_command_line(provider, tmp_path):
+    from ferrule_ep_training.metrics import METRICS_FILE, read_metrics
+    from training import tiny
+
+    tiny.transformer(tmp_path / "model", causal=True)
+    tiny.write_csv(tmp_path / "texts.csv", [{"text": row["text"]} for row in tiny.labelled(40)])
+    found = []
+    for name in ("cpu", provider):
+        arguments = [tmp_path / "model", "--data", tmp_path / "texts.csv", "--out", tmp_path / name, "--steps", 3]
+        arguments += ["--provider", fine_tuning.settings(name)["provider"], "--eval-share", 0]
+        main(["finetune", *map(str, arguments)], standalone_mode=False)
+        found.append(fine_tuning.losses(read_metrics(tmp_path / name / METRICS_FILE)))
+    assert len(found[0]) == 3
+    np.testing.assert_allclose(*found, atol=1e-4)
 
 
 def test_bfloat16_products(cuda, tmp_path):

@@ -207,7 +207,8 @@ class SimtExecutable(Executable):
         shared, results = _overlapping((*inputs, *outputs)), []
         for n, (target, kind) in enumerate(zip(outputs, frame.results, strict=True)):
             own, sources = len(inputs) + n, self.program.overwrites.get(n, ())
-            is_safe = target is not None and all(
+            fits = target is not None and (target.shape, target.dtype) == kind
+            is_safe = fits and all(
                 other == own or (other in sources and inputs[other].start == target.start) for other in shared[own]
             )
             results.append(target if is_safe else self._device.allocate(*kind))
