@@ -47,7 +47,10 @@ def lint(session: nox.Session) -> None:
 def training(session: nox.Session) -> None:
     """The trainer, on Ray too, and the PyTorch bridge."""
     install(session, TRAINING, "test", "torch")
-    session.run(*PYTEST, "-m", "not hub", *(session.posargs or ["tests/training", "tests/torch_bridge"]))
+    session.install("pandas")
+    folders, on_ray = ["tests/training", "tests/torch_bridge"], "test_ray.py or torch_train_ray"
+    session.run(*PYTEST, *folders, "-k", f"not ({on_ray})", *session.posargs)
+    session.run("pytest", "-q", *folders, "-k", on_ray, *session.posargs)  # One Ray at a time.
 
 
 @nox.session

@@ -16,12 +16,12 @@ jobs:
       matrix:
         include:
           - { session: tests, python: "3.11" }
-          - { session: tests, python: "3.13" }
-          - { session: tests, python: "3.13", os: ubuntu-24.04-arm }
+          - { session: tests, python: "3.14" }
+          - { session: tests, python: "3.14", os: ubuntu-24.04-arm }
           - { session: lint docs packages, python: "3.11" }
           - { session: converters fuzz, python: "3.11" }
           - { session: training, python: "3.11" }
-          - { session: gpu, python: "3.11" }
+          - { session: gpu oclgrind, python: "3.11" }
     env:
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:
@@ -29,6 +29,6 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: sudo apt-get update && sudo apt-get install -y --no-install-recommends pocl-opencl-icd
+      - run: sudo apt-get update && sudo apt-get install -y --no-install-recommends pocl-opencl-icd oclgrind
       - run: pip install nox uv
       - run: nox -s ${{ matrix.session }}

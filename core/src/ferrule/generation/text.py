@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from ferrule.errors import InvalidArgument, NoSuchFile
 
-_INSTALL = "generating text needs two more packages: pip install tokenizers jinja2"
+_INSTALL = "generating text needs these packages: pip install 'tokenizers>=0.21,<1' jinja2"
 
 
 class TextFiles:
@@ -23,6 +23,8 @@ class TextFiles:
             import tokenizers
         except ImportError:
             raise InvalidArgument(_INSTALL) from None
+        if not tokenizers.__version__.startswith("0."):  # Version 1 has another interface.
+            raise InvalidArgument(f"tokenizers {tokenizers.__version__} is installed, but {_INSTALL}")
         path = self.find("tokenizer.json")
         if path is None:
             raise NoSuchFile(f"there is no tokenizer.json beside '{model}'. Copy the model's own into its folder.")
