@@ -44,6 +44,11 @@ def test_each_form_gives_the_same_rows(name, tmp_path):
     assert rows_of(tmp_path / name) == ROWS
 
 
+def test_prose_that_starts_with_the_name_of_a_column_is_still_prose(tmp_path):
+    (tmp_path / "a.txt").write_text("Question, my lords, no further\n")
+    assert rows_of(tmp_path / "a.txt") == [{"piece": "Question, my lords, no further\n"}]
+
+
 def test_parquet_frames_and_named_columns(tmp_path):
     pytest.importorskip("pyarrow")
     frame = pandas.DataFrame(ROWS).rename(columns={"text": "Label", "label": "Kind"})

@@ -107,7 +107,7 @@ def _guess(text: _Text, is_header: Callable[[Sequence[str]], bool]) -> Iterator[
     first = next((line for line in text.head if line.strip()), "")
     if re.match(r'\s*\[?\s*\{\s*"', "".join(text.head)):
         return _json(text)
-    if any(len(cells := first.split(mark)) > 1 and is_header(cells) for mark in ",\t;"):
+    if any(sum(is_header([cell]) for cell in first.split(mark)) > 1 for mark in ",\t;"):
         return _table(text, is_header, "")
     return ((f"'{text.path}'", piece) for piece in text.chunks())
 
