@@ -27,6 +27,7 @@ _NAMES = {
 }
 _FORMS = (("messages",), ("prompt", "completion"), ("text", "label"), ("text",))
 _SPEAKERS = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+_LONGEST_NAME = 200
 _SECOND_TEXTS = {"input", "context", "system"}
 
 
@@ -62,7 +63,8 @@ def _column(role: str, names: Iterable[str], settings: Settings) -> str | None:
         return asked
     taken = {_plain(name) for other in _NAMES if other != role and (name := getattr(settings, f"{other}_column"))}
     wishes = [_plain(asked)] if asked else [wish for wish in _NAMES[role].split() if wish not in taken]
-    return next((name for wish in wishes for name in names if _plain(name) == wish), None)
+    spelled = {_plain(name): name for name in reversed(names) if len(str(name)) <= _LONGEST_NAME}
+    return next((spelled[wish] for wish in wishes if wish in spelled), None)
 
 
 def _is_header(cells: Sequence[str], settings: Settings) -> bool:
