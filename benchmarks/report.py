@@ -12,12 +12,10 @@ import statistics
 import tempfile
 from pathlib import Path
 
-import limits
 import numpy as np
 import race
 
-import ferrule
-from ferrule_ep_cpu.target import find_target
+# Each racer's process imports this file, and must not pay or gain by it. So Ferrule is imported where it is used.
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 RUNTIMES = ["ferrule", "onnxruntime", "openvino"]
@@ -27,6 +25,8 @@ UNBOUNDED = ("lightgbm", "xgboost", "sklearn")  # Neither multiplications nor me
 
 def work(feeds_file: Path) -> tuple[int, int]:
     """The FLOP of one run, and the bytes of the model's files."""
+    import ferrule
+
     feeds = {k: v.astype(object) if v.dtype.kind == "U" else v for k, v in np.load(feeds_file).items()}
     with tempfile.TemporaryDirectory() as folder:
         options = ferrule.SessionOptions(enable_profiling=True, profile_file_prefix=f"{folder}/profile")
@@ -59,6 +59,8 @@ def chart(speedups: dict[str, float]) -> str:
 
 
 def processor() -> str:
+    from ferrule_ep_cpu.target import find_target
+
     fields = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
     return (
         f"{fields.get('model name')} (family {fields.get('cpu family')}, model {fields.get('model')}, {find_target()})"
@@ -66,6 +68,8 @@ def processor() -> str:
 
 
 def main() -> None:
+    import limits
+
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("zoo", type=Path)
     parser.add_argument("--turns", type=int, default=5)
