@@ -133,7 +133,7 @@ def speed(folder: Path, steps: int | None) -> None:
     path = DATA / "banking77/train.csv"
     race("banking77", prepare(ENCODER, path, None, folder / "padded", Settings(**settings)))
     with path.open(newline="", encoding="utf-8") as file:
-        rows = [row | {"text": f"{row['text']} " * EVEN_LENGTH} for row in csv.DictReader(file)]
+        rows = [row | {"text": f"{row['text']} " * EVEN_LENGTH} for row in csv.DictReader(file)][::10]
     settings |= {"steps": steps or 17, "max_length": EVEN_LENGTH}
     race(f"No padding ({EVEN_LENGTH} tokens)", prepare(ENCODER, rows, None, folder / "even", Settings(**settings)))
 

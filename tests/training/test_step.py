@@ -70,7 +70,7 @@ def gradients(job):
 
 
 def test_recomputation_needs_less_memory(tmp_path):
-    model, arenas, found = tiny.transformer(tmp_path / "model", layers=6), [], []
+    model, arenas, found = tiny.transformer(tmp_path / "model", layers=9), [], []
     for name in ("kept", "again"):
         flat, executable = gradients(
             prepare(str(model), tiny.labelled(), None, tmp_path / name, Settings(recompute=name == "again"))
