@@ -14,7 +14,7 @@ RUNTIME = ["./core", "./plugins/ep-cpu"]
 TRAINING = [*RUNTIME, "./plugins/ep-training"]
 EVERYTHING = [*TRAINING, "./plugins/simt", "./plugins/ep-opencl", "./plugins/ep-cuda"]
 OTHER_SESSIONS = ["--ignore=tests/gpu", "--ignore=tests/training", "--ignore=tests/torch_bridge"]
-PYTEST = ["pytest", "-q", "-n", "auto", "--maxprocesses=8"]
+PYTEST = ["pytest", "-q", "-n", "auto", "--maxprocesses=8", "--timeout=900"]
 
 
 def install(session: nox.Session, packages: list[str], *groups: str) -> None:
@@ -50,7 +50,7 @@ def training(session: nox.Session) -> None:
     session.install("pandas")
     folders, on_ray = ["tests/training", "tests/torch_bridge"], "test_ray.py or torch_train_ray"
     session.run(*PYTEST, *folders, "-k", f"not ({on_ray})", *session.posargs)
-    session.run("pytest", "-q", *folders, "-k", on_ray, *session.posargs)  # One Ray at a time.
+    session.run("pytest", "-q", "--timeout=900", *folders, "-k", on_ray, *session.posargs)  # One Ray at a time.
 
 
 @nox.session

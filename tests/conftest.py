@@ -1,6 +1,7 @@
 """Settings for every test."""
 
 import os
+import signal
 import zlib
 
 import numpy as np
@@ -13,6 +14,8 @@ def pytest_configure(config):
     os.environ.setdefault("FERRULE_DEBUG", "verify,poison")
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     os.environ.pop("FERRULE_PROVIDERS", None)
+    # A shell starts background jobs with Ctrl-C ignored, and the tests that send it would never end.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
