@@ -82,7 +82,7 @@ class Checkpoint:
             if self.header["fingerprints"].get(what) != job.fingerprints[what]:
                 other = "another model" if what == "model" else "other data"
                 raise InvalidArgument(f"the checkpoint '{self.folder}' was made from {other}. {advice}")
-        for name, value in job.settings.deciding().items():
+        for name, value in job.settings._deciding().items():
             if (before := self.header["settings"].get(name)) != value:
                 raise InvalidArgument(f"the checkpoint '{self.folder}' has {name}={before!r}, not {value!r}. {advice}")
 
@@ -146,7 +146,7 @@ class Checkpoints:
             checksums = team.gather(_checksum(own))
             if team.rank == 0:
                 header = {"version": VERSION, "step": step, "shard_size": state.shard_size, "checksums": checksums}
-                header |= {"fingerprints": job.fingerprints, "settings": job.settings.deciding(), "best": best}
+                header |= {"fingerprints": job.fingerprints, "settings": job.settings._deciding(), "best": best}
                 header["layout"] = {name: [state.layout.starts[name], s] for name, s in state.layout.shapes.items()}
                 write_atomically(folder / HEADER, json.dumps(header))
         except (OSError, safetensors.SafetensorError) as error:

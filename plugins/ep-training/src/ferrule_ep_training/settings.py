@@ -18,7 +18,7 @@ def _setting(
     return dataclasses.field(default=default, metadata={"kind": kind, "help": help, "range": (low, high), "free": free})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings:
     """None leaves a choice to the trainer."""
 
@@ -89,6 +89,6 @@ class Settings:
         if not self.lora and (self.lora_targets or self.lora_alpha is not None):
             raise InvalidArgument("lora_targets and lora_alpha need a rank, such as --lora 8")
 
-    def deciding(self) -> dict[str, Any]:
+    def _deciding(self) -> dict[str, Any]:
         """The settings that the trained weights depend on."""
         return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if not f.metadata["free"]}
