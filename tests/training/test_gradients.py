@@ -140,6 +140,7 @@ def test_every_rule_has_a_case():
     bodies = " ".join(body for _, body in CASES)
     ops = {op.removeprefix("ferrule.").removesuffix("Scan") for op in (*gradient, *equivalent)}
     untested = {op for op in ops if f" {op}(" not in bodies and f" {op}<" not in bodies}
+    untested.discard("Detach")  # The PyTorch bridge adds it when it is imported, and tests it.
     assert untested == {"Dropout", "BitCast", "RandomUniformLike", "RandomNormalLike"}
 
 

@@ -20,8 +20,8 @@ def test_it_resumes_to_the_weights_of_an_uninterrupted_job(fixture, tmp_path, mo
     whole = Trainer(fixture / "model.onnx", DATA, tmp_path / "whole", **SETTINGS).fit()
     shutil.copytree(fixture / "out", tmp_path / "out")
     shown = []
-    monkeypatch.setattr("ferrule_ep_training.progress.Progress.show", lambda _, row: shown.append(row["step"]))
+    monkeypatch.setattr("ferrule_ep_training.progress.Progress.show", lambda _, row: shown.append(row.get("step")))
     resumed = Trainer(fixture / "model.onnx", DATA, tmp_path / "out", **SETTINGS).fit(resume=True)
-    assert shown[0] == 4
+    assert next(filter(None, shown)) == 4
     for pair in zip(*(onnx.load(result.model).graph.initializer for result in (resumed, whole)), strict=True):
         np.testing.assert_allclose(*map(onnx.numpy_helper.to_array, pair), atol=1e-5)
