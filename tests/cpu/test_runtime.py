@@ -154,3 +154,11 @@ def test_an_output_may_be_bound_to_an_input(body, in_place, rng, monkeypatch):
     session.run_with_iobinding(binding)
     np.testing.assert_array_equal(value.numpy(), expected)
     assert bool(taken) != in_place
+
+
+@pytest.mark.parametrize("is_native", [True, False])
+def test_an_empty_result_whose_other_sizes_overflow_is_a_typed_error(is_native):
+    data = model("(float[n] x, int64[3] shape) => (y) { y = Reshape<allowzero=1>(x, shape) }")
+    feed = {"x": np.zeros(0, np.float32), "shape": np.array([3, 2**63 - 1, 0])}
+    with pytest.raises(Fail, match="memory"):
+        open_session(data, native=is_native).run(None, feed)

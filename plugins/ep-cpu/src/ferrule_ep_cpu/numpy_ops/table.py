@@ -39,7 +39,12 @@ def numpy_kernel(node: Node) -> Callable[[Sequence[Any]], list[Any]] | None:
                 return [result if dtype is None else np.asarray(result, dtype) for result, dtype in pairs]
         except (MemoryError, ValueError) as error:
             # NumPy reports a size past the address space as a ValueError.
-            if isinstance(error, MemoryError) or "too big" in str(error) or "aximum allowed" in str(error):
+            if (
+                isinstance(error, MemoryError)
+                or "too big" in str(error)
+                or "array of size 0 into" in str(error)
+                or "aximum allowed" in str(error)
+            ):
                 raise Fail(f"{node} needs more memory than this machine has: {error}") from None
             raise
 
