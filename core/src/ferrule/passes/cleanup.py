@@ -7,8 +7,9 @@ import math
 import numpy as np
 
 from ferrule.graph import Builder, DType, Node, TensorType, Value, dims
+from ferrule.ops.common import reshape
 from ferrule.passes.driver import Rewrites
-from ferrule.passes.matching import RESHAPES, either_order, permutation, reshape
+from ferrule.passes.matching import RESHAPES, either_order, permutation
 
 cleanup = Rewrites("cleanup")
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from ferrule.graph import Builder, Dim, Node, Value
+from ferrule.graph import Node, Value
 
 RESHAPES = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
 
@@ -25,11 +25,6 @@ def private_producer(value: Value, *ops: str) -> Node | None:
 def permutation(transpose: Node) -> tuple[int, ...]:
     rank = transpose.output.rank
     return tuple(axis % rank for axis in transpose.attributes.get("perm") or range(rank)[::-1])
-
-
-def reshape(g: Builder, x: Value, shape: Sequence[Dim]) -> Value:
-    """A Reshape in which 0 is a size like any other."""
-    return x if x.shape == tuple(shape) else g.Reshape(x, list(shape), allowzero=1)
 
 
 def scaled(value: Value) -> tuple[Value, float] | None:

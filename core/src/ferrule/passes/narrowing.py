@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from ferrule.graph import OPERATORS, Builder, Dim, Node, TensorType, Value, dims, le, lt
+from ferrule.ops.common import reshape
 from ferrule.ops.shape import slice_ranges
 from ferrule.passes.driver import Rewrites
-from ferrule.passes.matching import permutation, reshape
+from ferrule.passes.matching import permutation
 
 narrowing = Rewrites("narrowing")
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from ferrule.graph import Builder, DType, Node, Value, is_static
+from ferrule.ops.common import reshape
 from ferrule.ops.conv import window
 from ferrule.ops.shape import pad_amounts
 from ferrule.passes.fusions.group import fusions
-from ferrule.passes.matching import private_producer, reshape
+from ferrule.passes.matching import private_producer
 
 
 @fusions("BatchNormalization")
