@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from ferrule_ep_cpu.llvm.ir import Function
-from ferrule_ep_cpu.llvm.jit import Library
+from ferrule_ep_cpu.llvm.jit import Library, object_code
 from ferrule_ep_cpu.runtime.memory import aligned_zeros
 from ferrule_ep_cpu.target import Target, find_target
 
@@ -50,7 +50,8 @@ def best_seconds(work: Callable[[int], object], threads: int) -> float:
 def measure(threads: int) -> tuple[float, float]:
     """FLOP and bytes a second."""
     target = find_target()
-    library = Library([loop("multiply", target, reads=False), loop("read", target, reads=True)], target, None)
+    code = object_code([loop("multiply", target, reads=False), loop("read", target, reads=True)], target, None)
+    library = Library(code, ["multiply", "read"])
     signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
     multiply, read = (signature(library.address(name)) for name in ("multiply", "read"))
     blocks = [aligned_zeros(STREAM_BYTES) for _ in range(threads)]

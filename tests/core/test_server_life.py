@@ -17,6 +17,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from core.support import ROOT, model, run_options, session
+from ferrule.storage.files import wait_for_writes
 
 W = np.random.default_rng(0).standard_normal((64, 9000), np.float32)
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -62,15 +63,19 @@ def test_eight_threads_and_mixed_shapes():
 @linux
 def test_dropped_sessions_leave_nothing(path):
     assert all(is_right(session(path)) for _ in range(5))
+    wait_for_writes()
     before = usage()
     assert all(is_right(session(path)) for _ in range(60))
+    wait_for_writes()
     assert (usage() - before <= [30, 0, 0]).all()
 
 
 @linux
 def test_dropping_a_session_frees_its_code_and_weights_at_once(path):
+    wait_for_writes()
     descriptors = usage()[2]
     found = session(path)
+    wait_for_writes()
     executable = weakref.ref(found._engine.main.program.variants[0].plan.steps[0].action.executable)
     gc.disable()
     try:

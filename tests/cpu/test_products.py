@@ -4,7 +4,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from ferrule_ep_cpu.kernels.dots import has_bfloat16_dot
 from ferrule_ep_cpu.target import find_target
 from native import Pair, each_target, floats, model, open_session
 
@@ -119,7 +118,7 @@ def test_threads_do_not_change_a_single_bit(rng):
 def test_bfloat16_precision_rounds_the_factors_and_sums_in_float32(rng):
     x, w = floats(rng, 13, 301), floats(rng, 301, 67)
     data = model("(float[m, 301] x) => (y) { y = MatMul(x, w) }", w=w)
-    target = "" if has_bfloat16_dot(find_target()) else "avx512-split"
+    target = "" if find_target().has_bfloat16_dot else "avx512-split"
     (y,) = open_session(data, target=target, precision="bfloat16").run(None, {"x": x})
     a, b = (factor.astype(ml_dtypes.bfloat16).astype(np.float64) for factor in (x, w))
     np.testing.assert_allclose(y, a @ b, atol=1e-4)

@@ -59,7 +59,7 @@ def test_every_kind_of_kernel_compiles_for_every_target(name, extra, monkeypatch
         raise Compiled
 
     monkeypatch.setattr(provider, "find_target", lambda _: target)
-    monkeypatch.setattr(native.Compiler, "_load", emit_only)
+    monkeypatch.setattr(native.Compiler, "_emit", emit_only)
     with pytest.raises(Exception) as raised:
         open_session(model(text, codes=np.ones((4, 1, 16), np.uint8), **weights), precision=precision)
     assert len(sizes) == 3, raised.value

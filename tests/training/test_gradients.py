@@ -8,7 +8,7 @@ from ferrule import errors
 from ferrule.formats import read_model
 from ferrule.graph import Value
 from ferrule.graph.specialize import specialize
-from ferrule.plan import Compiler
+from ferrule.plan.compiler import Compiler
 from ferrule.providers.selection import open_providers
 from ferrule_ep_training.gradients import differentiate, equivalent, gradient, split
 

@@ -20,6 +20,11 @@ def show(topic: str, title: str, subject: object) -> None:
         print(f"--- {title}\n{subject}", file=sys.stderr)
 
 
+def watches_compiler() -> bool:
+    """Whether a switch is on that a stored plan would get past."""
+    return any(map(enabled, ("graph", "loops", "ir", "asm"))) or rewrite_limit() != sys.maxsize
+
+
 def rewrite_limit() -> int:
     limit = os.environ.get("FERRULE_MAX_REWRITES", "")
     return int(limit) if limit.isdecimal() else sys.maxsize

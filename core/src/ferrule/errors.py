@@ -56,5 +56,16 @@ def index_error(node: str, source: str, index: int, size: int, position: tuple[i
     )
 
 
+def check_error(
+    op: str, node: str, source: str, found: int, limit: int, position: tuple[int, ...] | None
+) -> FerruleError:
+    """For the check in a generated kernel that `source`, the node's second operand, has failed."""
+    if op in ("Div", "Mod"):
+        return division_error(node)
+    if op == "TopK":
+        return Fail(f"node '{node}' ({op}) ranks {found} elements at once, but the limit is {limit}. Split that axis.")
+    return index_error(node, source, found, limit, position)
+
+
 def division_error(node: str) -> InvalidArgument:
     return InvalidArgument(f"node '{node}' divides an integer by zero. Check the inputs that its divisor comes from.")

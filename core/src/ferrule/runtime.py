@@ -8,7 +8,8 @@ from typing import Any
 from ferrule.errors import NotImplemented as Unsupported
 from ferrule.graph import Evaluator, Graph, Sizes
 from ferrule.graph.specialize import Stage, specialize
-from ferrule.plan import Compiler, Program
+from ferrule.plan import Program
+from ferrule.plan.compiler import Compiler
 from ferrule.plan.steps import Launch
 from ferrule.providers.devices import Buffer, Device, fill
 from ferrule.providers.selection import OpenProvider, open_providers, requests

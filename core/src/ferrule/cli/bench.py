@@ -23,7 +23,7 @@ def command(
     start = time.perf_counter()
     session = open_session(**how)
     load = time.perf_counter() - start
-    feed = make_feed(session._loaded, files, sizes, seed)
+    feed = make_feed(session._engine.interface, files, sizes, seed)
 
     def timed() -> float:
         start = time.perf_counter()

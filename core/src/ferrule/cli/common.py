@@ -15,6 +15,7 @@ from ferrule.errors import InvalidArgument
 from ferrule.formats import Model
 from ferrule.formats.model import listing
 from ferrule.providers.selection import Request, require_provider
+from ferrule.session.metadata import Interface
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -64,11 +65,12 @@ def open_session(
     return ferrule.InferenceSession(model, options, [parse_provider(text) for text in providers])
 
 
-def make_feed(model: Model, files: Sequence[str], sizes: Sequence[str], seed: int) -> dict[str, Any]:
+def make_feed(model: Model | Interface, files: Sequence[str], sizes: Sequence[str], seed: int) -> dict[str, Any]:
     feed: dict[str, Any] = {}
     names = [found.name for found in model.inputs]
+    feedable = {*names, *(found.name for found in model.overridable)}
     for text in files:
-        name, _, path = text.partition("=") if text.partition("=")[0] in model.values else ("", "", text)
+        name, _, path = text.partition("=") if text.partition("=")[0] in feedable else ("", "", text)
         loaded = _load(path)
         if isinstance(loaded, dict):
             feed |= loaded

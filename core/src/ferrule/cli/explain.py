@@ -23,10 +23,10 @@ def command(files: list[str], sizes: list[str], seed: int, html: str | None, as_
     session = open_session(**how)
     found = session.explain()
     if files or sizes:
-        found = session.explain(make_feed(session._loaded, files, sizes, seed))
+        found = session.explain(make_feed(session._engine.interface, files, sizes, seed))
     elif not found.is_complete:
         try:
-            found = session.explain(make_feed(session._loaded, files, sizes, seed))
+            found = session.explain(make_feed(session._engine.interface, files, sizes, seed))
         except FerruleError as error:
             warnings.warn(f"the model did not run on random inputs: {error}", stacklevel=1)
             found = session.explain()

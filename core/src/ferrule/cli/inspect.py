@@ -6,9 +6,9 @@ import click
 
 import ferrule
 from ferrule.cli.common import echo, echo_table, model_argument
-from ferrule.diagnosis.explain import all_nodes
 from ferrule.formats.model import describe
 from ferrule.graph import Constant
+from ferrule.graph.nodes import all_nodes
 
 
 @click.command("inspect")
@@ -17,7 +17,7 @@ from ferrule.graph import Constant
 def command(model: str, show_nodes: bool) -> None:
     """Show a model's inputs, outputs, operators and metadata."""
     found = ferrule.load_model(model)
-    nodes = list(all_nodes(found.graph))
+    nodes = list(all_nodes(found.graph.nodes))
     tensors = [*found.initializers.values(), *(n.attributes.get("value") for n in nodes if n.op == "Constant")]
     weights = [tensor for tensor in tensors if isinstance(tensor, Constant)]
     megabytes = sum(weight.size * weight.dtype.itemsize for weight in weights) / 1e6

@@ -14,5 +14,5 @@ def command(model: str, output: str, level: str) -> None:
     """Save the optimized model as standard ONNX."""
     session = open_session(model, level=level, optimized_model_filepath=output)
     saved = ferrule.load_model(output)
-    before, after = len(session._loaded.graph.nodes), len(saved.graph.nodes)
+    before, after = len(session._engine.model.graph.nodes), len(saved.graph.nodes)
     echo(f"wrote {output}: {before} nodes became {after}, in opset {saved.opsets['']}")

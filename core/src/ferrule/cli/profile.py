@@ -32,7 +32,7 @@ def command(
     """Show the kernels that take the most time."""
     with tempfile.TemporaryDirectory() as folder:
         session = open_session(**how, enable_profiling=True, profile_file_prefix=f"{folder}/profile")
-        feed = make_feed(session._loaded, files, sizes, seed)
+        feed = make_feed(session._engine.interface, files, sizes, seed)
         for _ in range(runs + 1):
             session.run(None, feed)
         path = session.end_profiling()

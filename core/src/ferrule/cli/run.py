@@ -21,7 +21,7 @@ def command(files: list[str], sizes: list[str], seed: int, names: list[str], out
     """Run a model once, and summarise or save its outputs."""
     session = open_session(**how)
     names = list(names) or [found.name for found in session.get_outputs()]
-    feed = make_feed(session._loaded, files, sizes, seed)
+    feed = make_feed(session._engine.interface, files, sizes, seed)
     results = dict(zip(names, session.run(names, feed), strict=True))
     for name, result in results.items():
         echo(f"{name}: {summarize(result)}")

@@ -7,13 +7,13 @@ import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ferrule.diagnosis.explain import all_nodes
 from ferrule.errors import FallbackWarning, FerruleError
 from ferrule.formats import Model
 from ferrule.graph import OPERATORS, NeedsExample, Node, decomposition
+from ferrule.graph.nodes import all_nodes
 from ferrule.ops.control import CONTROL_FLOW
 from ferrule.partition import Placement
-from ferrule.plan import Compiler
+from ferrule.plan.compiler import Compiler
 from ferrule.providers.kernels import data_type
 from ferrule.providers.selection import Request, open_providers
 
@@ -51,19 +51,19 @@ def check(model: Model, request: Request) -> Verdict:
     except FerruleError as error:
         return Verdict(request[0], [*obstacles, Obstacle(str(error), "See `ferrule providers`.")])
     placements: dict[Node, Placement] = {}
-    untyped = list(all_nodes(model.graph))
+    untyped = list(all_nodes(model.graph.nodes))
     try:
         source = model.extract(_known_part(model)) if obstacles else model.extract()
         stage, placements = compiler.analyze(source, None, {}, 0)
         later = [item for node in stage.graph.nodes for item in node.attributes.values() if hasattr(item, "nodes")]
-        untyped = [node for graph in (*later, stage.rest) if graph is not None for node in all_nodes(graph)]
+        untyped = [node for graph in (*later, stage.rest) if graph is not None for node in all_nodes(graph.nodes)]
         if all(found.provider is not None or node.op in CONTROL_FLOW for node, found in placements.items()):
             with warnings.catch_warnings(action="ignore", category=FallbackWarning):
                 compiler.program(source).prepare()
     except NeedsExample:
         pass
     except FerruleError as error:
-        blamed = [node for node in all_nodes(model.graph) if f"node '{node.name}'" in str(error)]
+        blamed = [node for node in all_nodes(model.graph.nodes) if f"node '{node.name}'" in str(error)]
         obstacles.append(Obstacle(str(error), "Correct the model where it is made, and export it again.", blamed))
     placements |= {node: _by_manifest(node, compiler) for node in untyped if _is_primitive(node)}
     return Verdict(compiler.providers[0].name, [*obstacles, *_refusals(placements)], len(untyped))
@@ -84,8 +84,7 @@ def _known_part(model: Model) -> list[str]:
     unknown = {node for found in model.unknown_operators for node in found.nodes}
     tainted = set()
     for node in model.graph.nodes:
-        inner = (n for item in node.attributes.values() if hasattr(item, "nodes") for n in all_nodes(item))
-        if node in unknown or not unknown.isdisjoint(inner) or any(value in tainted for value in node.operands):
+        if not unknown.isdisjoint(all_nodes([node])) or any(value in tainted for value in node.operands):
             tainted.update(node.outputs)
     return [name for name, value in model.values.items() if value.producer is not None and value not in tainted]
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ferrule.formats.model import listing
-from ferrule.graph import Graph, Node
+from ferrule.graph.nodes import Node, all_nodes
 from ferrule.plan.control import Control
 from ferrule.plan.steps import Launch, PlacedNode, Plan, Transfer
 from ferrule.providers.contract import KernelTime
@@ -93,7 +93,7 @@ def explain(engine: Engine) -> Explanation:
         name
         for part in program.parts()
         if not part.variants
-        for node in all_nodes(part.source)
+        for node in all_nodes(part.source.nodes)
         for name in node.origins
     }
     found.is_complete = not waiting
@@ -106,7 +106,7 @@ def explain(engine: Engine) -> Explanation:
         for kernel in segment.kernels:
             for name in kernel.origins:
                 launched.setdefault(name, []).append(kernel)
-    for node in all_nodes(engine.model.graph):
+    for node in all_nodes(engine.model.graph.nodes):
         parts = placed.get(node.name, [])
         numbers = tuple(dict.fromkeys(number for number, _ in parts))
         providers = tuple(dict.fromkeys(found.segments[number].provider for number in numbers))
@@ -114,15 +114,6 @@ def explain(engine: Engine) -> Explanation:
         fate = _fate(node, launched.get(node.name) or [part for _, part in parts], node.name in waiting)
         found.nodes.append(NodeReport(node.name, node.op, providers, numbers, fate, "; ".join(reasons)))
     return found
-
-
-def all_nodes(graph: Graph) -> Iterator[Node]:
-    """With those of bodies."""
-    for node in graph.nodes:
-        yield node
-        for item in node.attributes.values():
-            if isinstance(item, Graph):
-                yield from all_nodes(item)
 
 
 def _add_plan(found: Explanation, plan: Plan) -> None:

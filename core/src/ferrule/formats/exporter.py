@@ -31,6 +31,7 @@ from ferrule.graph import (
     Type,
     Value,
 )
+from ferrule.graph.nodes import all_nodes
 from ferrule.ops.control import CONTROL_FLOW
 
 OLDEST_OPSET = 18
@@ -112,8 +113,8 @@ class _Writer:
                 self._names[value] = found.name
             elif is_new:
                 copies.append((value, found.name))
-        nodes = [*self._sizes.for_all([*_all_nodes(nodes), *guard], outputs), *nodes, *guard]
-        for node in _all_nodes(nodes):
+        nodes = [*self._sizes.for_all([*all_nodes(nodes), *guard], outputs), *nodes, *guard]
+        for node in all_nodes(nodes):
             self._raise_opset(node)
         protos = [self._node(node) for node in nodes]
         protos += [self._identity(value, name) for value, name in copies]
@@ -206,14 +207,6 @@ class _Writer:
             nodes.append(self._identity(value, self._unique(value.name, "value")))
             outputs.append(_info(_declaration(Value(nodes[-1].output[0], found))))
         return helper.make_graph(nodes, body.name or "body", inputs, outputs)
-
-
-def _all_nodes(nodes: Sequence[Node]) -> Iterator[Node]:
-    for node in nodes:
-        yield node
-        for item in node.attributes.values():
-            if isinstance(item, Graph):
-                yield from _all_nodes(item.nodes)
 
 
 def _attributes(node: Node, schema: defs.OpSchema | None) -> dict[str, Any]:

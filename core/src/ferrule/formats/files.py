@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import mmap
+import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from ferrule.errors import InvalidArgument, InvalidGraph, InvalidProtobuf
-from ferrule.formats.importer import Importer
 from ferrule.formats.model import Model
 from ferrule.formats.tensors import TensorReader
 from ferrule.formats.weights import ExternalFiles, WeightBytes, WeightFile
@@ -32,32 +30,59 @@ _OTHER_FORMATS = (
 )
 
 
+class ModelSource:
+    """A path, bytes or an `onnx.ModelProto`. External data lies beside a path, or else in `data_folder`.
+
+    A file is opened at once, and parsed only when `model` is first asked for.
+    """
+
+    def __init__(
+        self, source: Any, data_folder: str | os.PathLike[str] | None = None,
+        load_domain: Callable[[str], None] = lambda _: None,
+    ) -> None:  # fmt: skip
+        self._load_domain = load_domain
+        self.path: Path | None = None
+        self._content: WeightFile | WeightBytes
+        if isinstance(source, str | os.PathLike):
+            path = Path(os.fsdecode(source))
+            self.name, self.path, file = f"'{path}'", path.absolute(), WeightFile(path)
+            self._content = WeightBytes(file.read(0, file.size).tobytes()) if file.size <= SMALL_FILE else file
+            external = ExternalFiles(self.path.parent, path)
+        else:
+            source = source.SerializeToString() if hasattr(source, "SerializeToString") else source
+            if not isinstance(source, bytes | bytearray | memoryview):
+                raise TypeError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
+            self.name, self._content = "the model", WeightBytes(bytes(source))
+            external = ExternalFiles(Path(data_folder).absolute() if data_folder else None)
+        self._reader = TensorReader(self._content, external)
+        self.close = self._reader.close
+
+    @functools.cached_property
+    def model(self) -> Model:
+        with self._content.whole() as data:
+            return _parse(data, self.name, self._reader, self._load_domain)
+
+    @property
+    def data_files(self) -> list[str]:
+        """Where the model says that its external data is."""
+        return list(self._reader.external.files)
+
+    def identity(self, data_files: Sequence[str]) -> list[str | None] | None:
+        """Of the model and these files, which are opened. None if any is too new to have one."""
+        files = [self._content, *(self._reader.external.open(location, self.name) for location in data_files)]
+        found = [file.identity() for file in files]
+        return found if all(found) else None
+
+
 def read_model(
     source: Any, data_folder: str | os.PathLike[str] | None = None, load_domain: Callable[[str], None] = lambda _: None
 ) -> Model:
-    """Read a path, bytes or an `onnx.ModelProto`. External data lies beside a path, or else in `data_folder`."""
-    if isinstance(source, str | os.PathLike):
-        path = Path(os.fsdecode(source))
-        file = WeightFile(path)
-        external = ExternalFiles(path.absolute().parent, path)
-        if file.size <= SMALL_FILE:
-            data = file.read(0, file.size).tobytes()
-            return _parse(data, f"'{path}'", TensorReader(WeightBytes(data), external), load_domain)
-        assert file.descriptor is not None
-        with mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_READ) as mapped:
-            with contextlib.suppress(AttributeError, OSError):
-                mapped.madvise(mmap.MADV_RANDOM)  # The parser skips the weights, and so should read-ahead.
-            return _parse(mapped, f"'{path}'", TensorReader(file, external), load_domain)
-    if hasattr(source, "SerializeToString"):
-        source = source.SerializeToString()
-    if not isinstance(source, bytes | bytearray | memoryview):
-        raise TypeError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
-    external = ExternalFiles(Path(data_folder).absolute() if data_folder else None)
-    data = bytes(source)
-    return _parse(data, "the model", TensorReader(WeightBytes(data), external), load_domain)
+    return ModelSource(source, data_folder, load_domain).model
 
 
 def _parse(data: Source, name: str, reader: TensorReader, load_domain: Callable[[str], None]) -> Model:
+    from ferrule.formats.importer import Importer  # With all operators, which a stored plan does not need.
+
     if len(data) == 0:
         raise InvalidArgument(f"{name} is empty. If it was downloaded, download it again.")
     try:

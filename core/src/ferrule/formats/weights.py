@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
+import mmap
 import os
 import stat
 import threading
+import time
 import weakref
+from contextlib import AbstractContextManager
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
@@ -15,6 +20,9 @@ from ferrule.graph import Array
 
 # A model may have a file for each tensor. Only this many stay open; the others are opened for each read.
 MAX_OPEN_FILES = 32
+
+# How long a second write may leave a file's times as they are, where those have fractions of a second and where not.
+_FINE_TICK_NS, _COARSE_TICK_NS = 50_000_000, 2_000_000_000
 
 
 class WeightBytes:
@@ -28,6 +36,12 @@ class WeightBytes:
             raise Fail("the model's weights are gone, since its session is")
         return np.frombuffer(self._data, np.uint8, length, offset)
 
+    def whole(self) -> AbstractContextManager[bytes]:
+        return contextlib.nullcontext(self._data)
+
+    def identity(self) -> str:
+        return hashlib.sha256(self._data).hexdigest()
+
     def close(self) -> None:
         self._data = b""
 
@@ -38,6 +52,7 @@ class WeightFile:
     def __init__(self, path: Path, *, keep_open: bool = True) -> None:
         self.path = path.absolute()
         descriptor = self._open()
+        self._opened_ns, self._changed_ns = time.time_ns(), os.fstat(descriptor).st_ctime_ns
         self._stamp = _stamp(descriptor)
         self.size = self._stamp[0]
         self._seek_lock = threading.Lock()
@@ -51,6 +66,26 @@ class WeightFile:
         """Each later read opens the file anew."""
         self.descriptor = None
         self._release()
+
+    def whole(self) -> AbstractContextManager[mmap.mmap]:
+        assert self.descriptor is not None
+        self.read(0, 0)  # Refuses a file that has changed.
+        mapped = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
+        with contextlib.suppress(AttributeError, OSError):
+            mapped.madvise(mmap.MADV_RANDOM)  # The parser skips the weights, and so should read-ahead.
+        return mapped
+
+    def identity(self) -> str | None:
+        """Differs for each content that the file has had. None if it was too new to tell when it was opened.
+
+        It has a sample of the bytes too, since some images and mounts give all files the same times.
+        """
+        if self._opened_ns - self._changed_ns < (_FINE_TICK_NS if self._changed_ns % 10**9 else _COARSE_TICK_NS):
+            return None
+        digest, samples = hashlib.sha256(repr((self._stamp, self._changed_ns)).encode()), min(2 + (self.size >> 20), 64)
+        for offset in (self.size * n // samples for n in range(samples)):
+            digest.update(self.read(offset, min(256, self.size - offset)).data)
+        return digest.hexdigest()
 
     def _open(self) -> int:
         try:

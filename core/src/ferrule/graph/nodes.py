@@ -160,6 +160,15 @@ class Node:
         return f"node '{self.name}' ({self.op})"
 
 
+def all_nodes(nodes: Iterable[Node]) -> Iterator[Node]:
+    """With those of their bodies."""
+    for node in nodes:
+        yield node
+        for item in node.attributes.values():
+            if isinstance(item, Graph):
+                yield from all_nodes(item.nodes)
+
+
 class Copies(dict[Value, Value]):
     """Maps values to their copies in another graph, and makes each on first use."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 
-from ferrule.errors import Fail, FerruleError, division_error, index_error
+from ferrule.errors import FerruleError, check_error
 from ferrule.graph import Dim, DType, Node, Shape, dims
 from ferrule.lowering.memory import Buffer, View
 from ferrule.lowering.scalars import Loops, Scalar
@@ -103,8 +103,4 @@ class Step:
 
     def failure(self, check: int, found: int, limit: int, position: tuple[int, ...] | None = None) -> FerruleError:
         node = self.checks[check]
-        if node.op in ("Div", "Mod"):
-            return division_error(node.name)
-        if node.op == "TopK":
-            return Fail(f"{node} ranks {found} elements at once, but the limit is {limit}. Split that axis.")
-        return index_error(node.name, node.operands[1].name, found, limit, position)
+        return check_error(node.op, node.name, node.operands[1].name, found, limit, position)

@@ -1,7 +1,6 @@
-"""Compiles a graph for a set of providers, and runs it."""
+"""Compiles a graph for a set of providers, and runs it. A stored plan runs without importing `compiler`."""
 
-from ferrule.plan.compiler import Compiler
 from ferrule.plan.program import Program
 from ferrule.plan.steps import Run
 
-__all__ = ["Compiler", "Program", "Run"]
+__all__ = ["Program", "Run"]

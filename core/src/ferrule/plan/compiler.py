@@ -126,8 +126,8 @@ class _PlanBuilder:
         for segment in segments(self._graph, self._placements):
             if segment.provider is None:
                 (node,) = segment.nodes
-                control = CONTROL_STEPS[node.op](node, self._compiler.program)
-                writes = self._add(control, [self._slot(value) for value in control.reads], len(node.outputs))
+                control, reads = CONTROL_STEPS[node.op].of(node, self._compiler.program)
+                writes = self._add(control, [self._slot(value) for value in reads], len(node.outputs))
                 self._slots.update(zip(node.outputs, writes, strict=True))
             else:
                 self._launch(segment, segment.provider)

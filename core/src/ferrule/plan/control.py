@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -26,31 +27,50 @@ from ferrule.graph import (
 from ferrule.plan.program import Program
 from ferrule.plan.steps import PlacedNode, Run
 from ferrule.providers.devices import duplicate, move
+from ferrule.storage import record
 
 CONTROL_STEPS: Table[type[Control]] = Table()
 
+_BODIES = ("then_branch", "else_branch", "body")
 
+
+@dataclass
 class Control:
-    """`reads` are the values that a call gets: the node's own inputs, then the captures that are not constants."""
+    node: PlacedNode
+    attributes: dict[str, Any]  # Without the bodies.
+    present: list[bool]  # For each of the node's own inputs.
+    parameters: list[Type]  # What the first body declares its inputs to be,
+    declared: list[Type]  # and its outputs.
+    bodies: list[Program]
 
-    def __init__(self, node: Node, make_program: Callable[[Graph], Program]) -> None:
-        self.node = PlacedNode(node.name, node.op, node.origins, ())
-        self.subject, self.attributes = str(node), node.attributes
+    @classmethod
+    def of(cls, node: Node, make_program: Callable[[Graph], Program]) -> tuple[Control, list[Value]]:
+        """With the values that a call gets: the node's own inputs, then the captures that are not constants."""
         split = len(node.inputs) - node.attributes["captures"]
         own, captured = node.inputs[:split], [value for value in node.inputs[split:] if value is not None]
-        self._present = [value is not None for value in own]
-        self.reads = [value for value in own if value] + [value for value in captured if value.constant is None]
-        sources = [node.attributes[key] for key in ("then_branch", "else_branch", "body") if key in node.attributes]
-        self.declared: list[Type] = sources[0].declared
-        self.bodies = [make_program(_bound(body, self.input_types(own, body), captured)) for body in sources]
+        sources = [node.attributes[key] for key in _BODIES if key in node.attributes]
+        step = cls(
+            PlacedNode(node.name, node.op, node.origins, ()),
+            {key: item for key, item in node.attributes.items() if key not in _BODIES},
+            [value is not None for value in own],
+            [value.type for value in sources[0].inputs],
+            sources[0].declared,
+            [],
+        )
+        step.bodies = [make_program(_bound(body, step.input_types(own), captured)) for body in sources]
+        return step, [value for value in own if value] + [value for value in captured if value.constant is None]
 
-    def input_types(self, own: list[Value | None], body: Graph) -> list[Type | None]:
+    @property
+    def subject(self) -> str:
+        return f"node '{self.node.name}' ({self.node.op})"
+
+    def input_types(self, own: list[Value | None]) -> list[Type | None]:
         """What is known of the body's own inputs. It is a first guess: a run that differs gets a variant."""
         return []
 
     def __call__(self, inputs: list[Any], sizes: Sizes, run: Run | None) -> Sequence[Any]:
         given = iter(inputs)
-        own = [next(given) if present else None for present in self._present]
+        own = [next(given) if present else None for present in self.present]
         return self.execute(own, list(given), run)
 
     def execute(self, own: list[Any], captured: list[Any], run: Run | None) -> Sequence[Any]:
@@ -96,22 +116,24 @@ def _bound(body: Graph, types: list[Type | None], captured: list[Value]) -> Grap
     return body.copy([value for value in body.inputs if changes[value].constant is None], body.outputs, changes)
 
 
+@record
 @CONTROL_STEPS("If")
 class Branch(Control):
     def execute(self, own: list[Any], captured: list[Any], run: Run | None) -> Sequence[Any]:
         return self.bodies[not self.is_true(own[0])].run(captured, run)
 
 
+@record
 @CONTROL_STEPS("Loop")
 class Loop(Control):
-    def input_types(self, own: list[Value | None], body: Graph) -> list[Type | None]:
+    def input_types(self, own: list[Value | None]) -> list[Type | None]:
         return [None, None, *(value.type if value else None for value in own[2:])]
 
     def execute(self, own: list[Any], captured: list[Any], run: Run | None) -> Sequence[Any]:
         count, condition = [*own, None, None][:2]
         (body,), carried = self.bodies, own[2:]
         # Some exporters declare the counter and the condition as vectors of one element.
-        shapes = [(1,) * (isinstance(v.type, TensorType) and v.rank == 1) for v in body.source.inputs[:2]]
+        shapes = [(1,) * (isinstance(found, TensorType) and len(found.shape) == 1) for found in self.parameters[:2]]
         goes_on = condition is None or self.is_true(condition)
         collected: list[list[Any]] = [[] for _ in self.declared[1 + len(carried) :]]
         has_run = False
@@ -129,9 +151,10 @@ class Loop(Control):
         return [*(carried if has_run else duplicate(carried)), *stacks]
 
 
+@record
 @CONTROL_STEPS("Scan")
 class Scan(Control):
-    def input_types(self, own: list[Value | None], body: Graph) -> list[Type | None]:
+    def input_types(self, own: list[Value | None]) -> list[Type | None]:
         if self.attributes["batched"]:
             return [None] * (len(own) - 1)
         values, count = [value for value in own if value], self.attributes["num_scan_inputs"]
@@ -181,9 +204,10 @@ class Scan(Control):
         return [self.stack([row[position] for row in rows], found) for position, found in enumerate(self.declared)]
 
 
+@record
 @CONTROL_STEPS("SequenceMap")
 class SequenceMap(Control):
-    def input_types(self, own: list[Value | None], body: Graph) -> list[Type | None]:
+    def input_types(self, own: list[Value | None]) -> list[Type | None]:
         return [None if value is None or isinstance(value.type, SequenceType) else value.type for value in own]
 
     def execute(self, own: list[Any], captured: list[Any], run: Run | None) -> Sequence[Any]:

@@ -20,7 +20,7 @@ SLOW_BINDINGS = 3
 NO_SIZES: Sizes = {}
 
 # Compiling holds the interpreter anyway, so one lock serves all sessions.
-_compiling = Lock()
+compiling = Lock()
 
 
 class Variant:
@@ -57,7 +57,7 @@ class Program:
 
     def prepare(self) -> Variant:
         """Compile for the usual run. Raises `NeedsExample` if the declared types do not say enough."""
-        with _compiling.held:
+        with compiling.held:
             if not self.variants:
                 self.variants = (self._compiler.compile(self.source, None, NO_SIZES, self._stage),)
             return self.variants[0]
@@ -94,7 +94,7 @@ class Program:
         known = self.variants
         if (found := self._first_fit(known, inputs, earlier)) is not None:
             return found
-        with _compiling.held:
+        with compiling.held:
             if self.variants is not known and (found := self._first_fit(self.variants, inputs, earlier)) is not None:
                 return found
             variant = self._compiler.compile(self.source, inputs, earlier, self._stage)

@@ -12,6 +12,7 @@ from ferrule.graph import Sizes, Value
 from ferrule.providers.contract import Executable, KernelTime
 from ferrule.providers.devices import Device, duplicate, move
 from ferrule.providers.selection import OpenProvider
+from ferrule.storage import record
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Run:
             raise Fail("the run was stopped, because the terminate flag of its RunOptions is set")
 
 
+@record
 @dataclass(frozen=True, slots=True)
 class PlacedNode:
     name: str

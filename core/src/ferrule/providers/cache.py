@@ -24,7 +24,7 @@ def cache_folder(provider: str, option: str) -> Path | None:
         return None
 
 
-def _is_private(folder: Path) -> bool:
+def is_private(folder: Path) -> bool:
     """Code is loaded from it, so nobody else may be able to write there."""
     found = folder.stat()
     return sys.platform == "win32" or (found.st_uid == os.getuid() and not found.st_mode & 0o022)
@@ -37,7 +37,7 @@ def _header(key: str, code: bytes) -> bytes:
 def read(folder: Path, key: str) -> bytes | None:
     with contextlib.suppress(OSError):
         path = folder / f"{key}.o"
-        data = path.read_bytes() if _is_private(folder) else b""
+        data = path.read_bytes() if is_private(folder) else b""
         code = data[len(MAGIC) + 32 :]
         if data.startswith(_header(key, code)):
             with contextlib.suppress(OSError):
@@ -49,7 +49,7 @@ def read(folder: Path, key: str) -> bytes | None:
 def write(folder: Path, key: str, code: bytes) -> None:
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if _is_private(folder):
+        if is_private(folder):
             partial = folder / f"{key}.{os.urandom(6).hex()}.part"
             partial.write_bytes(_header(key, code) + code)
             partial.replace(folder / f"{key}.o")

@@ -25,6 +25,8 @@ def register_operator(
     `types` is its type rule. Without one, the results' types are found by running the kernel, and the nodes after
     it compile on the first run.
     """
+    import ferrule.ops  # noqa: F401  Tells which names are taken.
+
     op = f"{domain}.{name}"
     if domain in ("", "ai.onnx") or (op in OPERATORS and op not in CustomOperators.kernel_list()):
         raise InvalidArgument(f"'{name}' of the domain {domain!r} is taken. Give the operator a domain of your own.")

@@ -2,25 +2,39 @@
 
 from __future__ import annotations
 
+import logging
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ferrule.errors import InvalidArgument
+from ferrule.errors import FerruleError, InvalidArgument
 from ferrule.errors import NotImplemented as Unsupported
 from ferrule.formats.declarations import with_shape
+from ferrule.formats.files import ModelSource
 from ferrule.formats.model import Declaration, Model
 from ferrule.graph import UNKNOWN, Constant, Graph, NeedsExample, Type
-from ferrule.plan import Compiler, Program
+from ferrule.plan import Program
 from ferrule.plan.capture import FEATURE, Recording, require_capturable
 from ferrule.plan.locks import Lock
 from ferrule.plan.steps import Launch
+from ferrule.plan.stored import RestoredProgram, restore, store
 from ferrule.providers.selection import OpenProvider, Request, open_providers
 from ferrule.session.feeds import Feeds
+from ferrule.session.metadata import Interface
 from ferrule.session.options import RunOptions, SessionOptions, is_on
+from ferrule.session.plan_cache import PlanCache
+from ferrule.storage import Unstorable
+
+if TYPE_CHECKING:
+    from ferrule.plan.compiler import Compiler
+
+logger = logging.getLogger("ferrule")
 
 # Each set of intermediate values or overridden initializers is a program of its own.
 MAX_ROUTES = 8
+# Storing a plan writes all of its weights, so a session that keeps compiling variants stops doing it.
+MAX_SAVES = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,26 +45,52 @@ class Route:
 
 
 class Engine:
-    def __init__(self, model: Model, options: SessionOptions, asked: Sequence[Request]) -> None:
+    """It starts from a stored plan if there is one. The model is then parsed only if something needs its graph."""
+
+    def __init__(self, source: ModelSource, options: SessionOptions, asked: Sequence[Request]) -> None:
         level, threads = options.graph_optimization_level, options.intra_op_num_threads
         if level not in (0, 1, 2, 3, 99):
             raise InvalidArgument(f"graph_optimization_level is {level!r}, but must be a GraphOptimizationLevel")
         if not hasattr(threads, "__index__"):
             raise InvalidArgument(f"intra_op_num_threads is {threads!r}, but must be an integer")
-        strict = is_on(options._entries.get("session.disable_cpu_ep_fallback"))
-        self.model = model
-        self.providers = open_providers(asked, max(int(threads), 0), int(level), strict=strict)
-        self.compiler = Compiler(self.providers, int(level), strict=strict)
+        self._source, self._level = source, int(level)
+        self._strict = is_on(options._entries.get("session.disable_cpu_ep_fallback"))
+        self.providers = open_providers(asked, max(int(threads), 0), self._level, strict=self._strict)
+        self.has_devices = any(entry.provider.device is not None for entry in self.providers)
         self.capturer = _capturer(self.providers, options)
-        self.inputs = [_overridden(found, options) for found in model.inputs]
-        self.output_types: list[Type] = [UNKNOWN] * len(model.outputs)
         self.recordings: dict[int, Recording] = {}
-        self._constants = _replacements(model, options._initializers)
+        self._compiler: Compiler | None = None
         self._routes: dict[tuple[tuple[str, ...], tuple[str, ...]], Route] = {}
         self._lock = Lock()
-        self.main = self._new_route((), ())
+        self._cache = None if self.capturer else PlanCache.of(source, self.providers, options)
+        self._restored = self._seen = self._kept = self._saves = 0  # The first three count variants.
 
-    def prepare(self) -> None:
+        stored = self._cache and self._cache.load()
+        self.interface: Interface = stored["interface"] if stored else Interface.of(self.model)
+        self.inputs = [_overridden(found, options) for found in self.interface.inputs]
+        self.output_types: list[Type] = stored["types"] if stored else [UNKNOWN] * len(self.interface.outputs)
+        self._constants = _replacements(self.model, options._initializers) if options._initializers else {}
+        self.main = self._restored_route(stored["parts"]) if stored else self._new_route((), ())
+        if not stored:
+            self._prepare()
+
+    @property
+    def model(self) -> Model:
+        self._source.model.require_known_operators()
+        return self._source.model
+
+    @property
+    def compiler(self) -> Compiler:
+        from ferrule.plan.compiler import Compiler
+
+        self._compiler = self._compiler or Compiler(self.providers, self._level, strict=self._strict)
+        return self._compiler
+
+    @property
+    def compilations(self) -> int:
+        return self._restored + (0 if self._compiler is None else self._compiler.compilations)
+
+    def _prepare(self) -> None:
         """Compile now if the declared inputs allow it, so that an invalid model fails at load."""
         try:
             variant = self.main.program.prepare()
@@ -60,6 +100,44 @@ class Engine:
             self.output_types = variant.types
         if self.capturer is not None:
             require_capturable(variant, self.main.program, self.capturer)
+        if all(part.variants for part in self.main.program.parts()):  # Otherwise the first run adds to it.
+            self.keep_plan()
+
+    def _restored_route(self, parts: list[Any]) -> Route:
+        feeds = Feeds(self.inputs, has_devices=False)
+        engine = weakref.proxy(self)  # A cycle would keep the weights after the session is gone.
+        program = RestoredProgram(feeds.check_shapes, lambda: (engine.compiler, engine.extract()))
+        restore(program, parts, self.providers[0])
+        self._restored = sum(map(len, parts))
+        return Route(feeds, program, {found.name: n for n, found in enumerate(self.interface.outputs)})
+
+    def keep_plan(self) -> None:
+        """Store the main program, if it has variants that it lacked the last time."""
+        cache, compiler, program = self._cache, self._compiler, self.main.program
+        if cache is None or compiler is None or compiler.compilations == self._seen or self._is_restored:
+            return
+        self._seen, count = compiler.compilations, sum(len(p.variants) for p in program.parts(newest_only=False))
+        if count == self._kept:
+            return
+        self._kept, self._saves = count, self._saves + 1
+        if self._saves >= MAX_SAVES:
+            self._cache = None
+        try:
+            cache.save({"interface": self.interface, "types": self.output_types, "parts": store(program)})
+        except (Unstorable, FerruleError, OSError) as reason:
+            logger.info("the plan of %s is not stored: %s", self._source.name, reason)
+            self._cache = None
+
+    @property
+    def _is_restored(self) -> bool:
+        return isinstance(self.main.program, RestoredProgram) and self.main.program.is_restored
+
+    def require_graphs(self) -> None:
+        """A stored plan does not tell which nodes are in the parts that no run has reached."""
+        program = self.main.program
+        if isinstance(program, RestoredProgram) and self._is_restored and not all(p.variants for p in program.parts()):
+            program.start_over()
+            self._prepare()
 
     def positions(self, names: Sequence[str]) -> list[int] | None:
         """Where the main program returns these values, if they are distinct outputs of the model."""
@@ -72,7 +150,7 @@ class Engine:
 
     def route(self, outputs: Sequence[str], feed: Mapping[str, Any]) -> Route:
         extra = tuple(dict.fromkeys(name for name in outputs if name not in self.main.positions))
-        parameters = tuple(found.name for found in self.model.overridable if feed.get(found.name) is not None)
+        parameters = tuple(found.name for found in self.interface.overridable if feed.get(found.name) is not None)
         if not extra and not parameters:
             return self.main
         with self._lock.held:
@@ -91,10 +169,10 @@ class Engine:
         return replace(self.model, inputs=self.inputs)
 
     def _new_route(self, extra: tuple[str, ...], parameters: tuple[str, ...]) -> Route:
-        inputs = self.inputs + [found for found in self.model.overridable if found.name in parameters]
-        outputs = [*(found.name for found in self.model.outputs), *extra]
+        inputs = self.inputs + [found for found in self.interface.overridable if found.name in parameters]
+        outputs = [*(found.name for found in self.interface.outputs), *extra]
         graph = self.extract(outputs, parameters)
-        feeds = Feeds(inputs, has_devices=self.compiler.has_devices)
+        feeds = Feeds(inputs, has_devices=self.has_devices)
         program = Program(self.compiler, graph, validate=feeds.check_shapes)
         return Route(feeds, program, {name: position for position, name in enumerate(outputs)})
 

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 from ferrule.formats.model import Declaration, Model, describe
 from ferrule.graph import UNKNOWN, TensorType, Type
+from ferrule.storage import record
+
+record(Declaration)
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class NodeArg:
         return NodeArg(declared.name, describe(inferred if declared.type == UNKNOWN else declared.type), shape)
 
 
+@record
 @dataclass(frozen=True)
 class ModelMetadata:
     producer_name: str
@@ -41,3 +45,18 @@ class ModelMetadata:
     def _of(model: Model) -> ModelMetadata:
         texts = model.producer_name, model.graph.name, model.domain, model.description, model.graph_description
         return ModelMetadata(*texts, model.version, dict(model.metadata))
+
+
+@record
+@dataclass(frozen=True)
+class Interface:
+    """What a session needs of its model, once it has a plan."""
+
+    inputs: list[Declaration]
+    outputs: list[Declaration]
+    overridable: list[Declaration]
+    metadata: ModelMetadata
+
+    @staticmethod
+    def of(model: Model) -> Interface:
+        return Interface(model.inputs, model.outputs, model.overridable, ModelMetadata._of(model))

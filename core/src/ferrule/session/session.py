@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from ferrule.errors import Fail, FerruleError, InvalidArgument
 from ferrule.formats import Model, read_model
+from ferrule.formats.files import ModelSource
 from ferrule.plan import Program, Run
 from ferrule.providers.devices import duplicate, move
 from ferrule.providers.discovery import load_domain
@@ -62,10 +63,9 @@ class InferenceSession:
             path_or_bytes = bytes(path_or_bytes)
         is_path = isinstance(path_or_bytes, str | os.PathLike)
         self._source = os.path.abspath(path_or_bytes) if is_path else path_or_bytes
-        self._loaded = load_model(path_or_bytes, options._entries.get(_DATA_FOLDER))
+        self._files = ModelSource(path_or_bytes, options._entries.get(_DATA_FOLDER), load_domain)
         # A graph has cycles, so its file or bytes would otherwise wait for the garbage collector.
-        weakref.finalize(self, self._loaded.close).atexit = False
-        self._loaded.require_known_operators()
+        weakref.finalize(self, self._files.close).atexit = False
         self._open(requests(providers, provider_options) or options._providers)
         if options.optimized_model_filepath:
             from ferrule.session.saving import save_optimized
@@ -74,12 +74,11 @@ class InferenceSession:
         if self._profiler is not None:
             self._profiler.record("session_initialization", self._profiler.origin)
             weakref.finalize(self, self._profiler.save_if_forgotten)
-        logger.info("loaded %s in %.2f s", self._loaded.source, time.perf_counter() - start)
+        logger.info("loaded %s in %.2f s", self._files.name, time.perf_counter() - start)
 
     def _open(self, asked: Any) -> None:
         try:
-            engine = Engine(self._loaded, self._options, overridden(asked))
-            engine.prepare()
+            engine = Engine(self._files, self._options, overridden(asked))
         except MemoryError as error:
             raise _out_of_memory(error) from None
         self._asked, self._engine = asked, engine
@@ -91,7 +90,7 @@ class InferenceSession:
         engine = self._engine
         inputs = engine.main.feeds.take_as_is(input_feed)
         positions = engine.positions(output_names) if output_names else ()
-        if inputs is None or positions is None or engine.compiler.has_devices:
+        if inputs is None or positions is None or engine.has_devices:
             return [move(result, None) for result in self._run(output_names, input_feed, run_options)]
         results = self._execute(engine, engine.main.program, inputs, run_options)
         return [results[position] for position in positions] if positions else results
@@ -102,7 +101,7 @@ class InferenceSession:
     ) -> list[Any]:  # fmt: skip
         """The general way, for any names and any feed."""
         engine = self._engine
-        names = names or [found.name for found in engine.model.outputs]
+        names = names or [found.name for found in engine.interface.outputs]
         _check_arguments(names, feed)
         route = engine.route(names, feed)
         positions = [route.positions[name] for name in names]
@@ -137,6 +136,7 @@ class InferenceSession:
             raise _out_of_memory(error) from None
         if profiler is not None and run is not None:
             profiler.record("model_run", start, run.events or ())
+        engine.keep_plan()
         if not self._options.enable_cpu_mem_arena or (options is not None and options._entries.get(_SHRINK)):
             engine.release_memory()
         return results
@@ -183,26 +183,27 @@ class InferenceSession:
         """What was fused, where each node runs and why, and each copy. A feed reveals what depends on data."""
         from ferrule.diagnosis.explain import explain
 
+        self._engine.require_graphs()
         if input_feed is not None:
             self.run(None, input_feed)
         return explain(self._engine)
 
     @property
     def compilations(self) -> int:
-        """How many variants of the graph, of its later stages and of its bodies have been compiled."""
-        return self._engine.compiler.compilations
+        """How many variants of the graph, its later stages and its bodies were compiled, or read from the cache."""
+        return self._engine.compilations
 
     def get_inputs(self) -> list[NodeArg]:
         return [NodeArg._of(found) for found in self._engine.inputs]
 
     def get_outputs(self) -> list[NodeArg]:
-        return list(map(NodeArg._of, self._loaded.outputs, self._engine.output_types))
+        return list(map(NodeArg._of, self._engine.interface.outputs, self._engine.output_types))
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return [NodeArg._of(found) for found in self._loaded.overridable]
+        return [NodeArg._of(found) for found in self._engine.interface.overridable]
 
     def get_modelmeta(self) -> ModelMetadata:
-        return ModelMetadata._of(self._loaded)
+        return copy.deepcopy(self._engine.interface.metadata)
 
     def get_session_options(self) -> SessionOptions:
         return copy.deepcopy(self._options)
@@ -243,7 +244,7 @@ class InferenceSession:
     def __getstate__(self) -> dict[str, Any]:
         options = copy.copy(self._options)
         options.optimized_model_filepath = ""
-        rebuilt = ("_options", "_profiler", "_source", "_loaded", "_asked", "_engine")
+        rebuilt = ("_options", "_profiler", "_source", "_files", "_asked", "_engine")
         others = {key: value for key, value in vars(self).items() if key not in rebuilt}
         return {"format": 1, "arguments": (self._source, options, self._asked), "others": others}
 

@@ -34,6 +34,10 @@ class Target:
     def converts_halves(self) -> bool:
         return not self.features.isdisjoint({"f16c", "neon"})
 
+    @property
+    def has_bfloat16_dot(self) -> bool:
+        return ("avx512bf16" in self.features and self.lanes == 16) or self.name == "avx512-split"
+
     def __str__(self) -> str:
         return self.name
 

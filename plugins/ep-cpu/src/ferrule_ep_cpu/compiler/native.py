@@ -15,6 +15,7 @@ from ferrule.lowering.operators import SOFTMAX_PRODUCT
 from ferrule.lowering.products import lower_product
 from ferrule.lowering.quantized import CodedMatrix
 from ferrule.lowering.winograd import lower_winograd
+from ferrule_ep_cpu.compiler.table import make_table
 from ferrule_ep_cpu.compiler.weights import Weights
 from ferrule_ep_cpu.kernels import attention, loops  # noqa: F401
 from ferrule_ep_cpu.kernels.codes import Codes
@@ -26,8 +27,7 @@ from ferrule_ep_cpu.kernels.selection import lower_top_k, takes_top_k
 from ferrule_ep_cpu.kernels.tile import BFLOAT16, BYTES, FLOAT32, INT8, INT16
 from ferrule_ep_cpu.kernels.trees import FOREST, lower_forest, takes_forest
 from ferrule_ep_cpu.llvm import jit
-from ferrule_ep_cpu.runtime.executable import Entry, NativeExecutable
-from ferrule_ep_cpu.runtime.pool import shared_pool
+from ferrule_ep_cpu.runtime.table import StepTable
 from ferrule_ep_cpu.target import Target
 
 # LLVM has no float64 form of these.
@@ -43,7 +43,7 @@ OWN_KERNELS = {
     **dict.fromkeys(SCANS, (takes_scan, lower_scan)),
 }
 
-_routines: dict[tuple[str, Target], jit.Library] = {}
+_routines: dict[tuple[str, Target], bytes] = {}
 
 
 def generate(steps: Sequence[Step], target: Target) -> dict[Hashable, Kernel]:
@@ -59,11 +59,9 @@ def generate(steps: Sequence[Step], target: Target) -> dict[Hashable, Kernel]:
 @dataclass
 class Compiler:
     target: Target
-    threads: int
     folder: Path | None
     fuse: bool
     winograd: bool
-    idle_spins: int
 
     def __post_init__(self) -> None:
         self.weights = Weights(self.target.tile_columns)
@@ -92,23 +90,17 @@ class Compiler:
 
     def compile(
         self, graph: Graph, nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value]
-    ) -> NativeExecutable:
+    ) -> StepTable:
         schedule, _packed = self.schedule(graph, nodes, inputs, outputs)
         buffers = (buffer for step in schedule.steps for buffer, _ in step.operands)
         weights = {buffer: buffer.constant for buffer in buffers if buffer.constant is not None}
         functions = generate(schedule.steps, self.target)
-        load: Callable[[], jit.Library] = partial(self._load, list(functions.values()))
+        load: Callable[[], tuple[bytes, dict[str, bytes]]] = partial(self._emit, list(functions.values()))
         with contextlib.ExitStack() as stack:
             if sum(weight.size for weight in weights.values()) > _OVERLAP_ELEMENTS:
                 load = stack.enter_context(ThreadPoolExecutor(1, "ferrule-compiler")).submit(load).result
-            constants, library = {buffer: self.weights.get(weight) for buffer, weight in weights.items()}, load()
-        entries = {
-            key: Entry(library.address(k.name), list(k.symbols), k.scratch_bytes) for key, k in functions.items()
-        }
-        return NativeExecutable(
-            schedule, [entries[step.kernel] for step in schedule.steps], constants, (inputs, outputs),
-            shared_pool(self.folder), self.threads, self.idle_spins, library,
-        )  # fmt: skip
+            constants, (code, routines) = {buffer: self.weights.get(x) for buffer, x in weights.items()}, load()
+        return make_table(schedule, inputs, outputs, functions, constants, code, routines)
 
     def _lower_group(self, schedule: Schedule, group: Group) -> View | None:
         node = group.heavy
@@ -135,12 +127,11 @@ class Compiler:
             words = INT8 if packed[-1].itemsize == 1 else INT16
         return PanelProduct(product, words, is_packed=True)
 
-    def _load(self, functions: list[Kernel]) -> jit.Library:
-        imports = {}
-        for name in sorted(set().union(*(k.routines for k in functions))):
-            with jit.lock:
-                if (name, self.target) not in _routines:
-                    _routines[name, self.target] = jit.Library([ROUTINES[name](self.target)], self.target, self.folder)
-            imports[name] = _routines[name, self.target].address(name)
-        shared_pool(self.folder)
-        return jit.Library(functions, self.target, self.folder, imports)
+    def _emit(self, functions: list[Kernel]) -> tuple[bytes, dict[str, bytes]]:
+        """The object code of the functions, and of each routine that they call."""
+        names = sorted(set().union(*(k.routines for k in functions)))
+        for name in names:
+            if (name, self.target) not in _routines:
+                _routines[name, self.target] = jit.object_code([ROUTINES[name](self.target)], self.target, self.folder)
+        routines = {name: _routines[name, self.target] for name in names}
+        return jit.object_code(functions, self.target, self.folder), routines

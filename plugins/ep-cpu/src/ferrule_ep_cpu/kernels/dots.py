@@ -71,10 +71,6 @@ def dot_nibbles(f: Function, target: Target, pairs: list[tuple[Val, Val]], total
     return dot_pairs(f, target, sum(halves[1:], halves[0]), f.const(1, "i16", 2 * lanes), total)
 
 
-def has_bfloat16_dot(target: Target) -> bool:
-    return ("avx512bf16" in target.features and target.lanes == 16) or target.name == "avx512-split"
-
-
 def dot_bfloat16(f: Function, target: Target, a: Val, b: Val, total: Val) -> Val:
     if "avx512bf16" in target.features:
         a, b = (x.convert("bitcast", "bfloat", 32) for x in (a, b))

@@ -9,7 +9,7 @@ import itertools
 import os
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -72,32 +72,39 @@ def emit_object(text: str, target: Target) -> bytes:
             return code
 
 
+def object_code(functions: Sequence[Function], target: Target, folder: Path | None) -> bytes:
+    text = module_text(functions)
+    debug.show("ir", str(target), text)
+    key = hashlib.sha256(f"{fingerprint(target)}\n{text}".encode()).hexdigest()[:40]
+    code = None if folder is None or debug.enabled("asm") else cache.read(folder, key)
+    if code is None:
+        code = emit_object(text, target)
+        if folder is not None:
+            cache.write(folder, key, code)
+    return code
+
+
+def fingerprint(target: Target) -> str:
+    return f"{llvmlite.__version__} {llvm.get_process_triple()} {target.cpu} {sorted(target.features)}"
+
+
 class Library:
     """Loaded functions. Their code is unmapped when this is dropped."""
 
-    def __init__(
-        self,
-        functions: Sequence[Function],
-        target: Target,
-        folder: Path | None,
-        imports: Mapping[str, int] | None = None,
-    ) -> None:
-        text = module_text(functions)
-        debug.show("ir", str(target), text)
-        machine = f"{llvmlite.__version__} {llvm.get_process_triple()} {target.cpu} {sorted(target.features)}"
-        key = hashlib.sha256(f"{machine}\n{text}".encode()).hexdigest()[:40]
-        code = None if folder is None or debug.enabled("asm") else cache.read(folder, key)
-        if code is None:
-            code = emit_object(text, target)
-            if folder is not None:
-                cache.write(folder, key, code)
+    def __init__(self, code: bytes, names: Iterable[str], routines: Mapping[str, bytes] | None = None) -> None:
+        """`routines` holds the object code of each function that `code` calls. They stay loaded, and are shared."""
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-        for name, address in (imports or {}).items():
-            builder.import_symbol(name, address)
-        for function in functions:
-            builder.export_symbol(function.name)
+        for name in names:
+            builder.export_symbol(name)
         with lock:
+            for name, routine in (routines or {}).items():
+                builder.import_symbol(name, _routine(name, routine).address(name))
             self._tracker = builder.link(_engine(), f"library{next(_library_numbers)}")
 
     def address(self, name: str) -> int:
         return int(self._tracker[name])
+
+
+@functools.cache
+def _routine(name: str, code: bytes) -> Library:
+    return Library(code, [name])

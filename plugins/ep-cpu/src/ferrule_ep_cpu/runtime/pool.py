@@ -37,7 +37,7 @@ def default_threads() -> int:
 class WorkerPool:
     def __init__(self, folder: Path | None) -> None:
         target = find_target("generic")
-        self._library = jit.Library(runner_functions(target), target, folder)
+        self._library = jit.Library(jit.object_code(runner_functions(target), target, folder), ["run", "work"])
         self.run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object)(self._library.address("run"))
         self._work = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)(self._library.address("work"))
         self._words = aligned_zeros(8 * (Pool.RANGES + MAX_THREADS * RANGE_STRIDE)).view("int64")

@@ -1,0 +1,6 @@
+"""Keeps compiled plans between processes. It is internal: a stored plan is only read by the code that wrote it."""
+
+from ferrule.storage.codec import Unstorable, record
+from ferrule.storage.contract import StoringProvider
+
+__all__ = ["StoringProvider", "Unstorable", "record"]

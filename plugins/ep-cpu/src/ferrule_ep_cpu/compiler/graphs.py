@@ -1,0 +1,50 @@
+"""Which nodes the provider takes, and the way from a graph of them to its phases."""
+
+from __future__ import annotations
+
+from ferrule.graph import DType, Graph, Node, TensorType
+from ferrule.lowering import prepare, support
+from ferrule.lowering.narrow import bfloat16_products, byte_products
+from ferrule.ops.common import HALVES
+from ferrule.passes import decompose
+from ferrule.providers.contract import KernelList
+from ferrule_ep_cpu.compiler.native import Compiler
+from ferrule_ep_cpu.compiler.phases import compile_phases
+from ferrule_ep_cpu.kernels.dots import byte_operand
+from ferrule_ep_cpu.numpy_ops import KERNELS, numpy_kernel
+from ferrule_ep_cpu.runtime.phases import Phases
+from ferrule_ep_cpu.runtime.table import StepTable
+
+# NumPy could compute these in 16-bit floats, but between casts they are native.
+_WIDENED = support.OPERATORS - {*support.MOVERS, "BitCast", "Range"}
+
+
+def kernel_list() -> KernelList:
+    whole = {op: frozenset({DType.FLOAT}) for op in support.OPERATORS if not op.startswith("ferrule.")}
+    return whole | {op: frozenset(DType) - HALVES if op in _WIDENED else None for op in KERNELS}
+
+
+class GraphCompiler:
+    def __init__(self, native: Compiler, *, is_native: bool, bfloat16: bool) -> None:
+        self._native, self._is_native = native, is_native
+        self._rewrites = [byte_products(left)] if (left := byte_operand(native.target)) else []
+        self._rewrites += [bfloat16_products] * bfloat16
+
+    def _takes_natively(self, node: Node) -> bool:
+        return self._is_native and self._native.takes(node)
+
+    def _lacks_kernel(self, node: Node) -> bool:
+        return node.op not in KERNELS and not self._takes_natively(node)
+
+    def refusal(self, node: Node) -> str | None:
+        if node.op in _WIDENED and any(isinstance(x.type, TensorType) and x.dtype in HALVES for x in node.operands):
+            return "it computes in float32, not in 16-bit floats"
+        return "it has no kernel for this operator" if self._lacks_kernel(node) else None
+
+    def compile(self, graph: Graph) -> StepTable | Phases:
+        graph.evaluator = numpy_kernel
+        if self._is_native:
+            prepare(graph, *self._rewrites, fuse=self._native.fuse)
+            if any(map(self._lacks_kernel, graph.nodes)):
+                decompose(graph, self._lacks_kernel)
+        return compile_phases(graph, self._takes_natively, self._native.compile, self._native.weights.get)

@@ -1,0 +1,222 @@
+"""A second load takes its plan from the cache, and answers as the first would."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import ferrule
+from ferrule.errors import Fail, InvalidArgument, NoSuchFile
+from ferrule.formats import weights
+from ferrule.storage import files
+from ferrule.testing.node_tests import node_tests, run_node_test
+from native import floats, model
+
+LAYER = "(float[n, 64] x) => (y) { h = MatMul(x, w) y = Relu(h) }"
+W = floats(np.random.default_rng(0), 64, 9000)  # Large enough to be read on demand, and mapped.
+X = floats(np.random.default_rng(1), 3, 64)
+BRANCHES = """(float[n, 64] x, bool c) => (y) { y = If(c) <
+    then_branch = a () => (float[n, m] p) { p = MatMul(x, w) },
+    else_branch = b () => (float[n, m] q) { q = Neg(x) }> }"""
+
+
+@pytest.fixture(autouse=True)
+def plans(tmp_path, monkeypatch):
+    monkeypatch.setenv("FERRULE_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(weights, "_FINE_TICK_NS", -(10**9))  # Files here are loaded as soon as they are written.
+    monkeypatch.setattr(weights, "_COARSE_TICK_NS", -(10**9))
+    return lambda: files.wait_for_writes() or sorted(tmp_path.glob("cache/cpu/plans/*"))
+
+
+@pytest.fixture
+def path(tmp_path):
+    (tmp_path / "m.onnx").write_bytes(model(LAYER, w=W))
+    return tmp_path / "m.onnx"
+
+
+def load(path, options=None, **settings):
+    files.wait_for_writes()
+    return ferrule.InferenceSession(path, options, [("cpu", settings)])
+
+
+def is_restored(session):
+    return session._engine._is_restored
+
+
+def check(session, w=W):
+    assert_allclose(session.run(None, {"x": X})[0], np.maximum(X @ w, 0), atol=1e-4)
+
+
+def test_the_second_load_is_alike_without_parsing_the_model(path):
+    first, second = load(path), load(path)
+    assert (is_restored(first), is_restored(second)) == (False, True)
+    assert_array_equal(first.run(None, {"x": X})[0], second.run(None, {"x": X})[0])
+    for ask in ("get_inputs", "get_outputs", "get_modelmeta", "get_overridable_initializers"):
+        assert getattr(first, ask)() == getattr(second, ask)()
+    assert second.compilations == 1 and "model" not in vars(second._files)
+    assert str(first.explain()) == str(second.explain())
+    assert_allclose(second.run(["h"], {"x": X})[0], X @ W, atol=1e-4)
+
+
+def test_another_process_imports_no_compiler_and_maps_the_weights(path, plans):
+    load(path)
+    (plan,) = plans()
+    script = f"""if True:
+        import sys, numpy, ferrule
+        session = ferrule.InferenceSession({str(path)!r})
+        print(session.run(None, {{"x": numpy.ones((1, 64), "f4")}})[0].sum())
+        assert not {{"ferrule.ops", "ferrule.passes", "ferrule.lowering"}} & sys.modules.keys()
+        assert sys.platform != "linux" or {str(plan)!r} in open("/proc/self/maps").read()"""
+    printed = subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.PIPE).stdout
+    assert_allclose(float(printed), np.maximum(W.sum(0), 0).sum(), 1e-4)
+
+
+_CONTROL = [
+    name for name in node_tests() if name.startswith(("test_if", "test_loop", "test_scan", "test_sequence_map"))
+]
+
+
+@pytest.mark.parametrize("name", sorted({*_CONTROL, *list(node_tests())[::29]}))
+def test_onnx_s_node_tests_pass_from_a_stored_plan(name, tmp_path, monkeypatch):
+    onnx.save(node_tests()[name].model, tmp_path / "m.onnx")
+    session = ferrule.InferenceSession
+    monkeypatch.setattr(ferrule, "InferenceSession", lambda _, providers: session(tmp_path / "m.onnx"))
+    run_node_test(name, None)
+    files.wait_for_writes()
+    assert is_restored(run_node_test(name, None))
+
+
+def test_errors_name_the_same_nodes(tmp_path):
+    text = "(float[n] a, float[m] b, int64[k] i) => (y, z) { y = MatMul(a, b) z = Gather(a, i) }"
+    (path := tmp_path / "m.onnx").write_bytes(model(text))
+    load(path)
+    session, a = load(path), np.ones(3, "f4")
+    with pytest.raises(InvalidArgument, match=r"'i' holds the index 7 at \[1\], but node 'z'"):
+        session.run(None, {"a": a, "b": a, "i": [0, 7]})
+    with pytest.raises(Fail, match=r"node 'y' \(MatMul\).*3.*2"):
+        session.run(None, {"a": a, "b": a[:2], "i": [0]})
+    with pytest.raises(InvalidArgument, match="rank 1, not 2"):
+        session.run(None, {"a": a[None], "b": a, "i": [0]})
+    assert is_restored(session)
+
+
+def test_a_branch_that_was_not_stored_compiles_even_after_the_file_is_gone(tmp_path):
+    (path := tmp_path / "m.onnx").write_bytes(model(BRANCHES, w=W))
+    load(path).run(None, {"x": X, "c": False})
+    session = load(path)
+    assert_array_equal(session.run(None, {"x": X, "c": False})[0], -X)
+    assert is_restored(session)
+    path.unlink()
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda n: session.run(None, {"x": X, "c": n % 2 == 0})[0], range(16)))
+    for n, y in enumerate(results):
+        assert_allclose(y, -X if n % 2 else X @ W, atol=1e-4)
+
+
+def test_new_variants_are_stored_too_and_bound_outputs_find_them(tmp_path):
+    (path := tmp_path / "m.onnx").write_bytes(model("(float[n] a, float[m] b) => (y) { y = Add(a, b) }"))
+    a = np.arange(3, dtype="f4")
+    load(path)
+    session = load(path)
+    binding, y = session.io_binding(), np.zeros(3, "f4")
+    binding.bind_cpu_input("a", a)
+    binding.bind_cpu_input("b", a[2:])
+    binding.bind_ortvalue_output("y", ferrule.OrtValue.ortvalue_from_numpy(y))
+    session.run_with_iobinding(binding)
+    assert y.tolist() == [2, 3, 4] and not is_restored(session)
+    session.run(None, {"a": a, "b": a})
+    later = load(path)
+    assert [later.run(None, {"a": a, "b": b})[0].tolist() for b in (a, a[2:])] == [[0, 2, 4], [2, 3, 4]]
+    assert is_restored(later)
+
+
+@pytest.mark.parametrize("columns", [5, 9000])
+def test_one_changed_weight_replaces_the_plan_though_size_and_time_are_put_back(columns, path, plans):
+    w = W[:, :columns].copy()
+    path.write_bytes(model(LAYER, w=w))
+    before = path.stat()
+    load(path)
+    w[33, 3] = 100 * np.sign(X[0, 33])
+    path.write_bytes(model(LAYER, w=w))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    check(load(path), w)
+    assert len(plans()) == 1 and is_restored(load(path))
+
+
+def test_external_data_is_checked_too(path):
+    onnx.save(onnx.load(path), path, save_as_external_data=True, location="w.bin")
+    load(path)
+    assert is_restored(load(path))
+    path.with_name("w.bin").write_bytes((-W).tobytes())
+    check(load(path), -W)
+    files.wait_for_writes()
+    path.with_name("w.bin").unlink()
+    with pytest.raises(NoSuchFile, match=r"'w' keeps its data in 'w\.bin'"):
+        load(path)
+
+
+def test_a_file_too_new_for_its_times_to_tell_is_not_stored(path, plans, monkeypatch):
+    monkeypatch.setattr(weights, "_FINE_TICK_NS", 10**12)
+    monkeypatch.setattr(weights, "_COARSE_TICK_NS", 10**12)
+    check(load(path))
+    assert not plans()
+
+
+@pytest.mark.parametrize("place", [0, 20, 300, -9000])
+@pytest.mark.parametrize("damage", ["overwrite", "cut"])
+def test_a_damaged_plan_is_compiled_again(damage, place, path, plans):
+    load(path)
+    (plan,) = plans()
+    data = plan.read_bytes()
+    plan.write_bytes(data[:place] + (b"\x7f" * 8 + data[place + 8 :]) * (damage == "overwrite"))
+    check(session := load(path))
+    assert not is_restored(session) and is_restored(load(path))
+
+
+def test_a_folder_that_others_can_write_to_is_not_read(path, plans):
+    load(path)
+    plans()[0].parent.chmod(0o777)
+    assert not is_restored(load(path))
+
+
+def test_options_that_change_the_plan_have_their_own(path, plans):
+    fixed, plain, threads = (ferrule.SessionOptions() for _ in range(3))
+    fixed.add_free_dimension_override_by_name("n", 3)
+    plain.graph_optimization_level, threads.intra_op_num_threads = ferrule.GraphOptimizationLevel.ORT_DISABLE_ALL, 5
+    load(path)
+    others = [load(path, fixed), load(path, plain), load(path, target="generic"), load(path, native=False)]
+    assert not any(map(is_restored, others)) and len(plans()) == 5
+    assert is_restored(load(path, threads))
+
+
+def test_what_is_never_stored(path, plans):
+    replaced = ferrule.SessionOptions()
+    replaced.add_initializer("w", ferrule.OrtValue.ortvalue_from_numpy(-W))
+    check(load(path, replaced), -W)
+    check(load(path.read_bytes()))
+    check(load(path, store_plans=False))
+    (seeded := path.with_name("seeded.onnx")).write_bytes(
+        model("(float[n] x) => (y) { y = RandomNormalLike<seed=1.0>(x) }")
+    )
+    load(seeded)
+    assert not plans()
+    load(path)
+    check(load(path, replaced), -W)
+
+
+def test_the_folder_is_bounded_and_forgets_models_that_are_gone(path, plans, monkeypatch):
+    monkeypatch.setattr(files, "MAX_BYTES", int(2.5 * W.nbytes))
+    paths = [path.with_name(f"{n}.onnx") for n in range(4)]
+    for n in (0, 1, 0, 2):
+        paths[n].exists() or paths[n].write_bytes(path.read_bytes())
+        load(paths[n])
+    assert len(plans()) == 2 and is_restored(load(paths[0]))
+    paths[0].unlink()
+    paths[2].unlink()
+    load(path)
+    assert len(plans()) == 1
