@@ -24,7 +24,9 @@ def test_one_kernel_multiplies_every_size_and_layout(target, a, b, rng):
 
 
 @each_target
-@pytest.mark.parametrize(("k", "n"), [(1, 5), (3, 1), (5, 64), (257, 67), (300, 128), (9001, 17)])
+@pytest.mark.parametrize(
+    ("k", "n"), [(1, 5), (3, 1), (5, 64), (257, 67), (9, 96), (300, 24), (70, 160), (300, 128), (9001, 17)]
+)
 def test_bias_activation_and_residual_join_the_product(target, k, n, rng):
     text = f"""(float[b, s, {k}] x, float[b, s, {n}] r) => (float[b, s, {n}] y) {{
         p = MatMul(x, w) q = Add(p, bias) g = Gelu(q) y = Add(g, r) }}"""
@@ -82,12 +84,15 @@ def test_coded_weights_for_one_row_and_for_many(target, bits, block, k, zeros, r
 
 
 @each_target
-@pytest.mark.parametrize("block", [16, 128])
-def test_int8_accuracy_is_exact_on_rows_that_int8_holds(target, block, rng):
-    pair = Pair(n_bits(rng, 4, block, 256, 19, zeros=True, level=4), target)
-    x = rng.choice([-127, 127, 5], (2, 256)).astype(np.float32)
+@pytest.mark.parametrize(
+    ("block", "k", "n", "zeros"), [(16, 256, 19, True), (128, 256, 19, True), (32, 100, 200, False)]
+)
+@pytest.mark.parametrize("rows", [2, 4, 77])
+def test_int8_accuracy_is_exact_on_rows_that_int8_holds(target, block, k, n, zeros, rows, rng):
+    pair = Pair(n_bits(rng, 4, block, k, n, zeros=zeros, level=4), target)
+    x = rng.choice([-127, 127, 5], (rows, k)).astype(np.float32)
     x[:, ::16] = 127
-    pair.check(x=x / 8)
+    pair.check(x=x / 8 * rng.integers(1, 5, (rows, 1)).astype(np.float32))
     pair.check(x=0 * x)
     x[0, 3] = np.nan
     pair.check(x=x)

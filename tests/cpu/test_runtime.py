@@ -53,7 +53,8 @@ def test_every_kind_of_kernel_compiles_for_every_target(name, extra, monkeypatch
     sizes, precision = [], "bfloat16" if "bf16" in extra else "float32"
 
     def emit_only(self, functions):
-        routines = [native.ROUTINES[name](target) for name in set().union(*(k.routines for k in functions))]
+        called = {function: entry for k in functions for function, entry in k.routines.items()}
+        routines = [native.ROUTINES[name](function, tiled) for function, (name, tiled) in called.items()]
         for group in (functions, routines, runner_functions(target)):
             sizes.append(len(jit.emit_object(ir.module_text(group), target)))
         raise Compiled

@@ -9,6 +9,10 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 from ferrule.errors import InvalidArgument
+from ferrule.graph import Dim
+
+# The time that a column takes, by the vectors in a tile's row.
+_TILE_COSTS = {4: 1.0, 3: 1.03, 2: 1.1, 1: 1.6}
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,16 @@ class Target:
     @property
     def tile_columns(self) -> int:
         return self.lanes * self.tile_vectors
+
+    def fitted(self, width: Dim) -> Target:
+        """With the tile that wastes least on a product of `width` columns. A narrower one loads more for each sum."""
+        if not isinstance(width, int):
+            return self
+
+        def cost(vectors: int) -> float:
+            return -(-width // (vectors * self.lanes)) * vectors * _TILE_COSTS[vectors]
+
+        return replace(self, tile_vectors=min(range(self.tile_vectors, 0, -1), key=cost))
 
     @property
     def has_fma(self) -> bool:

@@ -10,7 +10,8 @@ from functools import partial
 from pathlib import Path
 
 from ferrule.graph import Array, DType, Graph, Node, Value
-from ferrule.lowering import Group, Product, Schedule, Step, View, can_lower, estimate, lower
+from ferrule.lowering import Group, Product, Schedule, Step, View, can_lower, estimate, lower, volume
+from ferrule.lowering.depthwise import lower_depthwise
 from ferrule.lowering.operators import SOFTMAX_PRODUCT
 from ferrule.lowering.products import lower_product
 from ferrule.lowering.quantized import CodedMatrix
@@ -109,29 +110,30 @@ class Compiler:
             # Reading across a matrix takes a cache line for each step of the depth, again for every panel.
             if estimate(left.strides[-1]) >= _FAR_STRIDE and estimate(node.output.shape[-1]) >= _MANY_COLUMNS:
                 return lower_product(schedule, group, node, schedule.arranged(left, node))
-        return lower_winograd(schedule, group) if self.winograd else None
+        return (lower_winograd(schedule, group) if self.winograd else None) or lower_depthwise(schedule, group)
 
     def _choose_panels(self, step: Step, product: Product, packed: list[Array]) -> PanelProduct:
         assert step.right is not None
         weight, source = step.right.as_constant(), step.right.buffer.known
         words = {DType.FLOAT: FLOAT32, DType.INT16: INT16, DType.BFLOAT16: BFLOAT16}.get(product.dtype, BYTES)
+        target = self.target.fitted(volume(product.columns))
         if weight is None or source is None:
-            return PanelProduct(product, words, is_packed=False)
+            return PanelProduct(product, words, target, is_packed=False)
         if isinstance(source.constant, CodedMatrix) and weight.shape == source.shape and step.right.is_dense():
             step.operands[product.right.slot] = View.of(CodePanels(source.constant)).buffer, 0
-            return PanelProduct(product, words, is_packed=False, codes=Codes.of(source.constant))
-        panels = Panels(weight, len(product.batch))
+            return PanelProduct(product, words, self.target, is_packed=False, codes=Codes.of(source.constant))
+        panels = Panels(weight, len(product.batch), target.tile_columns)
         step.operands[product.right.slot] = View.of(panels).buffer, 0
         if words is INT16:
             packed.append(self.weights.get(panels))
             words = INT8 if packed[-1].itemsize == 1 else INT16
-        return PanelProduct(product, words, is_packed=True)
+        return PanelProduct(product, words, target, is_packed=True)
 
     def _emit(self, functions: list[Kernel]) -> tuple[bytes, dict[str, bytes]]:
         """The object code of the functions, and of each routine that they call."""
-        names = sorted(set().union(*(k.routines for k in functions)))
-        for name in names:
-            if (name, self.target) not in _routines:
-                _routines[name, self.target] = jit.object_code([ROUTINES[name](self.target)], self.target, self.folder)
-        routines = {name: _routines[name, self.target] for name in names}
+        called = {function: entry for k in functions for function, entry in k.routines.items()}
+        for function, (name, target) in called.items():
+            if (name, target) not in _routines:
+                _routines[name, target] = jit.object_code([ROUTINES[name](function, target)], target, self.folder)
+        routines = {function: _routines[entry] for function, entry in called.items()}
         return jit.object_code(functions, self.target, self.folder), routines

@@ -33,4 +33,5 @@ class Weights:
             return np.require(data, requirements=["C", "A"])
         if data.dtype == np.int16 and data.size and data.min() >= -128 and data.max() <= 127:
             data = data.astype(np.int8)
-        return pack_weight(data, constant.batch_rank, 4 // constant.dtype.itemsize, self._columns, self._regions.take)
+        columns = constant.columns or self._columns
+        return pack_weight(data, constant.batch_rank, 4 // constant.dtype.itemsize, columns, self._regions.take)

@@ -21,7 +21,7 @@ _UNPACKED_ROWS = 2  # Up to here, as in decoding, packing would cost more than i
 
 @generates(Attention)
 def generate_attention(k: Kernel, a: Attention) -> None:
-    tile_rows, columns = k.target.tile_rows, k.target.tile_columns
+    tile_rows, columns = k.target.tile_rows, k.target.fitted(a.width).tile_columns
     rows, length, width, heads = (k.dim(n) for n in (volume(a.rows), volume(a.columns), a.width, volume(a.batch)))
     tiles = RowTiles(k, rows)
     blocks = k.min(k.max(k.ceildiv(tiles.count, _BLOCK_TILES), k.ceildiv(k.threads, heads)), tiles.count)
@@ -75,7 +75,8 @@ class _Band:
 class _Head:
     def __init__(self, k: Kernel, a: Attention, counters: Counters) -> None:
         self.k, self.a, self.counters, self.columns = k, a, counters, k.target.tile_columns
-        length = volume(a.columns)
+        length, self.value_target = volume(a.columns), k.target.fitted(a.width)
+        value_columns = self.value_target.tile_columns
         padded = dims.ceildiv(length, self.columns) * self.columns
         # One more vector keeps rows whose length is a power of two out of each other's cache sets.
         self.stride, self.length = k.dim(padded + 16), k.dim(length)
@@ -83,11 +84,11 @@ class _Head:
         self.scores = k.scratch(self.most_rows * (padded + 16) * 4)
         self.table = k.scratch(self.most_rows * 8)
         self.keys = k.scratch(padded * a.depth * 4)
-        self.values = k.scratch(dims.ceildiv(a.width, self.columns) * self.columns * length * 4)
+        self.values = k.scratch(dims.ceildiv(a.width, value_columns) * value_columns * length * 4)
         self.reads_keys_in_place = (
             a.query is not None and a.key is not None and a.query.strides[1] == a.key.strides[0] == 1
         )
-        self.reads_values_in_place = a.value.strides[1] == 1 and a.width % self.columns == 0
+        self.reads_values_in_place = a.value.strides[1] == 1 and a.width % value_columns == 0
 
     def element(self, matrix: Matrix, row: Val | int, column: Val | int) -> Val:
         k = self.k
@@ -99,14 +100,15 @@ class _Head:
 
     def pack(self, is_few: Val, seen: Val) -> None:
         k, a = self.k, self.a
-        for matrix, in_place, depth, width, room, panels in (
-            (a.key, self.reads_keys_in_place, k.dim(a.depth), seen, k.dim(a.depth), self.keys),
-            (a.value, self.reads_values_in_place, seen, k.dim(a.width), self.length, self.values),
+        for matrix, in_place, depth, width, room, panels, target in (
+            (a.key, self.reads_keys_in_place, k.dim(a.depth), seen, k.dim(a.depth), self.keys, k.target),
+            (a.value, self.reads_values_in_place, seen, k.dim(a.width), self.length, self.values, self.value_target),
         ):
             if matrix is not None:
-                with k.loop(0, k.select(is_few, 0, width) if in_place else width, self.columns) as first:
+                stop = k.select(is_few, 0, width) if in_place else width
+                with k.tiled_as(target), k.loop(0, stop, target.tile_columns) as first:
                     strides = k.dim(matrix.strides[0]) * 4, k.dim(matrix.strides[1]) * 4
-                    filled = k.min(width - first, self.columns)
+                    filled = k.min(width - first, target.tile_columns)
                     pack_panel(k, self.element(matrix, 0, first), strides, depth, filled, panels.at(first * room * 4))
 
     def multiply_keys(self, is_few: Val, band: _Band, seen: Val) -> None:
@@ -163,7 +165,8 @@ class _Head:
         k, value, table = self.k, self.a.value, self.table.at(start, "ptr")
 
         def multiply(panel: Val, stride: Val | None) -> None:
-            multiply_tile(k, FLOAT32, table=table, rows=rows, depth=seen, panel=panel, panel_stride=stride, out=out)
+            with k.tiled_as(self.value_target):
+                multiply_tile(k, FLOAT32, table=table, rows=rows, depth=seen, panel=panel, panel_stride=stride, out=out)
 
         if not self.reads_values_in_place:
             return multiply(self.values.at(first * self.length * 4), None)

@@ -14,7 +14,7 @@ import numpy as np
 
 from ferrule.graph import Array
 from ferrule.lowering.quantized import CodedMatrix
-from ferrule_ep_cpu.kernels.dots import dot_nibbles, has_nibble_dot
+from ferrule_ep_cpu.kernels.dots import dot_nibbles, dot_quads, has_nibble_dot
 from ferrule_ep_cpu.kernels.kernel import Kernel
 from ferrule_ep_cpu.kernels.tile import CACHE_LINE
 from ferrule_ep_cpu.llvm.ir import Operand, Val
@@ -90,6 +90,41 @@ class CodedPanel:
                         (code - zero) * scale,
                     )
 
+    def spread(self, panel: Val) -> None:
+        """Write 4-bit codes as bytes: for each line of words, a line of the even codes and one of the odd."""
+        k, form, lanes = self.k, self.form, self.k.target.lanes
+        with k.loop(0, form.blocks) as block:
+            self._prefetch(block)
+            with k.loop(0, form.block // 8) as line:
+                pair = panel.at((block * (form.block // 8) + line) * (2 * self.line))
+                for v, word in enumerate(self._vectors(block, line + form.header_lines, "i32")):
+                    k.store(pair.at(4 * lanes * v), word & 0x0F0F0F0F)
+                    k.store(pair.at(4 * lanes * v + self.line), (word >> 4) & 0x0F0F0F0F)
+
+    def multiply_tile(self, rows: list[StagedRow], panel: Val, out: Val) -> None:
+        """Rounded rows times what `spread` wrote. A block's sums take all registers, so the totals stay in `out`."""
+        k, form, lanes, vectors = self.k, self.form, self.k.target.lanes, range(self.k.target.tile_vectors)
+        for offset in range(0, len(rows) * self.line, 4 * lanes):
+            k.store(out.at(offset), k.const(0, "float", lanes))
+        with k.loop(0, form.blocks) as block:
+            sums = [[k.variable(k.const(0, "i32", lanes)) for _ in vectors] for _ in rows]
+            with k.loop(block * form.block, block * form.block + form.block, 8) as position:
+                for n in range(2):
+                    line = panel.at(position * (self.line // 4)).at(n * self.line)
+                    codes = [k.load(line.at(4 * lanes * v), "i32", lanes) for v in vectors]
+                    for row, totals in zip(rows, sums, strict=True):
+                        quad = k.load(row.data.at(position).at(4 * n), "i32").splat(lanes)
+                        for total, column in zip(totals, codes, strict=True):
+                            total.set(dot_quads(k, k.target, column, quad, total.get()))
+            factors = self._factors(block)
+            for n, (row, totals) in enumerate(zip(rows, sums, strict=True)):
+                assert row.steps is not None
+                step, block_sum = (k.load(x.at(block, "float"), "float") for x in (row.steps, row.block_sums))
+                for v, (total, (scale, zero)) in enumerate(zip(totals, factors, strict=True)):
+                    part = k.fma(total.get().convert("sitofp", "float"), step, block_sum * (0 - zero))
+                    place = out.at(n * self.line + 4 * lanes * v)
+                    k.store(place, k.fma(part, scale, k.load(place, "float", lanes)))
+
     def _prefetch(self, block: Val) -> None:
         size = self.form.block_lines * self.line
         with self.k.loop(0, size, _LINES_AT_ONCE * CACHE_LINE) as offset:
@@ -148,17 +183,34 @@ class CodedPanel:
         return [total.get().convert("sitofp", "float") * step for total in sums]
 
 
+@dataclass(frozen=True)
 class StagedRow:
     """A row padded with zeros to whole blocks, and each block's sum.
 
-    Where the model allows it, the row is rounded to int8 multiples of each block's step: in each eight, the even
-    positions and then the odd ones, as a word's nibbles come.
+    With `steps`, the row is rounded to int8 multiples of each block's step: in each eight, the even positions and
+    then the odd ones, as a word's nibbles come.
     """
 
-    def __init__(self, k: Kernel, form: Codes, source: Val, stride: Val, depth: Val) -> None:
-        self.data, self.block_sums = k.scratch(form.blocks * form.block * 4), k.scratch(form.blocks * 4)
+    form: Codes
+    data: Val
+    block_sums: Val
+    steps: Val | None
+
+    @staticmethod
+    def reserve(k: Kernel, form: Codes, rows: int = 1) -> StagedRow:
+        """The first of `rows`, which must be filled in order: until it is rounded, a row covers the next three."""
         rounds = form.allows_int8 and form.bits == 4 and has_nibble_dot(k.target)
-        self.steps = k.scratch(form.blocks * 4) if rounds else None
+        data, sums = k.scratch(form.blocks * form.block * (rows + 3)), k.scratch(rows * form.blocks * 4)
+        return StagedRow(form, data, sums, k.scratch(rows * form.blocks * 4) if rounds else None)
+
+    def later(self, rows: Val) -> StagedRow:
+        assert self.steps is not None
+        blocks = rows * self.form.blocks
+        places = self.data.at(blocks * self.form.block), self.block_sums.at(blocks * 4), self.steps.at(blocks * 4)
+        return StagedRow(self.form, *places)
+
+    def fill(self, k: Kernel, source: Val, stride: Val, depth: Val) -> None:
+        form = self.form
         for position, lanes in k.vectors(0, depth, k.target.lanes if stride.number == 1 else 1):
             k.store(self.data.at(position, "float"), k.load(source.at(position * stride, "float"), "float", lanes))
         with k.loop(depth, form.blocks * form.block) as position:

@@ -13,7 +13,7 @@ from ferrule.lowering import Loops, Scalar, Store, estimate, scalars, volume
 from ferrule.lowering.maths import EXPANSIONS
 from ferrule_ep_cpu.kernels.arithmetic import compute, element_of
 from ferrule_ep_cpu.kernels.kernel import Counters, Kernel
-from ferrule_ep_cpu.llvm.ir import BYTES, Val
+from ferrule_ep_cpu.llvm.ir import BYTES, ZEROS_BYTES, Val
 
 _UNROLLED = 25  # A window of up to this many taps is written out.
 _LONGEST_FLOAT_SUM = 4096  # For each lane. A longer sum is kept in float64.
@@ -40,8 +40,9 @@ def strided_loads(roots: Iterable[Scalar], counter: Symbol) -> tuple[int, int]:
 
 
 class Emitter:
-    def __init__(self, k: Kernel) -> None:
-        self.k = k
+    def __init__(self, k: Kernel, loops: Loops = ()) -> None:
+        """`loops` are those whose extents may help it."""
+        self.k, self._extents = k, dict(loops)
         self._memo: dict[tuple[object, ...], Val] = {}
         self._uses_acc: dict[Scalar, bool] = {}
 
@@ -96,6 +97,11 @@ class Emitter:
         if mask is not None and mask.lanes > 1 and lanes > len(pointers) and BYTES[element] >= 4:
             zero = k.const(0, element, lanes)
             result = k.intrinsic(f"masked.load.{zero.suffix}.p0", pointers[0], mask, zero, element=element, lanes=lanes)
+        elif mask is not None and mask.lanes == 1 and lanes > len(pointers) and self._fits_zeros(at, element):
+            # The choice is then made once, outside the loop.
+            assert at.vector is not None
+            start = self._addresses(x.detail, x.args[0], element, at.along(at.vector, k.const(0), 1))[0]
+            result = read(k.select(mask, start, k.zeros).at(at.counters[at.vector], element), element, lanes)
         elif len(pointers) == 1 and (mask is None or mask.lanes == 1):
             result = read(pointers[0] if mask is None else k.select(mask, pointers[0], k.zeros), element, lanes)
         else:
@@ -106,6 +112,10 @@ class Emitter:
                 item = read(pointer if mask is None else k.select(mask.lane(n), pointer, k.zeros), element)
                 result = k.pure(f"insertelement {result}, {item}, i32 {n}", element, at.lanes, result, item)
         return result.differs(0) if x.dtype is DType.BOOL else result
+
+    def _fits_zeros(self, at: Point, element: str) -> bool:
+        extent = at.vector and self._extents.get(at.vector)
+        return isinstance(extent, int) and extent * BYTES[element] <= ZEROS_BYTES
 
     def store(self, store: Store, at: Point) -> None:
         x = self.value(store.value, at).splat(at.lanes)

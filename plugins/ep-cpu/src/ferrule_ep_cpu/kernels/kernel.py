@@ -19,8 +19,8 @@ Counters: TypeAlias = Mapping[Symbol, Val]
 
 # `generate(k, kernel)` for each class of kernel.
 GENERATORS: dict[type, Callable[[Kernel, Any], None]] = {}
-# Functions that kernels call, which are compiled once for a process. Each builds itself for a target.
-ROUTINES: dict[str, Callable[[Target], Function]] = {}
+# Functions that kernels call, which are compiled once for a process. Each builds itself, by a name, for a target.
+ROUTINES: dict[str, Callable[[str, Target], Function]] = {}
 
 
 def generates(kind: type) -> Callable[[Callable[[Kernel, Any], None]], Callable[[Kernel, Any], None]]:
@@ -34,7 +34,7 @@ class Kernel(Function):
         self._frame, self._operands, self._task, self._scratch = self.parameters
         self.symbols: dict[Symbol, Val] = {}
         self.scratch_bytes: Dim = 0
-        self.routines: set[str] = set()
+        self.routines: dict[str, tuple[str, Target]] = {}  # By function: its entry in `ROUTINES`, and its target.
         self.zeros = Val(self, "@zeros", "ptr", 1, self.top)
 
     def _operand(self, number: int, element: str) -> Val:
@@ -60,8 +60,16 @@ class Kernel(Function):
         return self._task
 
     def routine(self, name: str, *operands: Operand) -> Val:
-        self.routines.add(name)
-        return self.call(name, *operands)
+        function = f"{name}_{self.target.tile_columns}"
+        self.routines[function] = name, self.target
+        return self.call(function, *operands)
+
+    @contextmanager
+    def tiled_as(self, target: Target) -> Iterator[None]:
+        """For a product whose tile is narrower than the kernel's."""
+        wide, self.target = self.target, target
+        yield
+        self.target = wide
 
     def fail(self, check: int, found: Val, limit: Val) -> None:
         with self.when(exchange(self, self._frame.at(Frame.FAILED_CHECK, "i64"), 0, check + 1)):

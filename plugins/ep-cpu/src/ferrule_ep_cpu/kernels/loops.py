@@ -45,7 +45,7 @@ def generate_nest(k: Kernel, nest: Nest) -> None:
     first_row = task // chunks * rows_per_task
     first = k.const(0) if chunks.number == 1 or chunk is length else task % chunks * chunk
     stop = k.min(first + chunk, length)
-    emitter, is_exact = Emitter(k), isinstance(extent, int) and extent % lanes == 0
+    emitter, is_exact = Emitter(k, loops), isinstance(extent, int) and extent % lanes == 0
     last_row = k.min(first_row + rows_per_task, rows)
     with k.points(outer, first_row, last_row) as (_, counters), contextlib.ExitStack() as stack:
         counters |= {counter: stack.enter_context(k.loop(0, k.dim(size))) for counter, size in nest.ordered}

@@ -8,13 +8,16 @@ from ferrule.graph import dims
 from ferrule.lowering import Product, scalars, volume
 from ferrule.lowering.maths import EXPANSIONS
 from ferrule_ep_cpu.kernels.codes import CodedPanel, Codes, StagedRow
+from ferrule_ep_cpu.kernels.dots import byte_operand
 from ferrule_ep_cpu.kernels.expressions import Emitter, Point
 from ferrule_ep_cpu.kernels.kernel import Kernel, generates
 from ferrule_ep_cpu.kernels.packing import pack_panel
 from ferrule_ep_cpu.kernels.tile import UNROLL, RowTiles, Words, inline_tile, multiply_tile
-from ferrule_ep_cpu.llvm.ir import Val
+from ferrule_ep_cpu.llvm.ir import ZEROS_BYTES, Val
+from ferrule_ep_cpu.target import Target
 
 _BLOCK_TILES = 22  # Tiles of rows in a block.
+_ROUNDED_TILES = 6  # The same, where rows are rounded to int8.
 _PARTS_IN_CACHE = 4  # This many parts of a panel would fill the second-level cache.
 _SHALLOW = 256  # Up to this depth, writing the result costs more than reading the panels.
 _INLINED = 128  # Up to this depth, a call to the micro-kernel costs too much of its time.
@@ -30,17 +33,27 @@ _UNDECODED_ROWS = 3  # Up to here, multiplying each row by the codes is faster t
 class PanelProduct:
     product: Product
     words: Words
+    target: Target  # With the tile that suits its width.
     is_packed: bool  # Whether the right operand is stored as panels of words. If not, each task makes its own.
     codes: Codes | None = None
+
+    @property
+    def rounds_tiles(self) -> bool:
+        """Whether many rows are rounded to int8 too. That pays only with a dot product of bytes."""
+        codes = self.codes
+        return codes is not None and codes.allows_int8 and codes.bits == 4 and byte_operand(self.target) is not None
 
 
 @generates(PanelProduct)
 def generate_product(k: Kernel, kernel: PanelProduct) -> None:
+    k.target = kernel.target
     task = _Task(k, kernel)
     if kernel.codes is not None:
         with k.when(task.rows <= _UNDECODED_ROWS):
             task.multiply_codes(kernel.codes)
             k.leave()
+        if kernel.rounds_tiles:
+            return task.multiply_rounded(kernel.codes)
     steps = task.depth * task.taps
     if kernel.is_packed and steps.number is not None and steps.number <= _SHALLOW:
         task.multiply_by_rows()
@@ -55,13 +68,17 @@ class _Task:
         self.columns, self.line = target.tile_columns, target.tile_columns * kernel.words.bytes
         self.depth = k.dim(p.depth // (4 // p.dtype.itemsize))
         self.taps, self.rows, self.width, batches = (k.dim(volume(n)) for n in (p.taps, p.rows, p.columns, p.batch))
-        self.most_rows = target.tile_rows * _BLOCK_TILES * (1 if kernel.is_packed else 2)
+        block_tiles = _ROUNDED_TILES if kernel.rounds_tiles else _BLOCK_TILES * (1 if kernel.is_packed else 2)
+        self.most_rows = target.tile_rows * block_tiles
         blocks, self.panels = k.ceildiv(self.rows, self.most_rows), k.ceildiv(self.width, self.columns)
         steps, fair_share = self.taps * self.depth, batches * blocks * self.panels // (k.threads * _TASKS_PER_THREAD)
         wanted = _TASK_DEPTH * (1 if kernel.codes is None else 4)
         span = k.max(k.const(_MIN_TASK) // (steps * k.min(self.rows, self.most_rows)), 1)
         span = k.max(k.min(k.ceildiv(wanted, steps), fair_share), span)
         groups = k.ceildiv(self.panels, span)
+        if kernel.rounds_tiles:  # Each task rounds its rows, so there are only as many as the threads need.
+            fewest = k.min(k.ceildiv(k.threads * 4 - 3, blocks), groups)
+            groups = k.select(self.rows <= _UNDECODED_ROWS, groups, fewest)
         task = k.tasks(batches * blocks * groups)
         self.batch, block, group = task // groups // blocks, task // groups % blocks, task % groups
         self.first_panel, self.last_panel = (self.panels * n // groups for n in (group, group + 1))
@@ -76,7 +93,7 @@ class _Task:
         """The table of pointers, [tap, row]. A tap that falls in the padding points at zeros."""
         k, p, itemsize = self.k, self.p, self.p.dtype.itemsize
         table, zeros = k.scratch(volume(p.taps) * self.most_rows * 8), k.zeros
-        if p.left_mask is not None and not dims.is_nonnegative(256 - p.depth):
+        if p.left_mask is not None and not dims.is_nonnegative(ZEROS_BYTES // 4 - p.depth):
             zeros = k.scratch((p.depth + 16) * itemsize)
             with k.loop(0, k.dim(p.depth) * itemsize, 16) as position:
                 k.store(zeros.at(position), k.const(0, "i8", 16))
@@ -111,7 +128,7 @@ class _Task:
         """Apply what follows the product, while the sums are still in the first-level cache."""
         k, p, columns, total = self.k, self.p, self.columns, volume(self.p.columns)
         is_full = isinstance(total, int) and total % columns == 0
-        lanes = min(columns, 2 * k.target.lanes) if is_full else k.target.lanes
+        lanes = k.target.lanes * (2 if is_full and k.target.tile_vectors % 2 == 0 else 1)
         is_exact = isinstance(total, int) and total % lanes == 0
         filled = columns if is_full else k.min(self.width - panel * columns, columns)
         with k.loop(top, bottom) as row:
@@ -193,10 +210,23 @@ class _Task:
             pack_panel(k, source, (down * 4, across * itemsize), length, filled, part.at(n * length * self.line))
 
     def multiply_codes(self, form: Codes) -> None:
-        k = self.k
+        k, staged = self.k, StagedRow.reserve(self.k, form)
         with k.loop(0, self.rows) as row:
-            source = k.load(self.table.at(row, "ptr"), "ptr")
-            staged = StagedRow(k, form, source, k.dim(self.p.left_step), self.depth)
+            staged.fill(k, k.load(self.table.at(row, "ptr"), "ptr"), k.dim(self.p.left_step), self.depth)
             with k.loop(self.first_panel, self.last_panel) as panel:
                 CodedPanel(k, form, k.slot(self.p.right.slot), panel).multiply_row(staged, self.sums)
                 self._finish(row, row + 1, panel, self.sums)
+
+    def multiply_rounded(self, form: Codes) -> None:
+        k, staged = self.k, StagedRow.reserve(self.k, form, self.most_rows)
+        with k.loop(0, self.tiles.start(self.last_tile) - self.first_row) as row:
+            staged.later(row).fill(k, k.load(self.table.at(row, "ptr"), "ptr"), k.dim(self.p.left_step), self.depth)
+        codes = k.scratch(form.blocks * form.block * self.columns)
+        with k.loop(self.first_panel, self.last_panel) as number:
+            panel = CodedPanel(k, form, k.slot(self.p.right.slot), number)
+            panel.spread(codes)
+            with k.loop(self.first_tile, self.last_tile) as tile:
+                top, bottom = self.tiles.start(tile), self.tiles.start(tile + 1)
+                rows = [k.min(top + n, bottom - 1) - self.first_row for n in range(k.target.tile_rows)]
+                panel.multiply_tile([staged.later(row) for row in rows], codes, self.sums)
+                self._finish(top, bottom, number, self.sums)

@@ -18,11 +18,12 @@ BLOCK = 8
 class Panels(Constant):
     """Marks a [*batch, *taps, depth, width] weight that its kernel reads as panels."""
 
-    __slots__ = ("batch_rank",)
+    __slots__ = ("batch_rank", "columns")
 
-    def __init__(self, weight: Constant, batch_rank: int = 0) -> None:
-        super().__init__(weight.dtype, weight.shape, weight.read, (weight.key, "panels", batch_rank))
-        self.batch_rank = batch_rank
+    def __init__(self, weight: Constant, batch_rank: int = 0, columns: int | None = None) -> None:
+        """`columns` is the panels' width, where that is not the target's."""
+        super().__init__(weight.dtype, weight.shape, weight.read, (weight.key, "panels", batch_rank, columns))
+        self.batch_rank, self.columns = batch_rank, columns
 
 
 class CodePanels(Constant):
@@ -67,8 +68,8 @@ def transposed(rows: list[Val]) -> list[Val]:
     return [rows[n] for n in (0, 2, 1, 3, 4, 6, 5, 7)]
 
 
-def _pack(target: Target) -> Function:
-    f = Function("pack", ["ptr", "i64", "i64", "i64", "i64", "ptr"])
+def _pack(name: str, target: Target) -> Function:
+    f = Function(name, ["ptr", "i64", "i64", "i64", "i64", "ptr"])
     source, down, across, depth, width, panel = f.parameters
     columns = target.tile_columns
 

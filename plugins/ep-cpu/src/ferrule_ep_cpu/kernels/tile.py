@@ -94,7 +94,7 @@ def _add_products(
             total.set(words.multiply_add(f, target, left, column, total.get()))
 
 
-def _tile(name: str, words: Words, is_dense: bool, target: Target) -> Function:
+def _tile(words: Words, is_dense: bool, name: str, target: Target) -> Function:
     signature = "ptr i64 i64 i64 i64 i64 i64 ptr i64 ptr i64 i64 ptr i64"
     f = Function(name, signature.split(), has_fma=target.has_fma)
     table, table_stride, taps, rows, skip, depth, step, panel, stride, out, out_stride, resume, *ahead = f.parameters
@@ -146,5 +146,4 @@ def _tile(name: str, words: Words, is_dense: bool, target: Target) -> Function:
 
 for _words in (FLOAT32, INT16, INT8, BYTES, BFLOAT16):
     for _kind in ("dense", "strided"):
-        _name = f"tile_{_words.name}_{_kind}"
-        ROUTINES[_name] = functools.partial(_tile, _name, _words, _kind == "dense")
+        ROUTINES[f"tile_{_words.name}_{_kind}"] = functools.partial(_tile, _words, _kind == "dense")

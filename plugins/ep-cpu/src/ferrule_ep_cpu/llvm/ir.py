@@ -343,13 +343,13 @@ _FOLDS: dict[str, Callable[[int, int], int]] = {
     "add": int.__add__, "sub": int.__sub__, "mul": int.__mul__, "udiv": int.__floordiv__,
 }  # fmt: skip
 
-ZEROS_BYTES = 1024
+ZEROS_BYTES = 1 << 14
 
 
 def module_text(functions: Sequence[Function]) -> str:
     declarations = dict.fromkeys(line for function in functions for line in function.declarations)
     defined = tuple(f" @{function.name}(" for function in functions)
     lines = [line for line in declarations if "@llvm." in line or not any(name in line for name in defined)]
-    lines.append(f"@zeros = private constant [{ZEROS_BYTES} x i8] zeroinitializer, align 64")
+    lines.append(f"@zeros = private global [{ZEROS_BYTES} x i8] zeroinitializer, align 64")
     lines.append('attributes #0 = { nounwind "prefer-vector-width"="512" "min-legal-vector-width"="512" }')
     return "\n".join([*lines, *(function.text() for function in functions)])
