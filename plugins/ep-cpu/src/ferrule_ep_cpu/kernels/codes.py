@@ -14,7 +14,7 @@ import numpy as np
 
 from ferrule.graph import Array
 from ferrule.lowering.quantized import CodedMatrix
-from ferrule_ep_cpu.kernels.dots import dot_nibbles, dot_quads, has_nibble_dot
+from ferrule_ep_cpu.kernels.dots import dot_nibbles, has_nibble_dot
 from ferrule_ep_cpu.kernels.kernel import Kernel
 from ferrule_ep_cpu.kernels.tile import CACHE_LINE
 from ferrule_ep_cpu.llvm.ir import Operand, Val
@@ -47,6 +47,10 @@ class Codes:
     @property
     def block_lines(self) -> int:
         return self.header_lines + self.block // self.per_word
+
+    @property
+    def spread_lines(self) -> int:
+        return self.block // 4 + 2
 
 
 def pack_codes(matrix: CodedMatrix, columns: int, allocate: Callable[[int], Array]) -> Array:
@@ -91,39 +95,18 @@ class CodedPanel:
                     )
 
     def spread(self, panel: Val) -> None:
-        """Write 4-bit codes as bytes: for each line of words, a line of the even codes and one of the odd."""
+        """Write 4-bit codes as the panel that `multiply_rounded_tile` reads."""
         k, form, lanes = self.k, self.form, self.k.target.lanes
         with k.loop(0, form.blocks) as block:
             self._prefetch(block)
+            start = panel.at(block * (form.spread_lines * self.line))
             with k.loop(0, form.block // 8) as line:
-                pair = panel.at((block * (form.block // 8) + line) * (2 * self.line))
                 for v, word in enumerate(self._vectors(block, line + form.header_lines, "i32")):
-                    k.store(pair.at(4 * lanes * v), word & 0x0F0F0F0F)
-                    k.store(pair.at(4 * lanes * v + self.line), (word >> 4) & 0x0F0F0F0F)
-
-    def multiply_tile(self, rows: list[StagedRow], panel: Val, out: Val) -> None:
-        """Rounded rows times what `spread` wrote. A block's sums take all registers, so the totals stay in `out`."""
-        k, form, lanes, vectors = self.k, self.form, self.k.target.lanes, range(self.k.target.tile_vectors)
-        for offset in range(0, len(rows) * self.line, 4 * lanes):
-            k.store(out.at(offset), k.const(0, "float", lanes))
-        with k.loop(0, form.blocks) as block:
-            sums = [[k.variable(k.const(0, "i32", lanes)) for _ in vectors] for _ in rows]
-            with k.loop(block * form.block, block * form.block + form.block, 8) as position:
-                for n in range(2):
-                    line = panel.at(position * (self.line // 4)).at(n * self.line)
-                    codes = [k.load(line.at(4 * lanes * v), "i32", lanes) for v in vectors]
-                    for row, totals in zip(rows, sums, strict=True):
-                        quad = k.load(row.data.at(position).at(4 * n), "i32").splat(lanes)
-                        for total, column in zip(totals, codes, strict=True):
-                            total.set(dot_quads(k, k.target, column, quad, total.get()))
-            factors = self._factors(block)
-            for n, (row, totals) in enumerate(zip(rows, sums, strict=True)):
-                assert row.steps is not None
-                step, block_sum = (k.load(x.at(block, "float"), "float") for x in (row.steps, row.block_sums))
-                for v, (total, (scale, zero)) in enumerate(zip(totals, factors, strict=True)):
-                    part = k.fma(total.get().convert("sitofp", "float"), step, block_sum * (0 - zero))
-                    place = out.at(n * self.line + 4 * lanes * v)
-                    k.store(place, k.fma(part, scale, k.load(place, "float", lanes)))
+                    for n, codes in enumerate((word, word >> 4)):
+                        k.store(start.at(line * (2 * self.line)).at(n * self.line + 4 * lanes * v), codes & 0x0F0F0F0F)
+            for v, (scale, zero) in enumerate(self._factors(block)):
+                for n, factor in enumerate((scale, 0 - scale * zero), form.block // 4):
+                    k.store(start.at(n * self.line + 4 * lanes * v), factor)
 
     def _prefetch(self, block: Val) -> None:
         size = self.form.block_lines * self.line

@@ -12,6 +12,7 @@ from ferrule_ep_cpu.kernels.dots import byte_operand
 from ferrule_ep_cpu.kernels.expressions import Emitter, Point
 from ferrule_ep_cpu.kernels.kernel import Kernel, generates
 from ferrule_ep_cpu.kernels.packing import pack_panel
+from ferrule_ep_cpu.kernels.rounded import multiply_rounded_tile
 from ferrule_ep_cpu.kernels.tile import UNROLL, RowTiles, Words, inline_tile, multiply_tile
 from ferrule_ep_cpu.llvm.ir import ZEROS_BYTES, Val
 from ferrule_ep_cpu.target import Target
@@ -219,14 +220,14 @@ class _Task:
 
     def multiply_rounded(self, form: Codes) -> None:
         k, staged = self.k, StagedRow.reserve(self.k, form, self.most_rows)
-        with k.loop(0, self.tiles.start(self.last_tile) - self.first_row) as row:
-            staged.later(row).fill(k, k.load(self.table.at(row, "ptr"), "ptr"), k.dim(self.p.left_step), self.depth)
-        codes = k.scratch(form.blocks * form.block * self.columns)
-        with k.loop(self.first_panel, self.last_panel) as number:
-            panel = CodedPanel(k, form, k.slot(self.p.right.slot), number)
-            panel.spread(codes)
+        last_top, stop = (self.tiles.start(self.last_tile - n) - self.first_row for n in (1, 0))
+        with k.loop(0, last_top + k.target.tile_rows) as row:  # A short last tile is filled up with its last row.
+            source = k.load(self.table.at(k.min(row, stop - 1), "ptr"), "ptr")
+            staged.later(row).fill(k, source, k.dim(self.p.left_step), self.depth)
+        codes = k.scratch(form.blocks * form.spread_lines * self.line)
+        with k.loop(self.first_panel, self.last_panel) as panel:
+            CodedPanel(k, form, k.slot(self.p.right.slot), panel).spread(codes)
             with k.loop(self.first_tile, self.last_tile) as tile:
-                top, bottom = self.tiles.start(tile), self.tiles.start(tile + 1)
-                rows = [k.min(top + n, bottom - 1) - self.first_row for n in range(k.target.tile_rows)]
-                panel.multiply_tile([staged.later(row) for row in rows], codes, self.sums)
-                self._finish(top, bottom, number, self.sums)
+                top = self.tiles.start(tile)
+                multiply_rounded_tile(k, staged.later(top - self.first_row), codes, self.sums)
+                self._finish(top, self.tiles.start(tile + 1), panel, self.sums)
