@@ -64,6 +64,15 @@ def test_integer_products_are_exact_at_the_extremes(target, left, right, is_weig
     assert "NarrowMatMul" in pair.kernels()
 
 
+@each_target
+def test_integer_products_of_any_depth_are_native(target, rng):
+    pair = Pair(model("(uint8[b, m, k] a, int8[b, k, 5] c, uint8 p) => (y) { y = MatMulInteger(a, c, p) }"), target)
+    for k in (0, 1, 2, 7, 64):
+        a, c = rng.integers(0, 256, (2, 7, k), np.uint8), rng.integers(-128, 128, (2, k, 5), np.int8)
+        pair.check(a=a, c=c, p=np.array(200, np.uint8))
+    assert "NarrowMatMul" in pair.kernels() and pair.native.compilations == 1
+
+
 def n_bits(rng, bits, block, k, n, *, zeros=False, level=0):
     blocks = -(-k // block)
     weights = {"w": rng.integers(0, 256, (n, blocks, block * bits // 8), np.uint8), "s": floats(rng, n, blocks)}

@@ -206,6 +206,8 @@ class Builder:
         evaluator = self.graph.evaluator
         if evaluator is None or not _all_small_constants(node.inputs):
             return None
+        if node.op == "DequantizeLinear" and node.output.rank > 2:  # A provider may convolve with the codes.
+            return None
         for value in node.outputs:
             if not isinstance(value.type, TensorType):
                 return None

@@ -17,7 +17,7 @@ _OUTPUTS = 4
 _MIN_CHANNELS = 8
 # Each is written out for every output.
 _MAX_TAPS = 49
-_MAX_EPILOGUE = 12  # Nodes.
+_MAX_EPILOGUE = 24  # Nodes.
 
 
 def lower_depthwise(schedule: Schedule, group: Group) -> View | None:

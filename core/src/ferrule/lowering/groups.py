@@ -7,16 +7,15 @@ from dataclasses import dataclass, field
 
 from ferrule.graph import OPERATORS, Node, Value
 from ferrule.lowering.body import element_rule
-from ferrule.lowering.operators import NARROW_PRODUCT, SOFTMAX_PRODUCT
+from ferrule.lowering.operators import NARROW_CONV, NARROW_PRODUCT, SOFTMAX_PRODUCT
 from ferrule.lowering.reductions import COMBINERS, ROW_OPERATORS
 
 # Bounds the depth of expressions, and the time that one kernel takes to compile.
 MAX_NODES = 48
 
+PRODUCTS = ("Conv", "MatMul", NARROW_CONV, NARROW_PRODUCT)
 # A kernel has at most one of these, and only where each element is needed once.
-HEAVY = frozenset(
-    {*COMBINERS, *ROW_OPERATORS, "ArgMax", "ArgMin", "MaxPool", "AveragePool", "Conv", "MatMul", NARROW_PRODUCT}
-)
+HEAVY = frozenset({*COMBINERS, *ROW_OPERATORS, *PRODUCTS, "ArgMax", "ArgMin", "MaxPool", "AveragePool"})
 
 
 @dataclass(eq=False)

@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 
 from ferrule import debug
 from ferrule.graph import Graph, Node, Value
-from ferrule.lowering.groups import Group, form_groups
+from ferrule.lowering.groups import PRODUCTS, Group, form_groups
 from ferrule.lowering.memory import View
 from ferrule.lowering.nests import lower_nest, node_rule
-from ferrule.lowering.operators import NARROW_PRODUCT, SOFTMAX_PRODUCT
+from ferrule.lowering.operators import SOFTMAX_PRODUCT
 from ferrule.lowering.products import lower_attention, lower_convolution, lower_product
-from ferrule.lowering.reductions import is_thin
+from ferrule.lowering.reductions import CONVOLUTIONS, is_thin
 from ferrule.lowering.schedule import Schedule
 from ferrule.lowering.views import view_rule
 
@@ -54,6 +54,6 @@ def _lower_group(schedule: Schedule, group: Group) -> View:
     heavy = group.heavy
     if group.root.op == SOFTMAX_PRODUCT:
         return lower_attention(schedule, group)
-    if heavy is None or heavy.op not in ("MatMul", "Conv", NARROW_PRODUCT) or is_thin(heavy):
+    if heavy is None or heavy.op not in PRODUCTS or is_thin(heavy):
         return lower_nest(schedule, group)
-    return (lower_convolution if heavy.op == "Conv" else lower_product)(schedule, group, heavy)
+    return (lower_convolution if heavy.op in CONVOLUTIONS else lower_product)(schedule, group, heavy)

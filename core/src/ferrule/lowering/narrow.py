@@ -21,8 +21,8 @@ def _zero_point(g: Builder, node: Node, position: int, dtype: DType) -> Value | 
 
 
 def _multiply(g: Builder, a: Value, b: Value) -> Value:
-    spare = -g.check.concrete(a.shape[-1]) % (4 // a.dtype.itemsize)
-    if spare:
+    spare = -a.shape[-1] % (4 // a.dtype.itemsize)
+    if spare != 0:
         a, b = g.Pad(a, [0, spare], None, [-1]), g.Pad(b, [0, spare], None, [-2])
     return g.emit(NARROW_PRODUCT, a, b)[0]
 
@@ -48,6 +48,15 @@ def round_factors(g: Builder, node: Node) -> Value | None:
     return _multiply(g, g.Cast(a, to=DType.BFLOAT16), g.Cast(b, to=DType.BFLOAT16))
 
 
+def as_bytes(g: Builder, x: Value, zero: Value | None, dtype: DType) -> tuple[Value, Value | None]:
+    """Codes and their int32 zero point, for the other kind of byte if `dtype` is that. A zero point of 0 is None."""
+    if x.dtype is not dtype:  # Flipping the top bit moves codes, and so their zero point, by 128.
+        x = g.BitCast(g.BitwiseXor(x, 128 if x.dtype.is_unsigned else -128), to=dtype)
+        shift = g.constant(128 if dtype.is_unsigned else -128, DType.INT32)
+        zero = shift if zero is None else zero + shift
+    return x, None if zero is None or zero.scalar() == 0 else zero
+
+
 def byte_products(left: DType) -> Rewrites:
     """For a device that multiplies `left` bytes by int8 weights, four at a time."""
     rewrites = Rewrites("8-bit products")
@@ -57,16 +66,8 @@ def byte_products(left: DType) -> Rewrites:
         """(a - p)(b - q) = a b - p sum(b) - q sum(a - p)"""
         if not can_lower(node) or node.operands[1].constant is None:
             return None
-        factors, zeros = [], []
-        for position, (x, dtype) in enumerate(zip(node.operands, (left, DType.INT8), strict=False)):
-            zero = _zero_point(g, node, position, DType.INT32)
-            if x.dtype is not dtype:  # Flipping the top bit moves codes, and so their zero point, by 128.
-                x = g.BitCast(g.BitwiseXor(x, 128 if x.dtype.is_unsigned else -128), to=dtype)
-                shift = g.constant(128 if dtype.is_unsigned else -128, DType.INT32)
-                zero = shift if zero is None else zero + shift
-            factors.append(x)
-            zeros.append(None if zero is None or zero.scalar() == 0 else zero)
-        (a, b), (p, q) = factors, zeros
+        a, p = as_bytes(g, node.operands[0], _zero_point(g, node, 0, DType.INT32), left)
+        b, q = as_bytes(g, node.operands[1], _zero_point(g, node, 1, DType.INT32), DType.INT8)
         y = _multiply(g, a, b)
         if p is not None:
             y = y - p * g.ReduceSum(cast(g, b, DType.INT32), [-2])

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from ferrule.graph import Builder, Checker, DType, TensorType, Value, decomposition, type_rule
-from ferrule.ops.common import BYTES, INFINITY
+from ferrule.ops.common import BYTES, INFINITY, Ints
+from ferrule.ops.conv import window
 from ferrule.ops.linear import product_shape
 
 SOFTMAX_PRODUCT = "ferrule.SoftmaxMatMul"
 NARROW_PRODUCT = "ferrule.NarrowMatMul"
+NARROW_CONV = "ferrule.NarrowConv"
 
 
 @type_rule(SOFTMAX_PRODUCT)
@@ -40,3 +42,13 @@ def narrow_product_type(check: Checker, a: Value, b: Value) -> TensorType:
 @decomposition(NARROW_PRODUCT)
 def narrow_product(g: Builder, a: Value, b: Value) -> Value:
     return g.Cast(a, to=g.results[0].dtype) @ g.Cast(b, to=g.results[0].dtype)
+
+
+@type_rule(NARROW_CONV)
+def narrow_conv_type(
+    check: Checker, x: Value, w: Value, *, dilations: Ints, pads: Ints, strides: Ints, group: int = 1
+) -> TensorType:
+    """Of integers as in `NARROW_PRODUCT`, with a constant weight. The channels fill whole words."""
+    check.dtype(w, among=[DType.INT8 if check.dtype(x, among=[DType.INT16, *BYTES]) in BYTES else x.dtype])
+    found = window(check, x.shape[2:], w.shape[2:], strides=strides, dilations=dilations, pads=pads)
+    return TensorType(DType.INT32, [x.shape[0], w.shape[0], *found.output])

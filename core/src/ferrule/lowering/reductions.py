@@ -7,11 +7,13 @@ import math
 from ferrule.graph import Dim, DType, Node, Value, dims
 from ferrule.lowering.body import Body, Index, element_rule
 from ferrule.lowering.maths import fma
+from ferrule.lowering.operators import NARROW_CONV
 from ferrule.lowering.scalars import Loops, Scalar, apply, const, identity, reduce, select
 from ferrule.ops.conv import Window, window
 from ferrule.ops.reduce import reduced_axes
 
 COMBINERS = {"ReduceSum": "add", "ReduceProd": "mul", "ReduceMax": "max", "ReduceMin": "min"}
+CONVOLUTIONS = ("Conv", NARROW_CONV)
 ROW_OPERATORS = ("Softmax", "LogSoftmax", "LayerNormalization", "RMSNormalization")
 
 
@@ -86,7 +88,7 @@ def normalization(body: Body, node: Node, index: Index) -> Scalar:
 
 
 def window_of(body: Body, node: Node) -> Window:
-    kernel = node.operands[1].shape[2:] if node.op == "Conv" else node.attributes["kernel_shape"]
+    kernel = node.operands[1].shape[2:] if node.op in CONVOLUTIONS else node.attributes["kernel_shape"]
     return window(body.check(node), node.operands[0].shape[2:], kernel, **node.attributes)
 
 
@@ -146,4 +148,4 @@ def is_thin(node: Node) -> bool:
 
 def reduced_count(node: Node) -> Dim:
     """How many elements go into one result."""
-    return dims.product(node.operands[1].shape[1:]) if node.op == "Conv" else node.operands[0].shape[-1]
+    return dims.product(node.operands[1].shape[1:]) if node.op in CONVOLUTIONS else node.operands[0].shape[-1]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ferrule.graph import DType, Node, Table, TensorType, dims, is_static
 from ferrule.lowering.body import element_rule
 from ferrule.lowering.nests import node_rule
-from ferrule.lowering.operators import NARROW_PRODUCT, SOFTMAX_PRODUCT
+from ferrule.lowering.operators import NARROW_CONV, NARROW_PRODUCT, SOFTMAX_PRODUCT
 from ferrule.lowering.quantized import N_BITS, has_coded_weight
 from ferrule.lowering.reductions import ROW_OPERATORS
 from ferrule.lowering.views import view_rule
@@ -34,7 +34,7 @@ def can_lower(node: Node) -> bool:
         return _is_plain_attention(node)
     if node.op in (N_BITS, "DequantizeLinear"):
         return has_coded_weight(node)
-    if node.op in (SOFTMAX_PRODUCT, NARROW_PRODUCT):
+    if node.op in (SOFTMAX_PRODUCT, NARROW_PRODUCT, NARROW_CONV):
         return node.output.dtype in (DType.FLOAT, DType.INT32)
     if node.op not in OPERATORS or len(node.outputs) != 1:
         return False
@@ -113,6 +113,6 @@ def _has_phases(node: Node) -> bool:
 
 
 @_condition("MatMulInteger")
-def _has_fixed_depth(node: Node) -> bool:
+def _has_matrices(node: Node) -> bool:
     a, b = node.operands[:2]
-    return a.rank >= 2 and b.rank >= 2 and isinstance(a.shape[-1], int) and a.shape[-1] > 0
+    return a.rank >= 2 and b.rank >= 2 and a.shape[-1] != 0

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from ferrule.graph import DType, Graph, Node, TensorType
 from ferrule.lowering import prepare, support
+from ferrule.lowering.integer_convolution import integer_convolutions, is_direct
 from ferrule.lowering.narrow import bfloat16_products, byte_products
-from ferrule.ops.common import HALVES
-from ferrule.passes import decompose
+from ferrule.lowering.qdq import dequantized_products, feeds_integer_product
+from ferrule.ops.common import BYTES, HALVES
+from ferrule.passes import apply, decompose
+from ferrule.passes.fold import fold
 from ferrule.providers.contract import KernelList
 from ferrule_ep_cpu.compiler.native import Compiler
 from ferrule_ep_cpu.compiler.phases import compile_phases
@@ -21,19 +24,27 @@ _WIDENED = support.OPERATORS - {*support.MOVERS, "BitCast", "Range"}
 
 def kernel_list() -> KernelList:
     whole = {op: frozenset({DType.FLOAT}) for op in support.OPERATORS if not op.startswith("ferrule.")}
+    whole["ConvInteger"] = frozenset(BYTES)
     return whole | {op: frozenset(DType) - HALVES if op in _WIDENED else None for op in KERNELS}
 
 
 class GraphCompiler:
     def __init__(self, native: Compiler, *, is_native: bool, bfloat16: bool) -> None:
         self._native, self._is_native = native, is_native
-        self._rewrites = [byte_products(left)] if (left := byte_operand(native.target)) else []
+        left = byte_operand(native.target)
+        self._rewrites = [integer_convolutions(left), *([byte_products(left)] if left else [])]
         self._rewrites += [bfloat16_products] * bfloat16
+        # Without a dot product of bytes, float32 is as fast.
+        self._multiplies_codes = is_native and native.fuse and left is not None
 
     def _takes_natively(self, node: Node) -> bool:
         return self._is_native and self._native.takes(node)
 
     def _lacks_kernel(self, node: Node) -> bool:
+        if node.op == "DequantizeLinear" and self._multiplies_codes and feeds_integer_product(node):
+            return False
+        if node.op == "ConvInteger" and self._is_native and is_direct(node):
+            return False
         return node.op not in KERNELS and not self._takes_natively(node)
 
     def refusal(self, node: Node) -> str | None:
@@ -43,6 +54,8 @@ class GraphCompiler:
 
     def compile(self, graph: Graph) -> StepTable | Phases:
         graph.evaluator = numpy_kernel
+        if self._multiplies_codes and any(node.op == "DequantizeLinear" for node in graph.nodes):
+            apply(graph, dequantized_products, fold)
         if self._is_native:
             prepare(graph, *self._rewrites, fuse=self._native.fuse)
             if any(map(self._lacks_kernel, graph.nodes)):
