@@ -29,6 +29,11 @@ def runs_on(provider):
 def core():
     assert "MatMul" in command("inspect", "model.onnx").stdout
     assert "ep-cpu" in command("run", "model.onnx").stderr
+    assert "plugins/ep-training" in command("finetune").stderr
+    assert command("new-provider", "mine").returncode == 0 and Path("ferrule-ep-mine/pyproject.toml").exists()
+    program = "import importlib.metadata as m, onnxruntime as o; assert m.version('onnxruntime') == o.__version__"
+    result = command("exec", "-c", program)
+    assert result.returncode == 0, result.stderr
 
 
 def cpu():
