@@ -41,6 +41,16 @@ def test_it_stops_at_the_end_token(folder):
     assert generate(folder, "--prompt", "one six").stdout.split() == []
 
 
+def test_a_classifier_is_refused_but_labels_in_a_language_models_config_are_not(folder):
+    (folder / "config.json").write_text(json.dumps({"id2label": {"0": "no", "1": "yes"}}))
+    assert generate(folder, "--prompt", "one two", "--max-tokens", "1").stdout.split() == ["three"]
+    text = """(int64[b, s] input_ids) => (float[b, 2] logits) {
+        x = Gather(w, input_ids) logits = ReduceSum<keepdims=0>(x, a) }"""
+    (folder / "model.onnx").write_bytes(model(text, w=np.ones((7, 2), np.float32), a=[1]))
+    result = generate(folder, "--prompt", "one two")
+    assert result.exit_code == 1 and "ferrule classify" in result.stderr
+
+
 def test_a_chat_template_wraps_the_prompt(folder):
     (folder / "chat_template.jinja").write_text("one {{ messages[0].content }}")
     assert generate(folder, "--prompt", "two", "--max-tokens", "1").stdout.split() == ["three"]

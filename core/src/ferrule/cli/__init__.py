@@ -16,6 +16,7 @@ _COMMANDS = (
     "inspect", "new-provider", "ops", "optimize", "profile",
     "providers", "run",
 )  # fmt: skip
+_FROM_TRAINING = ("classify", "export", "finetune")
 
 
 class _Commands(click.Group):
@@ -32,6 +33,16 @@ class _Commands(click.Group):
                 return command
         problem = plugin.problem or "its hook ferrule_commands does not return it"
         raise click.ClickException(f"the command '{cmd_name}' of the plugin '{plugin.name}' cannot be used: {problem}")
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] in _FROM_TRAINING and args[0] not in _from_plugins() and not ctx.resilient_parsing:
+            ctx.fail(
+                f"the command '{args[0]}' comes with the training package. In Ferrule's repository, run: "
+                "pip install ./core ./plugins/ep-cpu './plugins/ep-training[torch]'"
+            )
+        return super().resolve_command(ctx, args)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         """A plugin's commands are listed from its manifest, so that help imports no plugin."""

@@ -35,6 +35,9 @@ def command(
     if path.is_dir():
         path = next((p for p in (path / "model.onnx", path / "onnx/model.onnx") if p.exists()), path / "model.onnx")
     session, files = open_session(str(path), providers, level, threads), TextFiles(path)
+    labels, shape = files.settings.get("id2label"), session.get_outputs()[0].shape
+    if isinstance(labels, dict) and shape and shape[-1] == len(labels) < files.tokenizer.get_vocab_size():
+        raise InvalidArgument(f"'{model}' scores {len(labels)} labels, not the next token. Use `ferrule classify`.")
     messages = [{"role": "system", "content": system}] if system is not None else []
     if chat or messages or (chat is None and files.chat_template):
         context = files.encode_chat([*messages, {"role": "user", "content": prompt}])

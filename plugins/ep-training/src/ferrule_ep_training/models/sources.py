@@ -59,7 +59,8 @@ def find_onnx(model: str) -> Path | None:
         raise NoSuchFile(f"there is no file or folder '{model}'")
     if not has_torch:
         raise InvalidArgument(
-            f"'{model}' is no ONNX file. A Hugging Face model needs: pip install 'ferrule-ep-training[torch]'"
+            f"'{model}' is no ONNX file, and a Hugging Face model needs PyTorch. In Ferrule's repository, run: "
+            "pip install ./core ./plugins/ep-cpu './plugins/ep-training[torch]'"
         )
     return None
 
