@@ -35,10 +35,15 @@ def run_node_test(name: str, providers: Any) -> ferrule.InferenceSession:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "[0-9]+ of [0-9]+ nodes fall back", FallbackWarning)
         session = ferrule.InferenceSession(case.model, providers=providers)
-        for inputs, outputs in case.data_sets:
-            feed = {info.name: _plain(value) for info, value in zip(case.model.graph.input, inputs, strict=False)}
-            _assert_same(session.run(None, feed), _plain(list(outputs)), case.rtol, max(case.atol, 1e-6))
+        check_case(case, session)
     return session
+
+
+def check_case(case: Any, session: Any) -> None:
+    """`session` holds the case's model, in any runtime with onnxruntime's API."""
+    for inputs, outputs in case.data_sets:
+        feed = {info.name: _plain(value) for info, value in zip(case.model.graph.input, inputs, strict=False)}
+        _assert_same(session.run(None, feed), _plain(list(outputs)), case.rtol, max(case.atol, 1e-6))
 
 
 def _plain(value: Any) -> Any:
@@ -51,17 +56,19 @@ def _plain(value: Any) -> Any:
 
 def _assert_same(found: Any, expected: Any, rtol: float, atol: float) -> None:
     if expected is None:
-        assert found is None
+        assert found is None, "expected an empty optional"
     elif isinstance(expected, list):
         for pair in zip(found, expected, strict=True):
             _assert_same(*pair, rtol, atol)
     else:
         dtype = DType.from_numpy(expected.dtype)
-        assert (DType.from_numpy(found.dtype), found.shape) == (dtype, expected.shape)
+        assert found.shape == expected.shape, f"shape {found.shape}, expected {expected.shape}"
+        is_text = dtype is DType.STRING and DType.from_numpy(found.dtype) is dtype
+        assert is_text or found.dtype == expected.dtype, f"type {found.dtype}, expected {expected.dtype}"
         if dtype.is_float or expected.dtype.kind == "c":
             wide = np.float64 if dtype.is_float else np.complex128
             np.testing.assert_allclose(
                 found.astype(wide), expected.astype(wide), max(rtol, _ROUNDING.get(dtype, 0)), atol
             )
         else:
-            assert found.tolist() == expected.tolist()
+            assert found.tolist() == expected.tolist(), "the values differ"
