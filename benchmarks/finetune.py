@@ -25,7 +25,8 @@ from typing import Any
 from ferrule_ep_cpu.runtime.pool import default_threads
 from ferrule_ep_training import Settings, Trainer
 from ferrule_ep_training.data.examples import IGNORED
-from ferrule_ep_training.job import Job, prepare
+from ferrule_ep_training.job import Job
+from ferrule_ep_training.preparation import prepare
 from ferrule_ep_training.step.optimizer import learning_rate
 from ferrule_ep_training.step.team import Team
 from ferrule_ep_training.step.worker import Worker

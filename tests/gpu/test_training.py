@@ -49,7 +49,7 @@ def test_bfloat16_products(cuda, tmp_path):
 def test_two_workers_exchange_through_nccl(stand_in, tmp_path):
     from ferrule_ep_training import loop
     from ferrule_ep_training.checkpoints import Checkpoints
-    from ferrule_ep_training.job import prepare
+    from ferrule_ep_training.preparation import prepare
     from ferrule_ep_training.settings import Settings
     from ferrule_ep_training.step.team import Team
 

@@ -12,7 +12,7 @@ from ferrule import errors
 from ferrule_ep_training import Settings
 from ferrule_ep_training.data.examples import IGNORED
 from ferrule_ep_training.data.rows import read_rows
-from ferrule_ep_training.job import prepare
+from ferrule_ep_training.preparation import prepare
 from training import tiny
 
 ROWS = [{"text": 'café, "au lait"', "label": "1"}, {"text": "two\nlines", "label": "b"}]

@@ -10,8 +10,8 @@ import pytest
 
 from ferrule_ep_training import Settings, Trainer
 from ferrule_ep_training.data.examples import IGNORED
-from ferrule_ep_training.job import prepare
 from ferrule_ep_training.models import huggingface, sources
+from ferrule_ep_training.preparation import prepare
 from ferrule_ep_training.step.optimizer import learning_rate
 from ferrule_ep_training.step.team import Team
 from ferrule_ep_training.step.worker import Worker

@@ -9,8 +9,8 @@ from ferrule.formats import read_model
 from ferrule.graph import DType, TensorType, Value
 from ferrule.runtime import Runtime
 from ferrule_ep_training import Settings
-from ferrule_ep_training.job import prepare
 from ferrule_ep_training.models.weights import find_weights
+from ferrule_ep_training.preparation import prepare
 from ferrule_ep_training.step import worker
 from ferrule_ep_training.step.batches import Order, micro_batches, worker_share
 from ferrule_ep_training.step.dropout import dropout_keys, hash_dropouts, switch_dropouts

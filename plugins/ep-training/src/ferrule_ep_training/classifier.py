@@ -15,7 +15,7 @@ from ferrule.formats import read_model
 from ferrule.generation.text import TextFiles
 from ferrule.graph import Array
 from ferrule_ep_training.data.encoding import encode_within
-from ferrule_ep_training.job import class_names, pad_token, token_limit
+from ferrule_ep_training.models.config import class_names, pad_token, token_limit
 from ferrule_ep_training.step.batches import micro_batches
 from ferrule_ep_training.tasks import TextInputs, logits_name
 

@@ -21,10 +21,11 @@ from ferrule.cli.common import parse_provider
 from ferrule.errors import Fail, InvalidArgument
 from ferrule_ep_training import loop
 from ferrule_ep_training.checkpoints import Checkpoints, sync, write_atomically
-from ferrule_ep_training.job import Job, prepare
+from ferrule_ep_training.job import Job
 from ferrule_ep_training.metrics import CURVE_FILE, METRICS_FILE, loss_curve, read_metrics
 from ferrule_ep_training.models.result import RESULT_FILES, write_result
 from ferrule_ep_training.models.sources import MODEL_FILE
+from ferrule_ep_training.preparation import prepare
 from ferrule_ep_training.progress import Progress
 from ferrule_ep_training.settings import Settings
 from ferrule_ep_training.step.team import Team

@@ -9,9 +9,8 @@ import onnx
 from onnx import numpy_helper
 
 from ferrule.errors import NotImplemented as Unsupported
+from ferrule.formats.exporter import MAX_EMBEDDED_BYTES
 from ferrule.graph import Array
-
-_MOST_EMBEDDED = 3 << 29  # A protobuf ends at 2 GB.
 
 
 def load_proto(path: Path) -> onnx.ModelProto:
@@ -65,7 +64,7 @@ def save_proto(proto: onnx.ModelProto, path: Path, changed: Collection[str], rea
         for tensor in stale:
             tensor.CopyFrom(numpy_helper.from_array(read(tensor.name), tensor.name))
             size = len(tensor.raw_data)
-            if embedded + size <= _MOST_EMBEDDED or size < 1024:
+            if embedded + size <= MAX_EMBEDDED_BYTES or size < 1024:
                 embedded += size
                 continue
             onnx.external_data_helper.set_external_data(tensor, data_path.name, data.tell(), size)
