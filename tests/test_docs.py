@@ -1,68 +1,142 @@
-"""The manual's code runs, its commands exist, and its links lead somewhere."""
+"""The manual's code runs, its commands exist, and its links lead somewhere. `manual.py` says what runs where."""
 
 import ast
 import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import click
+import numpy as np
 import pytest
+from click.testing import CliRunner
 
+import manual
 from ferrule.cli import main
+from manual import PAGES, ROOT
 from native import model
 
-ROOT = Path(__file__).parent.parent
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+HOME = "test_docs.py"
 FROM_TRAINING = {"classify", "export", "finetune"}
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+each_page = pytest.mark.parametrize("page", PAGES)
+
+# What a page takes the reader to have.
+BEFORE = {
+    "providers.md": """
+array = np.ones((4, 8), np.float32)
+feed, other_feed = {"x": array}, {"x": 2 * array}
+""",
+}
+# What it says will happen. `printed` has the output of each shell line.
+AFTER = {
+    "README.md": """
+assert outputs[0].sum() == 256
+assert "MineExecutionProvider" in printed[-2] and "segment 0 on mine" in printed[-1]
+""",
+    "CONTRIBUTING.md": """
+import onnx.parser
+session = ferrule.InferenceSession(onnx.parser.parse_model('''<ir_version: 10, opset_import: ["": 21, "example": 1]>
+    g (float[1] x) => (y) { n = Neg(x) a = Abs(n) y = example.Squareplus<b = 16.0>(a) }'''))
+assert session.run(None, {"x": [-3]})[0].tolist() == [4]
+""",
+    "cli.md": """
+assert np.load("out.npz")["y"].shape == (1, 3, 8) and "float[4, 1, 224]" in printed[2]
+""",
+    "from-onnxruntime.md": """
+import onnxruntime
+assert ort is ferrule and issubclass(onnxruntime.InferenceSession, ferrule.InferenceSession)
+""",
+    "providers.md": """
+assert y.device_name() == "toy" and y.numpy().sum() == 256
+assert report.segments and report.copies and report.nodes and "<html" in report.html()
+assert not ferrule.has_kernel("toy", "MatMul", domain="", opset=17, types=["float16"])
+""",
+    "writing-a-provider.md": """
+assert "MineExecutionProvider" in printed[-1]
+ferrule_operators()
+model = onnx.parser.parse_model('''<ir_version: 10, opset_import: ["": 21, "com.example": 1]>
+    g (float[1] x) => (y) { s = com.example.Scale<by = 2.0>(x) y = com.example.Square(s) }''')
+assert ferrule.InferenceSession(model).run(None, {"x": [3]})[0].tolist() == [36]
+assert len(ferrule_rewrites()) == 1
+""",
+}
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+def lay_out(folder, page):
+    """The files that the page names."""
+    if page == "cli.md":
+        pytest.importorskip("tokenizers")
+        from training import tiny
+
+        tiny.transformer(folder / "smollm2", causal=True, chat=True)
+        data, image = model("(float[batch, h, w] image) => (y) { y = Tanh(image) }"), np.ones((1, 3, 8), np.float32)
+        np.save(folder / "cat.npy", image)
+        np.savez(folder / "feed.npz", image=image)
+    else:
+        data = model("(float[n, 8] x) => (float[n, 8] y) { y = MatMul(x, w) }", w=np.ones((8, 8), np.float32))
+    (folder / "model.onnx").write_bytes(data)
+    (folder / "application.py").write_text(
+        "import ferrule; print(ferrule.InferenceSession('model.onnx').get_providers())"
+    )
 
 
-def run(code, folder):
-    result = subprocess.run([sys.executable, "-c", code], cwd=folder, capture_output=True, text=True)
+@pytest.mark.skipif(sys.platform == "win32", reason="the manual's commands are for a POSIX shell")
+@pytest.mark.parametrize("page", manual.pages(HOME))
+def test_a_reader_can_follow(page, tmp_path):
+    lay_out(tmp_path, page)
+    code = manual.program(page, HOME, BEFORE.get(page, ""), AFTER.get(page, ""))
+    result = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    return result.stdout
 
 
-def test_the_readme_runs_a_model(tmp_path):
-    (tmp_path / "model.onnx").write_bytes(model("(float[n, 8] x) => (y) { y = Neg(x) }"))
-    assert run(blocks(ROOT / "README.md", "python")[0] + "print(outputs[0].sum())", tmp_path).endswith("-32.0\n")
+@each_page
+def test_no_block_hides_from_the_tests(page):
+    assert {language for language, _ in manual.blocks(page)} <= {"python", "sh", "text"}
+    prose = re.sub(r"^ *```.*?^ *```", "", PAGES[page].read_text("utf-8"), flags=re.MULTILINE | re.DOTALL)
+    assert not re.findall(r"\n\n    (?:ferrule|python|pip|pytest|nox|import |from |\w+ ?=).*", prose), (
+        "fence this block"
+    )
+
+
+def test_every_exception_is_still_needed():
+    steps = [step for page in PAGES for step in manual.steps(page)]
+    for start in (*manual.EXCUSED, *manual.INSTALLS):
+        assert any(step.text.startswith(start) for step in steps), start
+    for (page, start), home in manual.HOMES.items():
+        assert any(step.home == home and step.text.startswith(start) for step in manual.steps(page)), (page, start)
+        assert f'manual.pages(HOME := "{home}")' in (ROOT / "tests" / home).read_text(), home
 
 
 def test_ci_calls_the_readmes_test_command():
-    assert blocks(ROOT / "README.md", "sh")[1] in (ROOT / ".ci/run").read_text()
-
-
-def test_the_contributors_operator_and_pass_work(tmp_path):
-    use = """
-import ferrule, onnx.parser
-session = ferrule.InferenceSession(onnx.parser.parse_model('''<ir_version: 10, opset_import: ["": 21, "example": 1]>
-    g (float[1] x) => (y) { n = Neg(x) a = Abs(n) y = example.Squareplus<b = 16.0>(a) }'''))
-print(session.run(None, {"x": [-3]})[0])
-"""
-    assert run("\n".join(blocks(ROOT / "CONTRIBUTING.md", "python")) + use, tmp_path) == "[4.]\n"
+    (step,) = (step for step in manual.steps("README.md") if "nox" in step.text)
+    assert f"\n{step.text}\n" in (ROOT / ".ci/run").read_text()
 
 
 @each_page
 def test_code_parses_and_commands_have_their_options(page):
-    for code in blocks(page, "python"):
-        ast.parse(code)
-    for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
-        words = shlex.split(line, comments=True)
+    """For the steps that are excused, this is the only check."""
+    for step in manual.steps(page):
+        if step.language == "python":
+            ast.parse(step.text)
+            continue
+        words = shlex.split(step.text, comments=True)
         if words[:1] == ["ferrule"] and words[1] != "exec":
             command = main.get_command(click.Context(main), words[1])
-            assert command is not None or words[1] in FROM_TRAINING, line
+            assert command is not None or words[1] in FROM_TRAINING, step.text
             if command is not None:
                 known = {flag for parameter in command.params for flag in (*parameter.opts, *parameter.secondary_opts)}
-                assert {word for word in words if re.fullmatch(r"--?[a-z][\w-]*", word)} <= known, line
+                assert {word for word in words if re.fullmatch(r"--?[a-z][\w-]*", word)} <= known, step.text
+
+
+@pytest.mark.parametrize("name", sorted(FROM_TRAINING))
+def test_a_training_command_that_is_not_installed_gives_the_readmes_remedy(name, monkeypatch):
+    monkeypatch.setattr("ferrule.cli._from_plugins", dict)
+    (step,) = (step for step in manual.steps("README.md") if "ep-training" in step.text)
+    result = CliRunner().invoke(main, [name, "model"])
+    assert result.exit_code == 2 and step.text in result.stderr
 
 
 @each_page
 def test_links_lead_to_files(page):
-    for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for target in re.findall(r"\]\((?!http|#)([^)#]+)", PAGES[page].read_text("utf-8")):
+        assert (PAGES[page].parent / target).exists(), target

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import manual
 from ferrule_ep_training import Trainer
 from ferrule_ep_training.metrics import read_metrics
 from training import tiny
@@ -57,8 +58,9 @@ def alone(tmp_path_factory):
 class Machine:
     def __init__(self, folder):
         self.folder, self.started = folder, []
+        path = [str(Path(__file__).with_name("offline")), os.environ.get("PYTHONPATH")]
         self.environment = {key: x for key, x in os.environ.items() if not key.startswith("RAY_")} | {
-            "PYTHONPATH": str(Path(__file__).with_name("offline")),
+            "PYTHONPATH": os.pathsep.join(filter(None, path)),
             "OUTSIDE_LOG": str(folder / "outside.log"),
             "HOME": str(folder),
             "RAY_AUTH_MODE": "token",
@@ -144,6 +146,14 @@ def test_a_job_survives_ctrl_c_and_a_killed_driver_with_other_numbers_of_workers
     assert machine.finetune("--resume").wait(120) == 0, machine.said
     assert "Resuming from step" in machine.said
     machine.assert_result_is(alone)
+
+
+@pytest.mark.parametrize("page", manual.pages(HOME := "training/test_ray.py"))
+def test_a_reader_can_follow(machine, page):
+    tiny.lay_out_manual(machine.folder)
+    code = manual.program(page, HOME, after="assert printed[-1].split()[0] in ('red', 'green', 'blue')")
+    with (machine.folder / "errors.log").open("w") as log:
+        assert machine.python("-c", code, stderr=log).wait(300) == 0, machine.said
 
 
 def test_a_cluster_of_two_nodes(machine, alone):

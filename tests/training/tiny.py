@@ -90,6 +90,16 @@ def write_csv(path, rows):
     return path
 
 
+def lay_out_manual(folder):
+    """The models and data that the manual names. A folder wins over a Hugging Face name."""
+    for name in ("encoder", "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"):
+        (folder / name).mkdir(parents=True)
+        transformer(folder / name, causal="gpt" in name)
+    write_csv(folder / "train.csv", labelled(30))  # One step in an epoch.
+    write_csv(folder / "test.csv", labelled(9, seed=1))
+    (folder / "plays.txt").write_text("\n".join(row["text"] for row in labelled()))
+
+
 def initializers(path):
     return {tensor.name: numpy_helper.to_array(tensor) for tensor in onnx.load(path).graph.initializer}
 
