@@ -1,5 +1,8 @@
 import multiprocessing
 import os
+import queue
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -14,6 +17,7 @@ from ferrule_ep_cpu import provider
 from ferrule_ep_cpu.compiler import native
 from ferrule_ep_cpu.llvm import ir, jit
 from ferrule_ep_cpu.runtime.memory import Recycler
+from ferrule_ep_cpu.runtime.pool import WorkerPool
 from ferrule_ep_cpu.runtime.runner import runner_functions
 from ferrule_ep_cpu.target import targets
 from native import Pair, floats, model, open_session
@@ -163,3 +167,19 @@ def test_an_empty_result_whose_other_sizes_overflow_is_a_typed_error(is_native):
     feed = {"x": np.zeros(0, np.float32), "shape": np.array([3, 2**63 - 1, 0])}
     with pytest.raises(Fail, match="memory"):
         open_session(data, native=is_native).run(None, feed)
+
+
+def test_a_worker_that_is_about_to_sleep_does_not_miss_a_wake():
+    """It has left the native loop, but has to wait for the interpreter while the next run starts."""
+    pool, turns = WorkerPool(None), queue.SimpleQueue()
+    may_return = threading.Semaphore(0)
+    pool._work = lambda *_: (turns.put(1), may_return.acquire())
+    pool.wake(2)
+    turns.get(timeout=60)
+    pool.wake(2)
+    may_return.release()
+    turns.get(timeout=10)
+    may_return.release()
+    while not pool._asleep:
+        time.sleep(0.01)
+    assert turns.empty()

@@ -75,7 +75,9 @@ def test_recomputation_needs_less_memory(tmp_path):
         flat, executable = gradients(
             prepare(str(model), tiny.labelled(), None, tmp_path / name, Settings(recompute=name == "again"))
         )
-        arenas.append(executable._idle[0]._arena.size)
+        arenas.append(
+            executable._idle[0]._starts[len(executable.table.slots)]
+        )  # The scratch after them goes by the CPU.
         found.append(flat)
     assert arenas[1] < 0.6 * arenas[0]
     np.testing.assert_allclose(*found, atol=1e-6)

@@ -56,12 +56,13 @@ class WorkerPool:
         self._words[Pool.YIELD] = ctypes.cast(give_way, ctypes.c_void_p).value
         self._words[Pool.THREADS] = 1
         self._words[Pool.IDLE_SPINS] = LONG_SPIN
-        self._workers = 0
+        self._workers = self._wakes = self._wanted = 0
         self._asleep: dict[int, threading.Lock] = {}
         self._starting = threading.Lock()
 
     def wake(self, threads: int) -> None:
         """Have `threads - 1` workers look for tasks."""
+        self._wakes, self._wanted = self._wakes + 1, threads
         if self._workers < threads - 1:
             self._start(threads - 1)
         if self._asleep:
@@ -80,9 +81,13 @@ class WorkerPool:
         alarm = threading.Lock()
         alarm.acquire()
         while True:
+            wakes = self._wakes
             self._work(self.address, number)
             self._asleep[number] = alarm
-            alarm.acquire()
+            # A run may have started while this thread waited for the interpreter, and found nobody to wake.
+            is_called = self._wakes != wakes and number < self._wanted
+            if not is_called or self._asleep.pop(number, None) is None:
+                alarm.acquire()
 
 
 _pools: list[WorkerPool] = []
