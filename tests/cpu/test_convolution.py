@@ -92,3 +92,31 @@ def test_layers_pass_data_on_without_a_copy(rng):
     pair = Pair(model(text, w=floats(rng, 16, 16, 3, 3), v=floats(rng, 8, 32, 1, 1)))
     pair.check(x=floats(rng, 1, 16, 9, 9))
     assert pair.kernels() == ["Conv", "Conv", "MaxPool", "Conv", "ReduceSum"]  # The first reorders the input.
+
+
+@each_target
+@pytest.mark.parametrize(
+    ("body", "kernel", "steps"),
+    [
+        ("n = InstanceNormalization(c, s, b) y = Relu(n)", "LayerNormalization", 3),
+        ("n = Softmax(c) y = Relu(n)", "Softmax", 3),
+        ("n = RMSNormalization(c, one) y = Relu(n)", "RMSNormalization", 2),
+    ],
+)
+def test_rows_across_the_layout_get_a_step_for_each_statistic(target, body, kernel, steps, rng):
+    text = f"({images(16, 1)} x) => (z) {{ c = Conv(x, w, b) {body} z = Conv(y, v) }}"
+    weights = {"w": floats(rng, 19, 16, 1), "v": floats(rng, 5, 19, 1), "s": floats(rng, 19), "b": 30 * floats(rng, 19)}
+    pair = Pair(model(text, one=np.float32(1), **weights), target)
+    for n, length in [(1, 1), (0, 5), (2, 37), (1, 9001)]:
+        pair.check(x=floats(rng, n, 16, length), tolerance=1e-4)
+    assert pair.kernels().count(kernel) == steps
+
+
+@each_target
+@pytest.mark.parametrize("width", [4, 7, 10])
+@pytest.mark.parametrize("attributes", ["pads=[1, 1, 1, 1]", "strides=[2, 2]", "dilations=[1, 2], pads=[0, 2, 0, 2]"])
+def test_depthwise_of_a_fixed_width_with_a_residual(target, width, attributes, rng):
+    text = f"""(float[n, 24, 5, {2 * width + 1}] x) => (y) {{
+        c = Conv<group=24, {attributes}>(x, w) r = Conv<group=24, {attributes}>(x, v, b) y = Add(c, r) }}"""
+    pair = Pair(model(text, w=floats(rng, 24, 1, 3, 3), v=floats(rng, 24, 1, 3, 3), b=floats(rng, 24)), target)
+    pair.check(x=floats(rng, 2, 24, 5, 2 * width + 1))

@@ -177,6 +177,14 @@ def substitute(roots: Sequence[Scalar], mapping: Mapping[Symbol, Dim]) -> list[S
     return [new[root] for root in roots]
 
 
+def replace(root: Scalar, old: Scalar, new: Scalar) -> Scalar:
+    made = {old: new}
+    for x in walk([root]):
+        if x is not old:
+            made[x] = make(x.op, x.dtype, tuple(made[arg] for arg in x.args), x.detail)
+    return made[root]
+
+
 def coefficient(dim: Dim, counter: Symbol) -> Dim | None:
     """How much `dim` grows with each step of `counter`, if that is always the same."""
     terms = []

@@ -61,7 +61,8 @@ class Schedule:
         if parent.op in _UPDATES:
             return self.destination(parent.output, order)
         if parent.op == "Reshape":
-            return self.destination(parent.output).reshape(value.shape)
+            wished = View.new(value.dtype, value.shape, order).reshape(parent.output.shape)
+            return self.destination(parent.output, wished and wished.order).reshape(value.shape)
         perm = permutation(parent)
         inverse = [perm.index(axis) for axis in range(value.rank)]
         return self.destination(parent.output, [inverse[axis] for axis in order]).transpose(inverse)

@@ -15,6 +15,7 @@ from ferrule.lowering.depthwise import lower_depthwise
 from ferrule.lowering.operators import SOFTMAX_PRODUCT
 from ferrule.lowering.products import lower_product
 from ferrule.lowering.quantized import CodedMatrix
+from ferrule.lowering.statistics import lower_strided_rows
 from ferrule.lowering.winograd import lower_winograd
 from ferrule_ep_cpu.compiler.table import make_table
 from ferrule_ep_cpu.compiler.weights import Weights
@@ -110,7 +111,8 @@ class Compiler:
             # Reading across a matrix takes a cache line for each step of the depth, again for every panel.
             if estimate(left.strides[-1]) >= _FAR_STRIDE and estimate(node.output.shape[-1]) >= _MANY_COLUMNS:
                 return lower_product(schedule, group, node, schedule.arranged(left, node))
-        return (lower_winograd(schedule, group) if self.winograd else None) or lower_depthwise(schedule, group)
+        rules = [lower_depthwise, lower_strided_rows, *[lower_winograd] * self.winograd]
+        return next(filter(None, (rule(schedule, group) for rule in rules)), None)
 
     def _choose_panels(self, step: Step, product: Product, packed: list[Array]) -> PanelProduct:
         assert step.right is not None
