@@ -18,6 +18,7 @@ FUNCTIONS = {
     "Sigmoid": (scipy.special.expit, 2e-38),
     "Gelu": (lambda x: x * scipy.special.ndtr(x), 4e-7),
     "Sin": (np.sin, 2e-45),
+    "Cos": (np.cos, 0),
     "Round": (np.rint, 0),
 }
 
@@ -28,6 +29,7 @@ def test_functions_are_accurate_over_all_floats(target, op, rng):
     special = [0, -0.0, np.inf, -np.inf, np.nan, 88.7, 88.8, -87.4, -103.9, 1, -1, 0.625, 1e-42, 0.5, 2.5]
     anywhere = rng.integers(0, 2**32, 50_000, np.uint32).view(np.float32)
     x = np.concatenate([np.float32(special), anywhere, floats(rng, 50_000) * 3, floats(rng, 5_001) * 50])
+    x = np.append(x, np.float32(np.arange(0, 30_000, 7) * np.pi / 2))  # Where sines and cosines cancel.
     session = open_session(model(f"(float[n] x) => (float[n] y) {{ y = {op}(x) }}", opset=29), target=target)
     exact, floor = FUNCTIONS[op]
     with np.errstate(all="ignore"):

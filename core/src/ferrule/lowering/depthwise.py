@@ -33,7 +33,7 @@ def lower_depthwise(schedule: Schedule, group: Group) -> View | None:
     order, width = channels_last(result.rank), result.shape[-1]
     source = schedule.arranged(schedule.view(x), node, order)
     taps_first = schedule.arranged(schedule.view(weight), node, (*range(2, result.rank), 1, 0))
-    target = schedule.destination(result, order)
+    target = schedule.workplace(result, order)
     extents = (result.shape[0], *result.shape[2:-1], dims.ceildiv(width, _OUTPUTS), channels)
     loops, (image, *outer, block, channel) = body.loops(extents)
     is_ragged, stores = width % _OUTPUTS != 0, []

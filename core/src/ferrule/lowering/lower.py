@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 
 from ferrule import debug
@@ -25,12 +26,14 @@ def lower(
     fuse: bool = True,
     node_rules: Mapping[str, Callable[[Schedule, Node], list[View]]] | None = None,
     group_rule: Callable[[Schedule, Group], View | None] | None = None,
+    transposed_from: int = sys.maxsize,
 ) -> Schedule:
     """Schedule some or all of a prepared graph's nodes, which `can_lower` or `node_rules` must accept.
 
     `node_rules` and `group_rule` are a provider's own ways to run an operator or a group. They come first.
     """
     schedule = Schedule(graph, nodes, inputs, outputs)
+    schedule.transposed_from = transposed_from
     rules = {**node_rule, **(node_rules or {})}
     alone = {node for node in nodes if node.op in view_rule or node.op in rules}
     groups = form_groups(nodes, set(outputs), alone, fuse=fuse)

@@ -62,7 +62,7 @@ def lower_convolution(schedule: Schedule, group: Group, node: Node) -> View:
     x, bias, result = schedule.view(node.operands[0]), node.input(2), group.root.output
     order = channels_last(result.rank)
     x = x if x.strides[1] == 1 else schedule.arranged(x, node, order)
-    target, body = schedule.destination(result, order), schedule.body(group.nodes)
+    target, body = schedule.workplace(result, order), schedule.body(group.nodes)
     found, groups = window_of(body, node), node.attributes["group"]
     weight = schedule.view(node.operands[1])
     width, depth, tap_counts = weight.shape[0] // groups, weight.shape[1], list[Dim](found.kernel)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Collection, Iterable, Sequence
 
 from ferrule.graph import Checker, Graph, Node, Value
 from ferrule.lowering.body import Body
 from ferrule.lowering.kernels import Nest, Step, Store
-from ferrule.lowering.memory import Buffer, View
+from ferrule.lowering.memory import Buffer, View, estimate
 from ferrule.lowering.scalars import Loops, merge_loops
 from ferrule.passes.matching import permutation
 
@@ -23,6 +24,7 @@ class Schedule:
 
     def __init__(self, graph: Graph, nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
         self.graph = graph
+        self.transposed_from = sys.maxsize  # The least rows and columns that the device transposes fast.
         self.steps: list[Step] = []
         self.inputs = [Buffer(x.dtype, x.size, is_external=True) for x in inputs]
         self.outputs = [Buffer(x.dtype, x.size, is_external=True) for x in outputs]
@@ -55,6 +57,12 @@ class Schedule:
             self._destinations[value] = inside or View.new(value.dtype, value.shape, order)
         return self._destinations[value]
 
+    def workplace(self, value: Value, order: Sequence[int]) -> View:
+        """For a kernel that must write in `order`: the destination, unless a copy to it is faster than its strides."""
+        target = self.destination(value, order)
+        is_across = min(estimate(target.strides[order[-1]]), estimate(value.shape[order[-1]])) >= self.transposed_from
+        return View.new(value.dtype, value.shape, order) if is_across and value.dtype.itemsize == 4 else target
+
     def _inside(self, value: Value, parent: Node, order: tuple[int, ...]) -> View | None:
         if parent.op == "Concat":
             return self.pieces(parent, order)[parent.operands.index(value)]
@@ -62,7 +70,7 @@ class Schedule:
             return self.destination(parent.output, order)
         if parent.op == "Reshape":
             wished = View.new(value.dtype, value.shape, order).reshape(parent.output.shape)
-            return self.destination(parent.output, wished and wished.order).reshape(value.shape)
+            return self.destination(parent.output, None if wished is None else wished.order).reshape(value.shape)
         perm = permutation(parent)
         inverse = [perm.index(axis) for axis in range(value.rank)]
         return self.destination(parent.output, [inverse[axis] for axis in order]).transpose(inverse)

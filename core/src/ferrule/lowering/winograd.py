@@ -105,7 +105,7 @@ def lower_winograd(schedule: Schedule, group: Group) -> View | None:
     kernel, view = multiply(body, before.transpose(by_plane), View.of(right), after.transpose(by_plane), lambda _, y: y)
     schedule.steps.append(body.step(kernel, by_cost(group), 2 * result.size * reduced_count(node), view))
 
-    target, body = schedule.destination(result, channels_last(4)), schedule.body(group.nodes)
+    target, body = schedule.workplace(result, channels_last(4)), schedule.body(group.nodes)
     loops, (image, down, across, channel) = body.loops((*grid, outputs))
     sums = [body.load(after, (image, down, across, n, channel)) for n in range(_INPUTS**2)]
     half = [_transform_output(sums[n : n + _INPUTS]) for n in range(0, len(sums), _INPUTS)]

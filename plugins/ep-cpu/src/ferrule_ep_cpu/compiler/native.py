@@ -23,7 +23,7 @@ from ferrule_ep_cpu.kernels import attention, loops  # noqa: F401
 from ferrule_ep_cpu.kernels.codes import Codes
 from ferrule_ep_cpu.kernels.kernel import GENERATORS, ROUTINES, Kernel
 from ferrule_ep_cpu.kernels.matmul import PanelProduct
-from ferrule_ep_cpu.kernels.packing import CodePanels, Panels
+from ferrule_ep_cpu.kernels.packing import BLOCK, CodePanels, Panels
 from ferrule_ep_cpu.kernels.recurrent import SCANS, lower_scan, takes_scan
 from ferrule_ep_cpu.kernels.selection import lower_top_k, takes_top_k
 from ferrule_ep_cpu.kernels.tile import BFLOAT16, BYTES, FLOAT32, INT8, INT16
@@ -83,7 +83,16 @@ class Compiler:
     ) -> tuple[Schedule, list[Array]]:
         """The steps, and the weights that had to be packed to choose their kernels."""
         rules = {op: rule for op, (_, rule) in OWN_KERNELS.items()}
-        schedule = lower(graph, nodes, inputs, outputs, fuse=self.fuse, node_rules=rules, group_rule=self._lower_group)
+        schedule = lower(
+            graph,
+            nodes,
+            inputs,
+            outputs,
+            fuse=self.fuse,
+            node_rules=rules,
+            group_rule=self._lower_group,
+            transposed_from=BLOCK,
+        )
         packed: list[Array] = []
         for step in schedule.steps:
             if isinstance(step.kernel, Product):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from ferrule.graph import DType, Table
 from ferrule.lowering import Scalar
+from ferrule_ep_cpu.kernels.trigonometry import sine_or_cosine
 from ferrule_ep_cpu.llvm.ir import BYTES, Function, Val
 
 # `rule(f, x, *operands)`, where the operands have one number of lanes.
@@ -78,7 +79,12 @@ def fma(f: Function, x: Scalar, a: Val, b: Val, c: Val) -> Val:
     return f.fma(a, b, c)
 
 
-@_rule("sqrt", "floor", "ceil", "sin", "cos", "pow", "exp", "log", "tanh")
+@_rule("sin", "cos")
+def trigonometric(f: Function, x: Scalar, a: Val) -> Val:
+    return sine_or_cosine(f, x.op, a) if f.has_fma and x.dtype is DType.FLOAT else intrinsic(f, x, a)
+
+
+@_rule("sqrt", "floor", "ceil", "pow", "exp", "log", "tanh")
 def intrinsic(f: Function, x: Scalar, *operands: Val) -> Val:
     """Those that no instruction does become calls to the C library, lane by lane."""
     return f.intrinsic(f"{x.op}.{operands[0].suffix}", *operands)

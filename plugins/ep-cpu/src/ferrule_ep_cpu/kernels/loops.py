@@ -57,7 +57,8 @@ def generate_nest(k: Kernel, nest: Nest) -> None:
 def _lanes(k: Kernel, nest: Nest, loops: Loops, reductions: list[Scalar]) -> int:
     """How many turns of the innermost loop are computed at once."""
     last, extent = loops[-1]
-    if any(scalars.step_of(store.address, last) is None for store in nest.stores):
+    steps = [scalars.step_of(store.address, last) for store in nest.stores]
+    if None in steps or (nest.ordered and any(step != 1 for step in steps)):
         return 1
     for x in reductions:
         counter, size = x.detail[1][-1]

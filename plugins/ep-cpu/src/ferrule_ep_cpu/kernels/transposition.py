@@ -44,11 +44,16 @@ def generate_transposition(k: Kernel, nest: Nest, down: Symbol) -> None:
     bottom, right = k.min(top + _SIDE, rows), k.min(left + _SIDE, columns)
     whole_bottom, whole_right = bottom // BLOCK * BLOCK, right // BLOCK * BLOCK
     turned = scalars.accumulator(store.value.dtype)
+    # Lines that lie far apart may share a cache set, so the side with the longer stride uses each line up at once.
+    steps = scalars.step_of(store.address, down), scalars.step_of(store.value.args[0], across)
+    written, read = (abs(estimate(step)) if step is not None else 0 for step in steps)
+    spans = [(top, whole_bottom), (left, whole_right)][:: -1 if written > read else 1]
     with (
-        k.loop(top, whole_bottom, _BAND) as band,
-        k.loop(left, whole_right, BLOCK) as column,
-        k.loop(band, k.min(band + _BAND, whole_bottom), BLOCK) as row,
+        k.loop(*spans[0], _BAND) as band,
+        k.loop(*spans[1], BLOCK) as second,
+        k.loop(band, k.min(band + _BAND, spans[0][1]), BLOCK) as first,
     ):
+        row, column = (second, first) if written > read else (first, second)
         points = [Point(counters | {across: column + n}).along(down, row, BLOCK) for n in range(BLOCK)]
         for n, line in enumerate(transposed([emitter.value(store.value, at) for at in points])):
             at = Point(counters | {down: row + n}).along(across, column, BLOCK, line)
