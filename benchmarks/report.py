@@ -26,6 +26,7 @@ UNBOUNDED = ("lightgbm", "xgboost", "sklearn")  # Neither multiplications nor me
 def work(feeds_file: Path) -> tuple[int, int]:
     """The FLOP of one run, and the bytes of the model's files."""
     import ferrule
+    from ferrule.storage.files import wait_for_writes
 
     feeds = {k: v.astype(object) if v.dtype.kind == "U" else v for k, v in np.load(feeds_file).items()}
     with tempfile.TemporaryDirectory() as folder:
@@ -33,6 +34,7 @@ def work(feeds_file: Path) -> tuple[int, int]:
         session = ferrule.InferenceSession(feeds_file.parent / "model.onnx", options, ["cpu"])
         session.run(None, feeds)
         events = json.loads(Path(session.end_profiling()).read_text())
+    wait_for_writes()
     flops = sum(event["args"].get("flops", 0) for event in events if event["cat"] == "Node")
     return flops, sum(path.stat().st_size for path in feeds_file.parent.glob("model.onnx*"))
 
@@ -78,7 +80,7 @@ def main() -> None:
     peak, bandwidth = limits.measure(1)
     rows, by_model = [], dict[str, list[float]]()
     for file in sorted(args.zoo.glob("*/feeds_*.npz")):
-        name, (flops, size) = file.parent.name, work(file)  # This also fills the cache of object code.
+        name, (flops, size) = file.parent.name, work(file)  # This also fills the cache.
         one, two = (race.race(file, RUNTIMES, threads, args.turns) for threads in THREADS)
         ours, theirs = one["ferrule"], one["onnxruntime"]
         by_model.setdefault(name, []).extend(results["onnxruntime"].speedup for results in (one, two))

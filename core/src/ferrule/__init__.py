@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from ferrule.session.session import InferenceSession, load_model
     from ferrule.session.values import OrtValue
 
-__version__ = "0.1.0"
+__version__ = "0.1.1"
 
 __all__ = [
     "ExecutionMode", "ExecutionOrder", "GraphOptimizationLevel", "IOBinding", "InferenceSession", "ModelMetadata",

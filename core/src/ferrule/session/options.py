@@ -38,8 +38,8 @@ class SessionOptions:
     enable_profiling: bool = False
     profile_file_prefix: str = "onnxruntime_profile_"
     enable_cpu_mem_arena: bool = True
-    log_severity_level: int = -1
     # These change nothing here.
+    log_severity_level: int = -1
     inter_op_num_threads: int = 0
     execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
     execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
