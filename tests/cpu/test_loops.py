@@ -177,3 +177,14 @@ def test_a_transposed_left_factor_with_long_rows(rng):
     pair = Pair(model("(float[k, 131] a, float[k, 129] b) => (y) { y = Gemm<transA=1>(a, b) }"))
     pair.check(a=floats(rng, 43, 131), b=floats(rng, 43, 129))
     assert pair.kernels() == ["MatMul", "MatMul"]  # The first turns the factor.
+
+
+def test_a_short_stft_of_a_flat_signal_has_a_phase_in_every_bin():
+    """Vocoders compute Atan(imaginary / real), and one 0 / 0 makes all of their audio NaN."""
+    window = np.float32(np.hanning(21)[:20])
+    signal = np.repeat(np.linspace(0.01, 0.1, 200, dtype="f4"), 20)
+    pair = Pair(model("(float[1, n] x) => (y) { y = STFT(x, step, w) }", step=np.int64(20), w=window))
+    (y,) = pair.check(x=signal[None])
+    expected = np.fft.rfft(signal.reshape(-1, 20).astype("f8") * window)
+    np.testing.assert_allclose(y[0, ..., 0] + 1j * y[0, ..., 1], expected, rtol=1e-5, atol=1e-15)
+    assert y.any(-1).all() and pair.kernels()

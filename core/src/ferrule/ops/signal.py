@@ -12,6 +12,9 @@ from ferrule.ops.common import FLOATS, cast, positions, reshape, widen, with_siz
 
 # Up to this frame length, a matrix product stands in for the FFT, and the transform stays in compiled code.
 _LONGEST_PRODUCT = 1024
+# Up to this one, sums are in float64. Vocoders take the phase of such frames as Atan(imaginary / real), and in float32
+# a faint bin cancels to 0 / 0.
+_LONGEST_PRECISE = 32
 
 
 def _size(check: Checker, value: Value, least: int) -> Dim:
@@ -53,14 +56,19 @@ def stft(
     check.require(le(length, samples), "a frame of {} does not fit in a signal of {}", length, samples)
     count = dims.floordiv(samples - length, step) + 1
     frames = g.Gather(x, positions(g, count, 0, 2) * step + positions(g, length), axis=1)
+    is_precise = isinstance(length, int) and length <= _LONGEST_PRECISE
+    frames = cast(g, frames, DType.DOUBLE) if is_precise else frames
     if window is not None:
         check.shape(window, length)
-        frames = frames * reshape(g, widen(g, window), [length, 1])
+        frames = frames * reshape(g, cast(g, window, frames.dtype), [length, 1])
     if not isinstance(length, int) or not 0 < length <= _LONGEST_PRODUCT or x.shape[2] != 1:
         return cast(g, g.DFT(frames, onesided=onesided), signal.dtype)
     basis = (np.fft.rfft if onesided else np.fft.fft)(np.eye(length))
-    matrix = g.constant(np.ascontiguousarray(basis).view(np.float64), x.dtype)
-    spectra = reshape(g, frames, [batch, count, length]) @ matrix
+    matrix = g.constant(np.ascontiguousarray(basis).view(np.float64), frames.dtype)
+    if is_precise:  # No compiled MatMul takes float64.
+        spectra = g.ReduceSum(frames * matrix, [2], keepdims=0)
+    else:
+        spectra = reshape(g, frames, [batch, count, length]) @ matrix
     return cast(g, reshape(g, spectra, [batch, count, basis.shape[1], 2]), signal.dtype)
 
 
