@@ -220,3 +220,25 @@ def test_the_folder_is_bounded_and_forgets_models_that_are_gone(path, plans, mon
     paths[2].unlink()
     load(path)
     assert len(plans()) == 1
+
+
+def test_a_relative_cache_folder_stays_where_it_was_at_load(tmp_path, monkeypatch):
+    (path := tmp_path / "m.onnx").write_bytes(model(BRANCHES, w=W))
+    monkeypatch.chdir(tmp_path)
+    session = load(path, cache_dir="relative")
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    session.run(None, {"x": X, "c": True})
+    files.wait_for_writes()
+    assert len(list(tmp_path.glob("relative/cpu/plans/*.plan"))) == 1
+    assert not any((tmp_path / "elsewhere").iterdir())
+
+
+def test_a_new_model_does_not_depend_on_the_data_file_of_the_one_it_replaced(path):
+    onnx.save(onnx.load(path), path, save_as_external_data=True, location="old.bin")
+    load(path)
+    path.write_bytes(model(LAYER, w=-W))
+    load(path)
+    path.with_name("old.bin").unlink()
+    check(session := load(path), -W)
+    assert is_restored(session)

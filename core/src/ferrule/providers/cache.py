@@ -13,14 +13,15 @@ MAX_BYTES = 256 << 20
 
 
 def cache_folder(provider: str, option: str) -> Path | None:
-    """None if caching is off."""
+    """None if caching is off. A later change of the working directory does not move it."""
     chosen = option or os.environ.get("FERRULE_CACHE_DIR", "")
-    if chosen:
-        return None if chosen == "off" else Path(chosen) / provider
+    if chosen == "off":
+        return None
     base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
     try:
-        return (Path(base) if base else Path.home() / ".cache") / "ferrule" / provider
-    except RuntimeError:  # No home directory.
+        root = Path(chosen) if chosen else (Path(base) if base else Path.home() / ".cache") / "ferrule"
+        return root.absolute() / provider
+    except (RuntimeError, OSError):  # No home directory, or the working directory was removed.
         return None
 
 

@@ -64,6 +64,9 @@ class PlanCache:
     def load(self) -> Any:
         try:
             with open_plan(self._path) as plan:
+                # Opening the data files of another model would make them this model's.
+                if self._source.identity([]) != plan.facts["files"][:1]:
+                    return None
                 facts = self._facts(plan.facts["data"])
                 if facts["files"] is not None and facts.items() <= plan.facts.items():
                     return plan.load()
