@@ -242,3 +242,30 @@ def test_a_new_model_does_not_depend_on_the_data_file_of_the_one_it_replaced(pat
     path.with_name("old.bin").unlink()
     check(session := load(path), -W)
     assert is_restored(session)
+
+
+@pytest.mark.parametrize("is_bound", [False, True])
+def test_a_request_that_fails_leaves_the_stored_plan_in_use(is_bound, path):
+    path.write_bytes(model("(float[n, 64] x, float[m, 1] b) => (y) { h = MatMul(x, w) y = Add(h, b) }", w=W))
+    load(path)
+    session = load(path)
+    binding, feed = session.io_binding(), {"x": X, "b": X[:2, :1].copy()}
+    for name, x in feed.items():
+        binding.bind_cpu_input(name, x)
+    binding.bind_output("y")
+    with pytest.raises(Fail, match="do not broadcast"):
+        session.run_with_iobinding(binding) if is_bound else session.run(None, feed)
+    path.write_bytes(b"")  # Nothing can be compiled from here on.
+    assert_allclose(session.run(None, {"x": X, "b": X[:, :1]})[0], X @ W + X[:, :1], atol=1e-4)
+    assert is_restored(session)
+
+
+def test_explain_tells_which_branch_has_run_without_compiling_again(path):
+    path.write_bytes(model(BRANCHES, w=W))
+    reports = []
+    for _ in range(2):
+        session = load(path)
+        session.run(None, {"x": X, "c": True})
+        reports.append(str(session.explain()))
+    assert reports[0] == reports[1] and reports[1].count("not compiled yet") == 1
+    assert is_restored(session)

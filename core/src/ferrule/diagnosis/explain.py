@@ -89,13 +89,7 @@ def explain(engine: Engine) -> Explanation:
     program = engine.main.program
     for plan in program.plans(newest_only=True):
         _add_plan(found, plan)
-    waiting = {
-        name
-        for part in program.parts()
-        if not part.variants
-        for node in all_nodes(part.source.nodes)
-        for name in node.origins
-    }
+    waiting = {name for part in program.parts() if not part.variants for name in part.origins()}
     found.is_complete = not waiting
     placed: dict[str, list[tuple[int, PlacedNode]]] = {}
     launched: dict[str, list[KernelTime]] = {}

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from ferrule.errors import RuntimeException
 from ferrule.graph import Graph, Sizes, Type
 from ferrule.graph.constraints import Constraints
+from ferrule.graph.nodes import all_nodes
 from ferrule.plan.binder import Binder, make_binder
 from ferrule.plan.locks import Lock
 from ferrule.plan.steps import Plan, Run
@@ -113,6 +114,10 @@ class Program:
                     variant.binder = make_binder(variant.constraints, earlier)
                 return variant, sizes
         return None
+
+    def origins(self) -> set[str]:
+        """The names of the user's nodes that this part stands for."""
+        return {name for node in all_nodes(self.source.nodes) for name in node.origins}
 
     def parts(self, *, newest_only: bool = True) -> Iterator[Program]:
         """This program, and those of the later stages and the bodies that have been met so far."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, cast
 
@@ -27,44 +28,61 @@ class _NoCompiler:
         raise _NotStored
 
 
+class _RestoredPart(Program):
+    def __init__(self, origins: set[str]) -> None:
+        super().__init__(_NoCompiler(), Graph())
+        self._origins = origins
+
+    def origins(self) -> set[str]:
+        return self._origins
+
+
 class RestoredProgram(Program):
-    """It has no graph. For a run that needs another variant of any part, it starts over from what `thaw` gives."""
+    """It has no graph. For a run that needs another variant of any part, it starts over from what `thaw` gives.
+
+    The stored variants stay until such a run has succeeded, so an invalid feed does not cost them.
+    """
 
     def __init__(
         self, validate: Callable[[Sequence[Any]], None], thaw: Callable[[], tuple[VariantCompiler, Graph]]
     ) -> None:
         super().__init__(_NoCompiler(), Graph(), validate=validate)
         self._thaw = thaw
+        self._successor: Program | None = None
 
     @property
     def is_restored(self) -> bool:
         return isinstance(self._compiler, _NoCompiler)
 
-    def start_over(self) -> None:
+    @contextmanager
+    def _starting_over(self) -> Iterator[Program]:
+        with compiling.held:
+            self._successor = fresh = self._successor or Program(*self._thaw(), validate=self._validate)
+        yield fresh
         with compiling.held:
             if self.is_restored:
-                (self._compiler, self.source), self.variants = self._thaw(), ()
+                self._compiler, self.source, self.variants = fresh._compiler, fresh.source, fresh.variants
             self._bound = {}
 
     def run(self, inputs: list[Any], run: Run | None = None) -> list[Any]:
-        while True:
-            try:
-                return Program.run(self, inputs, run)
-            except _NotStored:
-                pass
-            self.start_over()
+        try:
+            return Program.run(self, inputs, run)
+        except _NotStored:
+            pass
+        with self._starting_over() as fresh:
+            return fresh.run(inputs, run)
 
     def select(self, inputs: list[Any], earlier: Sizes = NO_SIZES) -> tuple[Variant, Sizes, Sizes]:
         try:
             return Program.select(self, inputs, earlier)
         except _NotStored:
             pass
-        self.start_over()
-        return Program.select(self, inputs, earlier)
+        with self._starting_over() as fresh:
+            return fresh.select(inputs, earlier)
 
 
 def store(program: Program) -> list[Any]:
-    """A list of variants for each of the program's parts. They name each other by position, so nothing nests."""
+    """Each part's variants, or else its origins. Parts name each other by position, so nothing nests."""
     parts, stored = [program], []
 
     def number(part: Program) -> int:
@@ -72,7 +90,8 @@ def store(program: Program) -> list[Any]:
         return len(parts) - 1
 
     for part in parts:
-        stored.append([_store_variant(variant, number) for variant in part.variants])
+        variants = [_store_variant(variant, number) for variant in part.variants]
+        stored.append([variants, set() if variants else part.origins()])
     return stored
 
 
@@ -100,8 +119,8 @@ def _store_action(action: Action, number: Callable[[Program], int]) -> list[Any]
 
 
 def restore(program: RestoredProgram, stored: list[Any], provider: OpenProvider) -> None:
-    parts = [program, *(Program(_NoCompiler(), Graph()) for _ in stored[1:])]
-    for part, variants in zip(parts, stored, strict=True):
+    parts = [program, *(_RestoredPart(origins) for _, origins in stored[1:])]
+    for part, (variants, _) in zip(parts, stored, strict=True):
         part.variants = tuple(_restore_variant(variant, parts, provider) for variant in variants)
 
 

@@ -108,7 +108,7 @@ class Engine:
         engine = weakref.proxy(self)  # A cycle would keep the weights after the session is gone.
         program = RestoredProgram(feeds.check_shapes, lambda: (engine.compiler, engine.extract()))
         restore(program, parts, self.providers[0])
-        self._restored = sum(map(len, parts))
+        self._restored = sum(len(part.variants) for part in program.parts(newest_only=False))
         return Route(feeds, program, {found.name: n for n, found in enumerate(self.interface.outputs)})
 
     def keep_plan(self) -> None:
@@ -131,13 +131,6 @@ class Engine:
     @property
     def _is_restored(self) -> bool:
         return isinstance(self.main.program, RestoredProgram) and self.main.program.is_restored
-
-    def require_graphs(self) -> None:
-        """A stored plan does not tell which nodes are in the parts that no run has reached."""
-        program = self.main.program
-        if isinstance(program, RestoredProgram) and self._is_restored and not all(p.variants for p in program.parts()):
-            program.start_over()
-            self._prepare()
 
     def positions(self, names: Sequence[str]) -> list[int] | None:
         """Where the main program returns these values, if they are distinct outputs of the model."""

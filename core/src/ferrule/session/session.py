@@ -183,7 +183,6 @@ class InferenceSession:
         """What was fused, where each node runs and why, and each copy. A feed reveals what depends on data."""
         from ferrule.diagnosis.explain import explain
 
-        self._engine.require_graphs()
         if input_feed is not None:
             self.run(None, input_feed)
         return explain(self._engine)
