@@ -269,3 +269,14 @@ def test_explain_tells_which_branch_has_run_without_compiling_again(path):
         reports.append(str(session.explain()))
     assert reports[0] == reports[1] and reports[1].count("not compiled yet") == 1
     assert is_restored(session)
+
+
+def test_a_custom_operator_keeps_only_the_models_that_use_it_from_being_stored(path):
+    proto = onnx.load_from_string(model("(float[n, 64] x) => (y) { y = stored.Apply(x) }"))
+    proto.opset_import.add(domain="stored", version=1)
+    onnx.save(proto, custom := path.with_name("custom.onnx"))
+    for kernel in (np.negative, np.abs):
+        ferrule.register_operator("stored", "Apply", kernel)
+        assert_array_equal(load(custom).run(None, {"x": X})[0], kernel(X))
+    load(path)
+    assert is_restored(load(path))

@@ -108,7 +108,9 @@ def _store_variant(variant: Variant, number: Callable[[Program], int]) -> list[A
 
 def _store_action(action: Action, number: Callable[[Program], int]) -> list[Any]:
     if isinstance(action, Launch):
-        return ["launch", cast(StoringProvider, action.provider.provider).store(action.executable), action.nodes]
+        if not isinstance(provider := action.provider.provider, StoringProvider):
+            raise Unstorable(f"part of it runs on '{action.provider.name}'")
+        return ["launch", provider.store(action.executable), action.nodes]
     if isinstance(action, Control):
         return ["control", replace(action, bodies=[]), [number(body) for body in action.bodies]]
     if isinstance(action, Read):

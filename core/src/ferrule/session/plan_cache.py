@@ -17,7 +17,7 @@ import ferrule
 from ferrule import debug
 from ferrule.errors import FerruleError
 from ferrule.formats.files import ModelSource
-from ferrule.providers.custom import custom_provider
+from ferrule.providers.custom import CustomOperators
 from ferrule.providers.discovery import plugins
 from ferrule.providers.selection import OpenProvider
 from ferrule.session.options import SessionOptions
@@ -46,7 +46,7 @@ class PlanCache:
 
         A model that is given as bytes may have been decrypted, so its weights are never written out.
         """
-        entry, *others = [*providers, *custom_provider()]
+        entry, *others = providers
         if others or source.path is None or options._initializers or debug.watches_compiler():
             return None
         if any("rewrites" in plugin.manifest.features for plugin in plugins()):
@@ -93,9 +93,10 @@ def _require_nothing_foreign(source: ModelSource) -> None:
 
     if any(version > OPSETS.get(domain, version) for domain, version in source.model.opsets.items()):
         raise Unstorable("its opset is newer than Ferrule's, which every load should warn of")
+    custom = CustomOperators.kernel_list()
     for op in {node.op for node in all_nodes(source.model.graph.nodes)}:
         for rule in filter(None, (OPERATORS[op].rule, decomposition.get(op))):
-            if not rule.__module__.startswith("ferrule."):
+            if op in custom or not rule.__module__.startswith("ferrule."):
                 raise Unstorable(f"{op} is defined outside Ferrule")
 
 
