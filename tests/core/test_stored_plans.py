@@ -220,3 +220,63 @@ def test_the_folder_is_bounded_and_forgets_models_that_are_gone(path, plans, mon
     paths[2].unlink()
     load(path)
     assert len(plans()) == 1
+
+
+def test_a_relative_cache_folder_stays_where_it_was_at_load(tmp_path, monkeypatch):
+    (path := tmp_path / "m.onnx").write_bytes(model(BRANCHES, w=W))
+    monkeypatch.chdir(tmp_path)
+    session = load(path, cache_dir="relative")
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    session.run(None, {"x": X, "c": True})
+    files.wait_for_writes()
+    assert len(list(tmp_path.glob("relative/cpu/plans/*.plan"))) == 1
+    assert not any((tmp_path / "elsewhere").iterdir())
+
+
+def test_a_new_model_does_not_depend_on_the_data_file_of_the_one_it_replaced(path):
+    onnx.save(onnx.load(path), path, save_as_external_data=True, location="old.bin")
+    load(path)
+    path.write_bytes(model(LAYER, w=-W))
+    load(path)
+    path.with_name("old.bin").unlink()
+    check(session := load(path), -W)
+    assert is_restored(session)
+
+
+@pytest.mark.parametrize("is_bound", [False, True])
+def test_a_request_that_fails_leaves_the_stored_plan_in_use(is_bound, path):
+    path.write_bytes(model("(float[n, 64] x, float[m, 1] b) => (y) { h = MatMul(x, w) y = Add(h, b) }", w=W))
+    load(path)
+    session = load(path)
+    binding, feed = session.io_binding(), {"x": X, "b": X[:2, :1].copy()}
+    for name, x in feed.items():
+        binding.bind_cpu_input(name, x)
+    binding.bind_output("y")
+    with pytest.raises(Fail, match="do not broadcast"):
+        session.run_with_iobinding(binding) if is_bound else session.run(None, feed)
+    path.write_bytes(b"")  # Nothing can be compiled from here on.
+    assert_allclose(session.run(None, {"x": X, "b": X[:, :1]})[0], X @ W + X[:, :1], atol=1e-4)
+    assert is_restored(session)
+
+
+def test_explain_tells_which_branch_has_run_without_compiling_again(path):
+    path.write_bytes(model(BRANCHES, w=W))
+    reports = []
+    for _ in range(2):
+        session = load(path)
+        session.run(None, {"x": X, "c": True})
+        reports.append(str(session.explain()))
+    assert reports[0] == reports[1] and reports[1].count("not compiled yet") == 1
+    assert is_restored(session)
+
+
+def test_a_custom_operator_keeps_only_the_models_that_use_it_from_being_stored(path):
+    proto = onnx.load_from_string(model("(float[n, 64] x) => (y) { y = stored.Apply(x) }"))
+    proto.opset_import.add(domain="stored", version=1)
+    onnx.save(proto, custom := path.with_name("custom.onnx"))
+    for kernel in (np.negative, np.abs):
+        ferrule.register_operator("stored", "Apply", kernel)
+        assert_array_equal(load(custom).run(None, {"x": X})[0], kernel(X))
+    load(path)
+    assert is_restored(load(path))
