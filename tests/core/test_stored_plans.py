@@ -173,6 +173,7 @@ def test_a_damaged_plan_is_compiled_again(damage, place, path, plans):
     load(path)
     (plan,) = plans()
     data = plan.read_bytes()
+    plan.chmod(0o600)
     plan.write_bytes(data[:place] + (b"\x7f" * 8 + data[place + 8 :]) * (damage == "overwrite"))
     check(session := load(path))
     assert not is_restored(session) and is_restored(load(path))

@@ -13,6 +13,7 @@ import json
 import mmap
 import os
 import shutil
+import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -33,7 +34,9 @@ MAX_PLANS = 256
 _START = len(MAGIC) + 8 + 32
 _PAGE = 4096
 _HUGE_PAGE = 2 << 20
-_ABANDONED_SECONDS = 600
+_ABANDONED_SECONDS = 60
+# Cutting a mapped file short kills the process. Windows refuses that itself, and cannot remove a read-only file.
+_MODE = 0o600 if sys.platform == "win32" else 0o400
 # Another machine can take a file away from these, and touching its mapped pages then kills the process.
 _REMOTE = ("nfs", "cifs", "smb", "fuse", "9p", "virtiofs", "ceph", "lustre", "gpfs", "beegfs", "afs")
 
@@ -131,7 +134,7 @@ def _write(path: Path, header: bytes, arrays: list[tuple[int, Array]], facts: di
     pieces += [(start + offset, array.reshape(-1).view(np.uint8)) for offset, array in arrays]
     partial = path.with_suffix(".part")
     # Of the workers that start together, only the first can create it.
-    with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+    with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, _MODE)) as file:
         try:
             file.writelines(_blocks(pieces, size))
             file.flush()
