@@ -55,6 +55,16 @@ def test_winograd_at_every_edge(target, pads, rng):
     assert len(pair.kernels()) == len(direct.kernels()) + 2
 
 
+@each_target
+@pytest.mark.parametrize("size", [(7, 7), (8, 6), (5, 12)])
+def test_winograd_on_a_small_image(target, size, rng):
+    text = f"(float[n, 35, {size[0]}, {size[1]}] x) => (y) {{ c = Conv<pads=[1, 1, 1, 1]>(x, w, b) y = Relu(c) }}"
+    data = model(text, w=floats(rng, 33, 35, 3, 3), b=floats(rng, 33))
+    pair = Pair(data, target)
+    pair.check(x=floats(rng, 3, 35, *size))
+    assert len(pair.kernels()) == len(Pair(data, target, winograd=False).kernels()) + 2
+
+
 @pytest.mark.parametrize(
     ("shape", "attributes"),
     [

@@ -1,10 +1,14 @@
-"""3 by 3 convolution as Winograd's F(4, 3): 36 multiplications for a 4 by 4 tile of outputs, in place of 144."""
+"""3 by 3 convolution as Winograd's F(4, 3): 36 multiplications for a 4 by 4 tile of outputs, in place of 144.
+
+A small image has too few such tiles to repay reading four times the weights. It takes F(2, 3): 16 in place of 36.
+"""
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -18,15 +22,14 @@ from ferrule.lowering.reductions import reduced_count, window_of
 from ferrule.lowering.scalars import Scalar
 from ferrule.lowering.schedule import Schedule
 
-_OUTPUTS, _INPUTS = 4, 6
-# The points are 0, +-A, +-B and infinity. These round several times less than the usual 1 and 2.
+# The points of F(4, 3) are 0, +-A, +-B and infinity. These round several times less than the usual 1 and 2.
 _A, _B = 0.625, 1.5
 
-# With fewer, the transforms cost more than they save, or reading four times the weights does.
+# With fewer, the transforms cost more than they save, or reading the larger weights does.
 _MIN_CHANNELS = 32
 _MIN_TILES = 12
 _MAX_EPILOGUE = 12  # Nodes. It is written out once for each output of a tile.
-_PLANE_GAP = 16  # Keeps the 36 planes of a tile out of each other's cache sets.
+_PLANE_GAP = 16  # Keeps the planes of a tile out of each other's cache sets.
 
 
 def _transform_input(d: Sequence[Scalar]) -> list[Scalar]:
@@ -49,38 +52,59 @@ def _transform_output(m: Sequence[Scalar]) -> list[Scalar]:
     ]
 
 
-def _transform_weight(weight: Constant) -> Array:
-    """[outputs, inputs, 3, 3] -> [36, inputs, outputs]"""
-    points = np.array([0, _A, -_A, _B, -_B])
+@dataclass(frozen=True)
+class _Form:
+    points: tuple[float, ...]  # Without infinity.
+    transform_input: Callable[[Sequence[Scalar]], list[Scalar]]
+    transform_output: Callable[[Sequence[Scalar]], list[Scalar]]
+
+
+# By the side of a tile of outputs, best first.
+_FORMS = {
+    4: _Form((0, _A, -_A, _B, -_B), _transform_input, _transform_output),
+    2: _Form(
+        (0, 1, -1),
+        lambda d: [d[2] - d[0], d[2] + d[1], d[2] - d[1], d[3] - d[1]],
+        lambda m: [m[0] + m[1] + m[2], m[1] - m[2] + m[3]],
+    ),
+}
+
+
+def _transform_weight(weight: Constant, form: _Form) -> Array:
+    """[outputs, inputs, 3, 3] -> [planes, inputs, outputs]"""
+    points = np.array(form.points, float)
     norms = np.prod(points[:, None] - points + np.eye(len(points)), axis=1)
     line = np.vstack([points[:, None] ** np.arange(3) / norms[:, None], [0, 0, 1]])
     taps = weight.read().transpose(2, 3, 1, 0).reshape(9, -1)
-    return (np.kron(line, line).astype(np.float32) @ taps).reshape(_INPUTS**2, weight.shape[1], weight.shape[0])
+    return (np.kron(line, line).astype(np.float32) @ taps).reshape(-1, weight.shape[1], weight.shape[0])
 
 
-def _suits(schedule: Schedule, group: Group, node: Node) -> bool:
+def _tile_side(schedule: Schedule, group: Group, node: Node) -> int | None:
+    """None if no form suits."""
     weight = node.operands[1].constant
     if weight is None or weight.shape[2:] != (3, 3) or node.attributes["group"] != 1:
-        return False
+        return None
     found = window_of(schedule.body(), node)
-    tiles = estimate(dims.product(dims.ceildiv(size, _OUTPUTS) for size in found.output))
     is_dense = found.strides == found.dilations == (1, 1)
-    is_large = min(weight.shape[:2]) >= _MIN_CHANNELS and tiles >= _MIN_TILES
-    return is_dense and is_large and len(group.nodes) <= _MAX_EPILOGUE
+    if not is_dense or min(weight.shape[:2]) < _MIN_CHANNELS or len(group.nodes) > _MAX_EPILOGUE:
+        return None
+    tiles = {side: dims.product(dims.ceildiv(size, side) for size in found.output) for side in _FORMS}
+    return next((side for side, count in tiles.items() if estimate(count) >= _MIN_TILES), None)
 
 
 def lower_winograd(schedule: Schedule, group: Group) -> View | None:
     """A `group_rule`. An infinity in the input makes NaNs of all the outputs whose tile it touches."""
     node, result = group.heavy, group.root.output
-    if node is None or node.op != "Conv" or not _suits(schedule, group, node):
+    if node is None or node.op != "Conv" or (side := _tile_side(schedule, group, node)) is None:
         return None
+    form, span = _FORMS[side], side + 2
     x, weight, bias = schedule.view(node.operands[0]), node.operands[1].constant, node.input(2)
     assert weight is not None
     x = x if x.strides[1] == 1 else schedule.arranged(x, node, channels_last(4))
     (outputs, inputs, *_), found = weight.shape, window_of(schedule.body(), node)
-    grid = (x.shape[0], *(dims.ceildiv(size, _OUTPUTS) for size in found.output))
+    grid = (x.shape[0], *(dims.ceildiv(size, side) for size in found.output))
     before, after = (
-        View.new(DType.FLOAT, (*grid, _INPUTS**2, channels + _PLANE_GAP)).slice(4, 0, channels)
+        View.new(DType.FLOAT, (*grid, span**2, channels + _PLANE_GAP)).slice(4, 0, channels)
         for channels in (inputs, outputs)
     )
 
@@ -88,33 +112,33 @@ def lower_winograd(schedule: Schedule, group: Group) -> View | None:
     loops, (image, down, across, channel) = body.loops((*grid, inputs))
 
     def read(i: int, j: int) -> Scalar:
-        row, column = down * _OUTPUTS + i - found.pads_begin[0], across * _OUTPUTS + j - found.pads_begin[1]
+        row, column = down * side + i - found.pads_begin[0], across * side + j - found.pads_begin[1]
         return body.load(x, (image, channel, row, column), body.inside([(row, x.shape[2]), (column, x.shape[3])]))
 
-    half = [_transform_input([read(i, j) for j in range(_INPUTS)]) for i in range(_INPUTS)]
-    planes = [plane for column in zip(*half, strict=True) for plane in _transform_input(column)]
+    half = [form.transform_input([read(i, j) for j in range(span)]) for i in range(span)]
+    planes = [plane for column in zip(*half, strict=True) for plane in form.transform_input(column)]
     stores = [
-        body.store(before, (image, down, across, n % _INPUTS * _INPUTS + n // _INPUTS, channel), plane)
+        body.store(before, (image, down, across, n % span * span + n // span, channel), plane)
         for n, plane in enumerate(planes)
     ]
     schedule.add_nest(body, loops, stores, [node])
 
-    shape, key = (_INPUTS**2, 1, 1, inputs, outputs), (weight.key, "winograd")
-    right = Constant(DType.FLOAT, shape, functools.partial(_transform_weight, weight), key, weight.depth + 1)
+    shape, key = (span**2, 1, 1, inputs, outputs), (weight.key, "winograd", side)
+    right = Constant(DType.FLOAT, shape, functools.partial(_transform_weight, weight, form), key, weight.depth + 1)
     body, by_plane = schedule.body(), (3, 0, 1, 2, 4)
     kernel, view = multiply(body, before.transpose(by_plane), View.of(right), after.transpose(by_plane), lambda _, y: y)
     schedule.steps.append(body.step(kernel, by_cost(group), 2 * result.size * reduced_count(node), view))
 
     target, body = schedule.workplace(result, channels_last(4)), schedule.body(group.nodes)
     loops, (image, down, across, channel) = body.loops((*grid, outputs))
-    sums = [body.load(after, (image, down, across, n, channel)) for n in range(_INPUTS**2)]
-    half = [_transform_output(sums[n : n + _INPUTS]) for n in range(0, len(sums), _INPUTS)]
-    tile = [_transform_output(column) for column in zip(*half, strict=True)]
+    sums = [body.load(after, (image, down, across, n, channel)) for n in range(span**2)]
+    half = [form.transform_output(sums[n : n + span]) for n in range(0, len(sums), span)]
+    tile = [form.transform_output(column) for column in zip(*half, strict=True)]
     stores = []
     # An output past the edge lands on the edge, where the right one overwrites it later.
-    for j, i in itertools.product(reversed(range(_OUTPUTS)), repeat=2):
+    for j, i in itertools.product(reversed(range(side)), repeat=2):
         row, column = (
-            first * _OUTPUTS + n if size % _OUTPUTS == 0 else dims.minimum(first * _OUTPUTS + n, size - 1)
+            first * side + n if size % side == 0 else dims.minimum(first * side + n, size - 1)
             for first, n, size in zip((down, across), (i, j), found.output, strict=True)
         )
         total = tile[j][i] if bias is None else tile[j][i] + body.at(bias, (channel,))

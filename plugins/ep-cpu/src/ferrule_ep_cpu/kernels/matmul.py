@@ -20,8 +20,7 @@ from ferrule_ep_cpu.target import Target
 _BLOCK_TILES = 22  # Tiles of rows in a block.
 _ROUNDED_TILES = 6  # The same, where rows are rounded to int8.
 _PARTS_IN_CACHE = 4  # This many parts of a panel would fill the second-level cache.
-_SHALLOW = 256  # Up to this depth, writing the result costs more than reading the panels.
-_INLINED = 128  # Up to this depth, a call to the micro-kernel costs too much of its time.
+_SHALLOW = 256  # Up to this depth, writing the result costs more than reading the panels, and a call too much.
 _INLINED_EPILOGUE = 40  # Operations. It is written out for each vector of a tile.
 _AHEAD = 2  # Tiles.
 _TASK_DEPTH = 4096  # Steps of the depth that a task should take for each row, to repay its table of pointers.
@@ -150,8 +149,7 @@ class _Task:
         """Each tile of rows meets all the task's panels, so the result is written in the order of memory."""
         k, p, zero = self.k, self.p, self.k.const(0)
         size = sum(20 if x.op in EXPANSIONS else 1 for x in scalars.walk([p.store.value]))
-        is_simple = not p.taps and p.left_step == 1 and size <= _INLINED_EPILOGUE
-        may_inline = is_simple and self.depth.number is not None and self.depth.number <= _INLINED
+        may_inline = not p.taps and p.left_step == 1 and size <= _INLINED_EPILOGUE
         with k.loop(self.first_tile, self.last_tile) as tile:
             top, bottom, first = self.tiles.start(tile), self.tiles.start(tile + 1), self.first_panel
             if may_inline:
