@@ -76,6 +76,13 @@ def test_another_process_imports_no_compiler_and_maps_the_weights(path, plans):
     assert_allclose(float(printed), np.maximum(W.sum(0), 0).sum(), 1e-4)
 
 
+def test_a_process_without_assertions_reads_the_plan(path, plans):
+    load(path)
+    assert plans()
+    script = f"import ferrule; print(ferrule.InferenceSession({str(path)!r})._engine._is_restored)"
+    assert subprocess.check_output([sys.executable, "-O", "-c", script], text=True).strip() == "True"
+
+
 _CONTROL = [
     name for name in node_tests() if name.startswith(("test_if", "test_loop", "test_scan", "test_sequence_map"))
 ]

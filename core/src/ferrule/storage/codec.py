@@ -30,7 +30,8 @@ class Unstorable(Exception):
 
 def record(kind: Class) -> Class:
     """Let the codec take a dataclass, by the arguments of its constructor."""
-    assert _records.setdefault(kind.__name__, kind) is kind, f"two records are named {kind.__name__}"
+    if _records.setdefault(kind.__name__, kind) is not kind:
+        raise ValueError(f"two records are named {kind.__name__}")
     return kind
 
 
