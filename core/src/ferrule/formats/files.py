@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -67,11 +67,10 @@ class ModelSource:
         """Where the model says that its external data is."""
         return list(self._reader.external.files)
 
-    def identity(self, data_files: Sequence[str]) -> list[str | None] | None:
-        """Of the model and these files, which are opened. None if any is too new to have one."""
-        files = [self._content, *(self._reader.external.open(location, self.name) for location in data_files)]
-        found = [file.identity() for file in files]
-        return found if all(found) else None
+    def identity(self, data_file: str | None = None) -> str | None:
+        """Of the model's own file, or of a data file, which is opened. None if it is too new to have one."""
+        file = self._content if data_file is None else self._reader.external.open(data_file, self.name)
+        return file.identity()
 
 
 def read_model(

@@ -5,11 +5,10 @@ from __future__ import annotations
 from ferrule.graph import Builder, DType, Node, Value, dims, is_static
 from ferrule.lowering.narrow import as_bytes
 from ferrule.lowering.operators import NARROW_CONV
+from ferrule.lowering.rewrites import FEW_CHANNELS
 from ferrule.ops.common import along, cast, reshape
 from ferrule.ops.conv import window
 from ferrule.passes import Rewrites
-
-_FEW_CHANNELS = 16
 
 
 def is_direct(node: Node) -> bool:
@@ -48,7 +47,7 @@ def _convolve(g: Builder, node: Node, x: Value, w: Value, fill: Value | None) ->
     found, channels = window(g.check, x.shape[2:], w.shape[2:], **node.attributes), g.check.concrete(w.shape[1])
     spare, pads = -channels % (4 // x.dtype.itemsize), [*found.pads_begin, *found.pads_end]
     # The kernel pads with zeros. With the padding stored, a row of taps is also one run of memory.
-    if fill is not None or spare or channels < _FEW_CHANNELS or any(isinstance(pad, dims.Expr) for pad in pads):
+    if fill is not None or spare or channels < FEW_CHANNELS or any(isinstance(pad, dims.Expr) for pad in pads):
         x, pads = g.Pad(x, [0, 0, *found.pads_begin, 0, spare, *found.pads_end], fill), [0] * len(pads)
     w = g.Pad(w, [0, spare], None, [1]) if spare else w
     return g.emit(NARROW_CONV, x, w, dilations=found.dilations, pads=pads, strides=found.strides)[0]

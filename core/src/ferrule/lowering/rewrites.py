@@ -20,7 +20,7 @@ from ferrule.passes.matching import private_producer
 required = Rewrites("lowering")
 optional = Rewrites("kernel fusions")
 
-_FEW_CHANNELS = 16
+FEW_CHANNELS = 16
 _MAX_CHAIN = 16
 
 
@@ -92,7 +92,7 @@ def pad_few_channels(g: Builder, node: Node) -> Value | None:
     if not can_lower(node) or node.attributes["group"] != 1 or weight.shape[-1] == 1:
         return None
     found = window(g.check, x.shape[2:], weight.shape[2:], **node.attributes)
-    is_few = dims.is_nonnegative(_FEW_CHANNELS - 1 - weight.shape[1])
+    is_few = dims.is_nonnegative(FEW_CHANNELS - 1 - weight.shape[1])
     if not is_few or found.dilations[-1] != 1 or (found.pads_begin[-1], found.pads_end[-1]) == (0, 0):
         return None
     padded = g.Pad(x, [0, 0, *found.pads_begin, 0, 0, *found.pads_end])

@@ -17,6 +17,8 @@ import ferrule
 from ferrule import debug
 from ferrule.errors import FerruleError
 from ferrule.formats.files import ModelSource
+from ferrule.graph import OPERATORS, decomposition
+from ferrule.graph.nodes import all_nodes
 from ferrule.providers.custom import CustomOperators
 from ferrule.providers.discovery import plugins
 from ferrule.providers.selection import OpenProvider
@@ -57,18 +59,17 @@ class PlanCache:
         settings = int(options.graph_optimization_level), options._sizes, options._denoted_sizes
         return PlanCache(source, entry, entry.provider.plan_folder, settings)
 
-    def _facts(self, data_files: Sequence[str]) -> dict[str, Any]:
-        identity = self._source.identity(data_files)
-        return {"model": str(self._source.path), "files": identity, "software": _software_at_start(self._packages)}
+    def _holds(self, facts: dict[str, Any]) -> bool:
+        """The model's own file comes first, since opening another model's data files would make them this one's."""
+        return (facts["model"], facts["software"]) == (
+            str(self._source.path),
+            _software_at_start(self._packages),
+        ) and all(self._source.identity(name) == identity for name, identity in facts["files"])
 
     def load(self) -> Any:
         try:
             with open_plan(self._path) as plan:
-                # Opening the data files of another model would make them this model's.
-                if self._source.identity([]) != plan.facts["files"][:1]:
-                    return None
-                facts = self._facts(plan.facts["data"])
-                if facts["files"] is not None and facts.items() <= plan.facts.items():
+                if self._holds(plan.facts):
                     return plan.load()
         except (OSError, FerruleError, ValueError) as error:
             logger.debug("no stored plan for %s: %s", self._source.name, error)
@@ -76,28 +77,26 @@ class PlanCache:
 
     def save(self, data: Any) -> None:
         """Raises `Unstorable`."""
-        data_files = self._source.data_files
-        facts = self._facts(data_files)
-        if facts["files"] is None:
+        source, software = self._source, _software_at_start(self._packages)
+        files = [(name, source.identity(name)) for name in (None, *source.data_files)]
+        if any(identity is None for _, identity in files):
             raise Unstorable("it was written too recently for a later change to show")
-        if facts["software"] != _software(self._packages):
+        if software != _software(self._packages):
             raise Unstorable("Ferrule was upgraded while this process ran")
-        _require_nothing_foreign(self._source)
-        write_plan(self._path, facts | {"data": data_files}, data)
+        _require_nothing_foreign(source)
+        write_plan(self._path, {"model": str(source.path), "software": software, "files": files}, data)
 
 
 def _require_nothing_foreign(source: ModelSource) -> None:
     from ferrule.formats.upgrades import OPSETS
-    from ferrule.graph import OPERATORS, decomposition
-    from ferrule.graph.nodes import all_nodes
 
     if any(version > OPSETS.get(domain, version) for domain, version in source.model.opsets.items()):
         raise Unstorable("its opset is newer than Ferrule's, which every load should warn of")
     custom = CustomOperators.kernel_list()
     for op in {node.op for node in all_nodes(source.model.graph.nodes)}:
-        for rule in filter(None, (OPERATORS[op].rule, decomposition.get(op))):
-            if op in custom or not rule.__module__.startswith("ferrule."):
-                raise Unstorable(f"{op} is defined outside Ferrule")
+        rules = filter(None, (OPERATORS[op].rule, decomposition.get(op)))
+        if op in custom or not all(rule.__module__.startswith("ferrule.") for rule in rules):
+            raise Unstorable(f"{op} is defined outside Ferrule")
 
 
 def _digest(subject: object) -> str:

@@ -37,6 +37,11 @@ class Codes:
         return Codes(matrix.bits, matrix.block, -(-matrix.shape[0] // matrix.block), matrix.zero, matrix.allows_int8)
 
     @property
+    def may_round(self) -> bool:
+        """Whether rows may be rounded to int8. Only 4-bit codes have kernels for that."""
+        return self.allows_int8 and self.bits == 4
+
+    @property
     def per_word(self) -> int:
         return 32 // self.bits
 
@@ -182,7 +187,7 @@ class StagedRow:
     @staticmethod
     def reserve(k: Kernel, form: Codes, rows: int = 1) -> StagedRow:
         """The first of `rows`, which must be filled in order: until it is rounded, a row covers the next three."""
-        rounds = form.allows_int8 and form.bits == 4 and has_nibble_dot(k.target)
+        rounds = form.may_round and has_nibble_dot(k.target)
         data, sums = k.scratch(form.blocks * form.block * (rows + 3)), k.scratch(rows * form.blocks * 4)
         return StagedRow(form, data, sums, k.scratch(rows * form.blocks * 4) if rounds else None)
 

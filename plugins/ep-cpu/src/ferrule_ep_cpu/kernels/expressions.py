@@ -137,7 +137,7 @@ class Emitter:
         k = self.k
         found, ok, limit = (self.value(arg, at) for arg in x.args)
         with k.within(max(found.scope, ok.scope, key=lambda scope: scope.depth)):
-            with k.when(~ok.convert("bitcast", f"i{ok.lanes}", 1).equals(_all_ones(k, ok.lanes))):
+            with k.when(~ok.in_all_lanes()):
                 culprit = found
                 if found.lanes > 1:
                     lane = k.intrinsic(
@@ -195,10 +195,6 @@ class Emitter:
         if combiner == "add" and term.op == "mul" and term.dtype is DType.FLOAT:
             return self.k.fma(*(self.value(factor, at) for factor in term.args), total)
         return compute(self.k, scalars.apply(combiner, term, term), [total, self.value(term, at)])
-
-
-def _all_ones(k: Kernel, bits: int) -> Val:
-    return Val(k, "-1", f"i{bits}", 1, k.top)
 
 
 _STRUCTURAL = {

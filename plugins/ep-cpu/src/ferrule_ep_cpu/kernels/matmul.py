@@ -40,8 +40,7 @@ class PanelProduct:
     @property
     def rounds_tiles(self) -> bool:
         """Whether many rows are rounded to int8 too. That pays only with a dot product of bytes."""
-        codes = self.codes
-        return codes is not None and codes.allows_int8 and codes.bits == 4 and byte_operand(self.target) is not None
+        return self.codes is not None and self.codes.may_round and byte_operand(self.target) is not None
 
 
 @generates(PanelProduct)

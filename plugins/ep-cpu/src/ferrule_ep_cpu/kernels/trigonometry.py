@@ -33,7 +33,7 @@ def sine_or_cosine(f: Function, op: str, x: Val) -> Val:
     near = (unsigned.convert("bitcast", "i32") ^ (sign & -(2**31))).convert("bitcast", "float")
     with f.within(x.scope):
         result = f.variable(near)
-        with f.when((~is_small).convert("bitcast", f"i{x.lanes}", 1).differs(Val(f, "0", f"i{x.lanes}", 1, f.top))):
+        with f.when(~is_small.in_all_lanes()):
             kept = f.effect(f"freeze {x}", x.element, x.lanes)  # A name in this scope keeps the call in it.
             result.set(f.select(is_small, near, f.intrinsic(f"{op}.{x.suffix}", kept)))
         return result.get()

@@ -114,6 +114,11 @@ class Val:
     def lane(self, position: int) -> Val:
         return self if self.lanes == 1 else self.f.pure(f"extractelement {self}, i32 {position}", self.element, 1, self)
 
+    def in_all_lanes(self) -> Val:
+        """Of a condition."""
+        bits = self.convert("bitcast", f"i{self.lanes}", 1)
+        return bits.equals(Val(self.f, "-1", bits.element, 1, self.f.top))
+
     def fold(self, combine: Callable[[Val, Val], Val], lanes: int = 1) -> Val:
         """Combine halves until `lanes` are left."""
         x = self
