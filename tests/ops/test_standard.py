@@ -39,6 +39,23 @@ def test_resize_by_a_scale_serves_every_size():
         assert_same(ours.run(None, feeds), theirs.run(None, feeds))
 
 
+@pytest.mark.parametrize(
+    "size, scale, length", [(706, 224 / 706, 223), (11, 13 / 11, 12), (10, 0.7, 7), (49, 1 / 49, 1)]
+)
+def test_resize_has_one_length_at_fixed_and_free_sizes(size, scale, length):
+    ones = np.ones((1, size), np.float32)
+    agrees("Resize", ones, None, Fixed([1, scale]), expected=[np.ones((1, length), np.float32)])
+
+
+@pytest.mark.parametrize("scale", [0.7, 0.9, 1 / 3, 13 / 11, 224 / 706, 2.1, 1.5])
+def test_resize_rounds_its_length_in_float32_at_every_size(scale):
+    text = f'(float[n] x) => (y) <float[1] s = {{{scale!r}}}> {{ r = Resize(x, "", s) y = Shape(r) }}'
+    ours = session(parse(text))
+    for size in (*range(1, 300), *range(706, 100_000, 706), *range(770, 100_000, 770)):
+        assert ours.run(None, {"x": np.zeros(size, np.float32)})[0] == int(np.float32(size) * np.float32(scale))
+    assert ours.compilations == 1
+
+
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
 @pytest.mark.parametrize("align_corners", [0, 1])

@@ -32,6 +32,9 @@ _TRANSFORMS = (
 )  # fmt: skip
 # The last is the rule of opset 10: round down when enlarging, and up when shrinking.
 _ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "floor_up_ceil_down")
+_FLOAT32_DIGITS = 24
+# A scale such as 2 or 0.75 is the number that its author meant, so its products need no rounding.
+_EXACT_DENOMINATOR = 256
 
 
 @dataclass(frozen=True)
@@ -45,15 +48,36 @@ class _Axis:
     under: Dim
 
 
+def _power_of_two_below(number: Dim) -> Dim:
+    """The largest power of two that is at most `number`, by bisection of its exponent. 0 for 0."""
+    power = dims.minimum(number, 1)
+    for shift in (16, 8, 4, 2, 1):
+        larger = power * 2**shift
+        power = dims.maximum(power, dims.minimum(dims.floordiv(number, larger), 1) * larger)
+    return power
+
+
+def _scaled_length(size: Dim, scale: float) -> Dim:
+    """floor(size * scale), with the product rounded to float32 first. One formula serves numbers and symbols.
+
+    0.7 in float32 is a little less than 7/10, and yet 10 elements become 7.
+    """
+    numerator, denominator = scale.as_integer_ratio()
+    product = size * numerator
+    if denominator <= _EXACT_DENOMINATOR:
+        return product // denominator
+    half_a_step = _power_of_two_below(product // 2**_FLOAT32_DIGITS)
+    return (product + dims.minimum(half_a_step, denominator // 2)) // denominator
+
+
 def _by_scale(g: Builder, index: int, size: Dim, scale: float) -> _Axis:
     if not 2**-30 < scale < 2**30:
         g.check.require(le(1, 0), "a scale is {}, but must be positive and finite", scale)
-    # 0.7 in float32 is a little less than 7/10, and yet 10 elements become 7.
-    ratio = Fraction(scale).limit_denominator(4096)
-    ratio = ratio if np.float32(float(ratio)) == np.float32(scale) else Fraction(scale)
-    length = int(np.float32(scale) * np.float32(size)) if isinstance(size, int) and size < 2**24 else None
-    length_ = size * ratio.numerator // ratio.denominator if length is None else length
-    return _Axis(index, size, length_, ratio.numerator, ratio.denominator)
+    length = g.check.constraints.abbreviate(_scaled_length(size, scale))
+    ratio = Fraction(scale).limit_denominator(4096)  # Small terms keep the sizes that derive from it small.
+    if np.float32(float(ratio)) != np.float32(scale):
+        ratio = Fraction(scale)
+    return _Axis(index, size, length, ratio.numerator, ratio.denominator)
 
 
 def _plan(g: Builder, x: Value, axes: Ints, scales: Value | None, lengths: Value | None, policy: str) -> list[_Axis]:
