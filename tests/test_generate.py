@@ -3,8 +3,10 @@ import json
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from packaging.version import Version
 
 from ferrule.cli import main
+from ferrule.generation import chat
 from ferrule.generation.sampling import Sampler
 from native import model
 
@@ -57,10 +59,23 @@ def test_a_chat_template_wraps_the_prompt(folder):
     assert generate(folder, "--prompt", "two", "--max-tokens", "1", "--no-chat").stdout.split() == ["two"]
 
 
+def test_a_system_message_is_not_dropped_without_a_chat(folder):
+    assert "does not go with --no-chat" in generate(folder, "--prompt", "two", "--system", "one", "--no-chat").stderr
+
+
+def test_a_jinja_whose_sandbox_leaks_is_refused(folder, monkeypatch):
+    (folder / "chat_template.jinja").write_text("{# not compiled before #}one")
+    chat._environment.cache_clear()
+    monkeypatch.setattr(chat, "_OLDEST_JINJA", Version("99"))
+    assert "pip install 'jinja2>=99'" in generate(folder, "--prompt", "two").stderr
+
+
 @pytest.mark.parametrize(
     ("name", "content", "prompt", "message"),
     [
         ("chat_template.jinja", "{{ messages.__class__.__mro__ }}", "one", "chat template failed"),
+        ("chat_template.jinja", "{{ raise_exception('no users') }}", "one", "failed: no users. Use --no-chat"),
+        ("chat_template.jinja", "\n{% nonsense %}", "one", "not valid Jinja at line 2"),
         ("tokenizer.json", "<html>", "one", "tokenizer.json' is not a tokenizer"),
         ("config.json", "{", "one", "config.json' is not JSON"),
         ("unused", "", "one " * 8, "has 8 tokens, and the model reads at most 8"),

@@ -13,6 +13,7 @@ from ferrule.providers.manifest import check_api, parse_manifest
 
 FIXTURES = Path(__file__).parent / "fixtures"
 MODULES = ["ferrule", "ferrule.backend", "ferrule.graph", "ferrule.passes", "ferrule.providers", "ferrule.testing"]
+MODULES += ["ferrule.generation.chat"]
 TRAINING = ("ferrule_ep_training", "ferrule classify", "ferrule export", "ferrule finetune")
 HAS_TRAINING = all(map(importlib.util.find_spec, ["ferrule_ep_training", "torch"]))
 

@@ -67,10 +67,10 @@ def export_each_once(monkeypatch, folders, request):
     """In this process, which has PyTorch loaded already. RoBERTa takes the usual way, in a process of its own."""
     usual = sources.from_hugging_face
 
-    def export(model, folder, labels, seed):
-        if not (kept := folders / f"{model}.exported").exists():
+    def export(model, folder, labels, seed, has_pairs):
+        if not (kept := folders / f"{model}.{'pairs' if has_pairs else 'exported'}").exists():
             kept.mkdir()
-            (usual if model.endswith("roberta") else huggingface.export)(model, kept, labels, seed)
+            (usual if model.endswith("roberta") else huggingface.export)(model, kept, labels, seed, has_pairs)
         shutil.copytree(kept, folder, dirs_exist_ok=True)
         return sources.Source(**json.loads((folder / huggingface.WEIGHTS_FILE).read_text()))
 

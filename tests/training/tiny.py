@@ -113,3 +113,12 @@ def assert_same_weights(first, second):
     assert ours.keys() == theirs.keys()
     for name, weight in ours.items():
         np.testing.assert_allclose(weight, theirs[name], atol=1e-4, rtol=0, err_msg=name)
+
+
+def byte_tokenizer():
+    """A token for each byte, so that examples decode to exactly the text that was rendered."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({byte: n for n, byte in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    return tokenizer

@@ -38,9 +38,10 @@ def command(
     labels, shape = files.settings.get("id2label"), session.get_outputs()[0].shape
     if isinstance(labels, dict) and shape and shape[-1] == len(labels) < files.tokenizer.get_vocab_size():
         raise InvalidArgument(f"'{model}' scores {len(labels)} labels, not the next token. Use `ferrule classify`.")
-    messages = [{"role": "system", "content": system}] if system is not None else []
-    if chat or messages or (chat is None and files.chat_template):
-        context = files.encode_chat([*messages, {"role": "user", "content": prompt}])
+    if chat is False and system is not None:
+        raise click.UsageError("--system is part of a chat, so it does not go with --no-chat")
+    if chat or system is not None or (chat is None and files.chat_template):
+        context = files.encode(_chat_prompt(files, system, prompt), add_special_tokens=False)
     else:
         context = files.encode(prompt)
     room = max_tokens if files.context_length is None else min(max_tokens, files.context_length - len(context))
@@ -67,3 +68,16 @@ def command(
     speed = f", then {(count - 1) / (times[-1] - times[1]):.1f} a second" if count > 1 else ""
     first = f"; the first after {times[1] - times[0]:.2f} s{speed}" if count else ""
     click.echo(f"{count} tokens{' (the limit)' * (count == room)}{first}", err=True)
+
+
+def _chat_prompt(files: TextFiles, system: str | None, prompt: str) -> str:
+    advice = "Use --no-chat to continue the prompt as it is."
+    if files.chat_template is None:
+        raise InvalidArgument(f"the model has no chat template. {advice}")
+    messages = [{"role": "user", "content": prompt}]
+    if system is not None:
+        messages.insert(0, {"role": "system", "content": system})
+    try:
+        return files.chat_template.render(messages, add_generation_prompt=True)
+    except InvalidArgument as error:
+        raise InvalidArgument(f"{str(error).removesuffix('.')}. {advice}") from None

@@ -1,1 +1,1 @@
-"""Text from a causal language model, token by token. This serves `ferrule generate`, and is internal."""
+"""Text from a causal language model, token by token. Only `chat` is public."""

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 import json
-import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from ferrule.errors import InvalidArgument, NoSuchFile
+from ferrule.generation.chat import ChatTemplate
 
-_INSTALL = "generating text needs these packages: pip install 'tokenizers>=0.21,<1' jinja2"
+_INSTALL = "generating text needs these packages: pip install 'tokenizers>=0.21,<1' 'jinja2>=3.1.6'"
+_TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 
 
 class TextFiles:
@@ -33,10 +34,10 @@ class TextFiles:
             self.tokenizer = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
         except Exception as error:  # The library raises nothing more specific.
             raise InvalidArgument(f"'{path}' is not a tokenizer: {error}") from None
-        self._compiled: Any = None
         self.tokenizer.no_padding()
         self.tokenizer.no_truncation()
-        self._tokens, self.runtime = self._json("tokenizer_config.json"), self._json("genai_config.json")
+        self._tokenizer_config = self._json("tokenizer_config.json")
+        self.runtime = self._json("genai_config.json")
         self.settings = self.runtime.get("model", {}) | self._json("config.json") | self._json("generation_config.json")
 
     def find(self, name: str) -> Path | None:
@@ -52,14 +53,22 @@ class TextFiles:
             raise InvalidArgument(f"'{path}' must hold a JSON object")
         return found
 
-    def _special(self, name: str) -> str:
-        token = self._tokens.get(name) or ""
-        return str(token.get("content", "") if isinstance(token, dict) else token)
+    @functools.cached_property
+    def _special_tokens(self) -> dict[str, str]:
+        """By the names that templates use, such as `bos_token`."""
+        config = self._tokenizer_config
+        if "added_tokens_decoder" not in config:  # The older layout, in which the other file has the last word.
+            config = config | self._json("special_tokens_map.json")
+        named = {name: token for name, token in config.items() if name.endswith("_token")}
+        if isinstance(config.get("extra_special_tokens"), dict):
+            named |= config["extra_special_tokens"]
+        texts = {name: token.get("content") if isinstance(token, dict) else token for name, token in named.items()}
+        return {name: text for name, text in texts.items() if isinstance(text, str)}
 
     @property
     def end_token(self) -> int | None:
         """The one that ends a text."""
-        named = self.tokenizer.token_to_id(self._special("eos_token"))
+        named = self.tokenizer.token_to_id(self._special_tokens.get("eos_token", ""))
         return min(self.stop_tokens, default=None) if named is None else named
 
     @property
@@ -67,7 +76,7 @@ class TextFiles:
         given = self.settings.get("eos_token_id")
         tokens = [
             *(given if isinstance(given, list) else [given]),
-            self.tokenizer.token_to_id(self._special("eos_token")),
+            self.tokenizer.token_to_id(self._special_tokens.get("eos_token", "")),
         ]
         return {token for token in tokens if isinstance(token, int)}
 
@@ -77,39 +86,20 @@ class TextFiles:
         return next((length for length in lengths if isinstance(length, int)), None)
 
     @functools.cached_property
-    def chat_template(self) -> str | None:
-        path, given = self.find("chat_template.jinja"), self._tokens.get("chat_template")
-        if isinstance(given, list):
-            given = next((entry.get("template") for entry in given if entry.get("name") == "default"), None)
-        return path.read_text("utf-8-sig", errors="replace") if path else given
-
-    def encode(self, prompt: str) -> list[int]:
-        return list(self.tokenizer.encode(prompt).ids)
-
-    def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
-        return list(self.tokenizer.encode(self.render_chat(messages), add_special_tokens=False).ids)
-
-    def render_chat(self, messages: list[dict[str, str]], *, opens_answer: bool = True) -> str:
-        """The template comes with the model, so it runs in Jinja's sandbox."""
-        if (template := self.chat_template) is None:
-            raise InvalidArgument("the model has no chat template. Use --no-chat to continue the prompt as it is.")
+    def chat_template(self) -> ChatTemplate | None:
+        paths = {name: self.find(file) for name, file in _TEMPLATE_FILES.items()}
         try:
-            from jinja2.sandbox import ImmutableSandboxedEnvironment
-        except ImportError:
-            raise InvalidArgument(_INSTALL) from None
+            source: Any = {name: path.read_text("utf-8-sig") for name, path in paths.items() if path}
+        except UnicodeError as error:
+            raise InvalidArgument(f"the chat template in '{self._folders[-1]}' is not UTF-8: {error}") from None
+        source = source or self._tokenizer_config.get("chat_template")
+        if isinstance(source, list):
+            source = {entry.get("name"): entry.get("template") for entry in source}
+        return ChatTemplate(source, self._special_tokens) if source else None
 
-        def refuse(message: str) -> NoReturn:
-            raise ValueError(message)
-
-        names = {name: self._special(name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")}
-        try:
-            if self._compiled is None:
-                self._compiled = ImmutableSandboxedEnvironment(
-                    trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-                ).from_string(template, {"raise_exception": refuse, "strftime_now": time.strftime})
-            return self._compiled.render(names, messages=messages, add_generation_prompt=opens_answer)
-        except Exception as error:  # A template can raise anything.
-            raise InvalidArgument(f"the model's chat template failed: {error}. Try --no-chat.") from None
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """A rendered chat has its special tokens already."""
+        return list(self.tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def stream(self, context: list[int], tokens: Iterable[int]) -> Iterator[str]:
         """A character that spans tokens comes once it is whole."""

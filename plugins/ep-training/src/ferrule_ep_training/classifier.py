@@ -15,7 +15,7 @@ from ferrule.formats import read_model
 from ferrule.generation.text import TextFiles
 from ferrule.graph import Array
 from ferrule_ep_training.data.encoding import encode_within
-from ferrule_ep_training.models.config import class_names, pad_token, token_limit
+from ferrule_ep_training.models.config import PAIRS_KEY, class_names, pad_token, token_limit
 from ferrule_ep_training.step.batches import micro_batches
 from ferrule_ep_training.tasks import TextInputs, logits_name
 
@@ -29,23 +29,27 @@ class Classifier:
             self.labels = class_names(self._files.settings)
         except (KeyError, TypeError):
             raise InvalidArgument(f"there is no config.json with id2label beside '{path}'") from None
+        self.takes_pairs = bool(self._files.settings.get(PAIRS_KEY))
         self._session = ferrule.InferenceSession(path, providers=providers)
 
-    def probabilities(self, texts: Sequence[str]) -> Array:
-        """[texts, labels]"""
+    def probabilities(self, texts: Sequence[Sequence[str]]) -> Array:
+        """[texts, labels]. Each of `texts` holds one text, or a pair."""
         limit = token_limit(self._files) or 512
-        tokens, cuts = zip(*(encode_within(self._files, text, limit) for text in texts), strict=True)
-        if any(cuts):
-            warnings.warn(f"texts cut to the model's {limit} tokens: {sum(cuts)}", stacklevel=2)
-        lengths = np.array([len(ids) for ids in tokens])
+        encoded = [encode_within(self._files, text, pair[0] if pair else None, limit) for text, *pair in texts]
+        if cut := sum(one.is_cut for one in encoded):
+            warnings.warn(f"texts cut to the model's {limit} tokens: {cut}", stacklevel=2)
+        lengths = np.array([len(one.tokens) for one in encoded])
         order, scores = lengths.argsort(), np.empty((len(texts), len(self.labels)))
         fixed = {name: constant.read() for name, constant in self._inputs.constants.items()}
         for piece in micro_batches(lengths[order], 2048, 32, may_pad="attention_mask" in self._inputs.types):
             chosen = order[piece]
             mask = np.arange(lengths[chosen].max()) < lengths[chosen, None]
             padded = np.full(mask.shape, pad_token(self._files.settings))
-            padded[mask] = np.concatenate([tokens[n] for n in chosen])
-            (logits,) = self._session.run([self._output], self._inputs.feed(padded, mask) | fixed)
+            padded[mask] = np.concatenate([encoded[n].tokens for n in chosen])
+            types = np.zeros_like(padded)
+            if self.takes_pairs:
+                types[mask] = np.concatenate([encoded[n].types for n in chosen])
+            (logits,) = self._session.run([self._output], self._inputs.feed(padded, mask, types) | fixed)
             if logits.shape != (len(chosen), len(self.labels)):
                 raise InvalidArgument("this model is no classifier. To continue a text, use `ferrule generate`.")
             scores[chosen] = logits

@@ -7,7 +7,6 @@ import hashlib
 import json
 import math
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,16 +16,17 @@ import numpy as np
 from ferrule.errors import InvalidArgument
 from ferrule.formats import Model, read_model
 from ferrule.generation.text import TextFiles
-from ferrule_ep_training.data.encoding import TextEncoder, encode_tensors
+from ferrule_ep_training.data.encoding import TextEncoder
 from ferrule_ep_training.data.examples import ExampleWriter
-from ferrule_ep_training.data.rows import read_rows, records
+from ferrule_ep_training.data.labels import LabelCounts
+from ferrule_ep_training.data.rows import read_rows
+from ferrule_ep_training.data.tensors import TensorEncoder
 from ferrule_ep_training.job import Job
 from ferrule_ep_training.models import sources
-from ferrule_ep_training.models.config import class_names, pad_token, token_limit
+from ferrule_ep_training.models.config import class_names, pad_token, record_pairs, token_limit
 from ferrule_ep_training.models.sources import MODEL_FILE
 from ferrule_ep_training.settings import Settings
 
-MAX_LABELS = 100_000
 _FEWEST_STEPS = 300  # A new head needs about this many, however little data there is.
 
 
@@ -45,33 +45,38 @@ def prepare(
         if path is None:
             raise InvalidArgument("a model with its own loss must be an ONNX file")
         source = sources.from_onnx(path, folder, None, settings.seed, is_text=False)
-        model, config, shapes, ends = read_model(folder / MODEL_FILE), {}, dict[str, Any](), [0]
+        model = read_model(folder / MODEL_FILE)
+        config: dict[str, Any] = {}
+        ends = [0]
         with ExampleWriter(folder / "examples") as writer:
+            encoder = TensorEncoder(model, writer, settings)
             for part in parts:
-                encode_tensors(records(part, settings), model, writer, shapes)
+                encoder.encode(part, say)
                 ends.append(writer.count)
             digest = writer.finish()
     else:
         spools = [folder / f"rows-{n}.jsonl" for n in range(len(parts))]
-        labels = _spool(parts[0], spools[0], settings)
+        first, labels = _spool(parts[0], spools[0], settings, say, like=None)
+        has_pairs = "text_pair" in first
         settings = dataclasses.replace(settings, task="causal-lm" if labels is None else "classification")
         for part, spool in zip(parts[1:], spools[1:], strict=True):
-            _spool(part, spool, settings, needs_two=False)
+            _spool(part, spool, settings, say, like=first)
         if path is None:
             say(f"Exporting {origin} to ONNX")
-            source = sources.from_hugging_face(origin, folder, labels, settings.seed)
+            source = sources.from_hugging_face(origin, folder, labels, settings.seed, has_pairs)
         else:
             source = sources.from_onnx(path, folder, labels, settings.seed, is_text=True)
-        model, files = read_model(folder / MODEL_FILE), TextFiles(folder / MODEL_FILE)
+        if labels is not None:
+            record_pairs(folder / "config.json", has_pairs)
+        model = read_model(folder / MODEL_FILE)
+        files = TextFiles(folder / MODEL_FILE)
         if labels is None:
             sources.require_causal(model, files)
-        config, settings = (
-            files.settings,
-            dataclasses.replace(settings, max_length=max_length(files, settings.max_length)),
-        )
+        config = files.settings
+        settings = dataclasses.replace(settings, max_length=max_length(files, settings.max_length))
         ends, digest = _tokenize(spools, files, folder, settings)
     if any(start == end for start, end in zip(ends, ends[1:], strict=False)):  # noqa: RUF007
-        raise InvalidArgument(f"the {'evaluation ' * (ends[1] > 0)}data makes no example")
+        raise InvalidArgument(f"the {'evaluation data' if ends[1] else 'data'} makes no example")
     names = json.dumps(config.get("id2label") if settings.task == "classification" else None)
     fingerprints = {"model": _fingerprint(model), "data": hashlib.sha256(f"{digest}{ends}{names}".encode()).hexdigest()}
     job = Job(folder, origin, source, settings, config, (ends[1], ends[-1] - ends[1]), fingerprints)
@@ -84,28 +89,34 @@ def prepare(
     return dataclasses.replace(job, settings=_with_defaults(job, model))
 
 
-def _spool(data: Any, path: Path, settings: Settings, *, needs_two: bool = True) -> list[str] | None:
-    """Keep the checked rows, since the data may be readable only once. Returns the labels, if there are any."""
-    counts = Counter[str]()
+def _spool(
+    data: Any, path: Path, settings: Settings, say: Callable[[str], None], *, like: dict[str, Any] | None
+) -> tuple[dict[str, Any], list[str] | None]:
+    """Keep the checked rows, since the data may be readable only once. Returns the first, and the classes.
+
+    Evaluation data must be `like` the first row of the training data, and has no classes of its own.
+    """
+    first = like
+    counts = LabelCounts()
     with path.open("w") as file:
-        for row in read_rows(data, settings):
-            file.write(json.dumps(row) + "\n")
-            counts.update([row["label"]] if "label" in row else ())
-            if len(counts) > MAX_LABELS:
+        for row in read_rows(data, settings, say):
+            first = first or row
+            if _task_of(row) != _task_of(first):
                 raise InvalidArgument(
-                    f"{row['place']} brings the labels to over {MAX_LABELS}. Is that the right column?"
+                    f"{row['place']} has {_task_of(row)}, but {first['place']} has {_task_of(first)}. "
+                    "All files must be for one task: give them the same columns, or use --ignore-column."
                 )
-    if not counts or not needs_two:
-        return None
-    if len(counts) == 1:
-        raise InvalidArgument(f"every row has the label {min(counts)!r}, but there must be two classes or more")
-    if len(counts) > max(counts.total() / 2, 20):
-        warnings.warn(f"{counts.total()} rows have {len(counts)} labels. Is that the right column?", stacklevel=2)
-    spellings = Counter(label.casefold() for label in counts)
-    if alike := [label for label in counts if spellings[label.casefold()] > 1]:
-        warnings.warn(f"labels that differ only in case are different classes: {sorted(alike)[:6]}", stacklevel=2)
-    is_numbers = all(label.removeprefix("-").isdecimal() and len(label) < 20 for label in counts)
-    return sorted(counts, key=int) if is_numbers else sorted(counts)
+            file.write(json.dumps(row) + "\n")
+            if "label" in row:
+                counts.add(row["label"], row["place"])
+    assert first is not None
+    return first, counts.classes(is_literal=settings.literal_labels) if like is None and "label" in first else None
+
+
+def _task_of(row: dict[str, Any]) -> str:
+    if "label" not in row:
+        return "text to continue"
+    return "a pair of texts to classify" if "text_pair" in row else "one text to classify"
 
 
 def _spooled(path: Path) -> Iterator[dict[str, Any]]:
@@ -122,12 +133,10 @@ def max_length(files: TextFiles, asked: int | None) -> int:
 
 
 def _tokenize(spools: list[Path], files: TextFiles, folder: Path, settings: Settings) -> tuple[list[int], str]:
-    assert settings.max_length is not None
     labels, ends = class_names(files.settings) if settings.task == "classification" else None, [0]
     with ExampleWriter(folder / "examples", pad_token(files.settings)) as writer:
-        encoder = TextEncoder(files, writer, settings.max_length, skips_bad_rows=settings.skip_bad_rows)
         for spool in spools:
-            encoder.encode(_spooled(spool), labels)
+            TextEncoder(files, writer, settings).encode(_spooled(spool), labels)
             ends.append(writer.count)
         return ends, writer.finish()
 

@@ -25,10 +25,16 @@ class Settings:
     task: str | None = _setting(None, ("classification", "causal-lm"), "By default, the data's columns decide.")
     loss: str | None = _setting(None, str, "The name of the graph's own loss, for data that are its inputs.")
     text_column: str | None = _setting(None, str, "The column with the text.", free=True)
+    text_pair_column: str | None = _setting(None, str, "The column with the second text of a pair.", free=True)
     label_column: str | None = _setting(None, str, "The column with the class.", free=True)
     prompt_column: str | None = _setting(None, str, "The column with the prompt.", free=True)
+    context_column: str | None = _setting(None, str, "A column to add to the end of the prompt.", free=True)
     completion_column: str | None = _setting(None, str, "The column with the answer.", free=True)
     messages_column: str | None = _setting(None, str, "The column with the chat.", free=True)
+    verdict_column: str | None = _setting(None, str, "The column that accepts or rejects an answer.", free=True)
+    ignore_column: Sequence[str] = _setting((), list, "A column, or a field of messages, to leave out.", free=True)
+    literal_labels: bool = _setting(False, bool, "Each label is a class, even -1, 2.5 or 'a,b'.", free=True)
+    quoting: str | None = _setting(None, ("standard", "none"), "Whether quotes enclose a table's cells.", free=True)
     encoding: str | None = _setting(None, str, "Of text files. The default is UTF-8, or what a BOM says.", free=True)
     skip_bad_rows: bool = _setting(False, bool, "Count and report bad rows, in place of stopping.", free=True)
     max_length: int | None = _setting(None, int, "Tokens in an example. The default is the model's, up to 512.", 2)
@@ -86,6 +92,11 @@ class Settings:
             raise InvalidArgument("give epochs or steps, not both")
         if self.task is not None and self.loss is not None:
             raise InvalidArgument("give a task or the name of a loss, not both")
+        for name in (field.name for field in dataclasses.fields(self) if field.name.endswith("_column")):
+            if name != "ignore_column" and getattr(self, name) in self.ignore_column:
+                raise InvalidArgument(f"{getattr(self, name)!r} is both {name} and ignore_column")
+            if name != "ignore_column" and getattr(self, name) and self.loss is not None:
+                raise InvalidArgument(f"{name} is for text. With a loss, the columns are named after the inputs.")
         if not self.lora and (self.lora_targets or self.lora_alpha is not None):
             raise InvalidArgument("lora_targets and lora_alpha need a rank, such as --lora 8")
 

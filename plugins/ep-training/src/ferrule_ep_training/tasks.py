@@ -82,10 +82,13 @@ class TextInputs:
                 self._caches[found.name] = _empty_cache(found, settings)
                 self.types[found.name] = TensorType(dtype, [_BATCH, *self._caches[found.name]])
 
-    def feed(self, tokens: Array, mask: Array) -> dict[str, Array]:
-        given = dict(
-            zip(_TOKEN_INPUTS, (tokens, mask, np.zeros_like(tokens), np.indices(tokens.shape)[1]), strict=True)
-        )
+    def feed(self, tokens: Array, mask: Array, token_types: Array | None = None) -> dict[str, Array]:
+        given = {
+            "input_ids": tokens,
+            "attention_mask": mask,
+            "token_type_ids": np.zeros_like(tokens) if token_types is None else token_types,
+            "position_ids": np.indices(tokens.shape)[1],
+        }
         given |= {name: np.zeros((len(tokens), *shape)) for name, shape in self._caches.items()}
         return {name: np.ascontiguousarray(given[name], found.dtype.numpy) for name, found in self.types.items()}
 
@@ -130,7 +133,8 @@ class Classification(_TextTask):
         self.may_pad = "attention_mask" in self._inputs.types
 
     def batch(self, examples: Examples, samples: Array) -> list[Array]:
-        feed = self._inputs.feed(*examples.padded("tokens", samples, examples.pad_token))
+        types = examples.padded("token_types", samples, 0)[0] if "token_types" in examples else None
+        feed = self._inputs.feed(*examples.padded("tokens", samples, examples.pad_token), types)
         return [examples.rows("labels", samples), *feed.values()]
 
     def totals(self, g: Builder, output: Value, batch: Sequence[Value]) -> list[Value]:

@@ -21,10 +21,13 @@ from ferrule.cli.common import parse_provider
 from ferrule.errors import Fail, InvalidArgument
 from ferrule_ep_training import loop
 from ferrule_ep_training.checkpoints import Checkpoints, sync, write_atomically
+from ferrule_ep_training.data.columns import listing
 from ferrule_ep_training.job import Job
 from ferrule_ep_training.metrics import CURVE_FILE, METRICS_FILE, loss_curve, read_metrics
+from ferrule_ep_training.models.config import class_names
 from ferrule_ep_training.models.result import RESULT_FILES, write_result
 from ferrule_ep_training.models.sources import MODEL_FILE
+from ferrule_ep_training.paths import local_path
 from ferrule_ep_training.preparation import prepare
 from ferrule_ep_training.progress import Progress
 from ferrule_ep_training.settings import Settings
@@ -50,8 +53,9 @@ class Result:
 class Trainer:
     """Fine-tunes `model` on `data`, and writes the result into the folder `out`.
 
-    `model` is an ONNX file or folder, or a Hugging Face name or folder. `data` and `eval_data` are each a path, a Ray
-    Data dataset, a pandas frame, a dict of columns or an iterable of dicts. `settings` are the fields of `Settings`.
+    `model` is an ONNX file or folder, or a Hugging Face name or folder. `data` and `eval_data` are each a path, a list
+    of paths, a Ray Data dataset, a pandas frame, a dict of columns or an iterable of dicts. `settings` are the fields
+    of `Settings`.
     """
 
     def __init__(
@@ -60,7 +64,8 @@ class Trainer:
     ) -> None:  # fmt: skip
         self.settings = Settings(**settings)
         self._model, self._data, self._eval_data = os.fspath(model), data, eval_data
-        self._out, self._shows_progress = Path(out).absolute(), progress
+        self._out = local_path(out, "the output folder").absolute()
+        self._shows_progress = progress
 
     def fit(self, *, resume: bool = False, overwrite: bool = False) -> Result:
         """`resume` goes on from the latest checkpoint in `out`. `overwrite` replaces a job or a result there."""
@@ -142,9 +147,11 @@ class Trainer:
             # The model goes first and comes last, so a folder that has one is whole.
             for name in RESULT_FILES:
                 (self._out / name).unlink(missing_ok=True)
-            for path in sorted(staged.iterdir(), key=lambda path: path.name == MODEL_FILE):
+            for path in sorted(filter(Path.is_file, staged.rglob("*")), key=lambda path: path.name == MODEL_FILE):
+                target = self._out / path.relative_to(staged)
+                target.parent.mkdir(exist_ok=True)
                 sync(path)
-                path.replace(self._out / path.name)
+                path.replace(target)
         except (OSError, safetensors.SafetensorError) as error:
             raise Fail(f"cannot write the result: {error}. Make room, and use --resume.") from None
         network.model.close()
@@ -163,7 +170,10 @@ def _describe(job: Job) -> str:
     settings, (training, held_out), network = job.settings, job.split(), job.network()
     job.task(network.model)
     trained = sum(map(math.prod, network.layout.shapes.values()))
-    what = f"{len(job.model_config['id2label'])} classes" if settings.task == "classification" else settings.task
+    what = settings.task
+    if settings.task == "classification":
+        classes = class_names(job.model_config)
+        what = f"{len(classes)} classes ({listing(classes)})"
     return (
         f"{what or settings.loss}: {len(training):,} examples to train on, {len(held_out):,} to evaluate on; "
         f"{trained:,} parameters; {job.steps:,} steps of {settings.batch_size} at the rate {settings.learning_rate:.2g}"

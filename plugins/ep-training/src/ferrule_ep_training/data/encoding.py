@@ -1,101 +1,159 @@
-"""Turns rows into examples."""
+"""Turns rows of text into examples."""
 
 from __future__ import annotations
 
 import itertools
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ferrule.errors import InvalidArgument
-from ferrule.formats import Model
 from ferrule.generation.text import TextFiles
+from ferrule.graph import Array
+from ferrule_ep_training.data.chats import Chat
+from ferrule_ep_training.data.columns import is_ignored, listing
 from ferrule_ep_training.data.examples import IGNORED, ExampleWriter
-from ferrule_ep_training.data.files import Record
-from ferrule_ep_training.data.rows import BadRows
+from ferrule_ep_training.data.labels import LITERAL_ADVICE, marks_no_label
+from ferrule_ep_training.data.notices import Notices
+from ferrule_ep_training.settings import Settings
 
 _PASSAGE = 1 << 16  # Characters of plain text that are tokenized at once.
 # Between a word and the single space before the next, where no common tokenizer joins anything.
 _LAST_BREAK = re.compile(r".*\w(?= \w)", re.DOTALL)
+_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
+_CHAT_COLUMNS = ("messages", "system", "tools", "documents", "variables")
+# Without one of these, an answer is wrong or has no cause. Any other field that a template omits is reported.
+_ESSENTIAL_FIELDS = ("tool_calls", "function_call", "tools", "documents", "reasoning_content", "reasoning", "thinking")
 
 
 class TextEncoder:
-    def __init__(self, files: TextFiles, writer: ExampleWriter, max_length: int, *, skips_bad_rows: bool) -> None:
-        self._files, self._writer, self._max_length, self._skips = files, writer, max_length, skips_bad_rows
-        self._too_long, self._first_too_long = 0, ""
+    """Writes the examples of one part of the data: that to train on, or that to evaluate on."""
+
+    def __init__(self, files: TextFiles, writer: ExampleWriter, settings: Settings) -> None:
+        assert settings.max_length is not None
+        self._files = files
+        self._writer = writer
+        self._settings = settings
+        self._max_length = settings.max_length
+        self._notices = Notices(skips_bad_rows=settings.skip_bad_rows)
 
     def encode(self, rows: Iterable[dict[str, Any]], labels: Sequence[str] | None) -> None:
-        first = next(rows := iter(rows))
-        rows, bad = itertools.chain([first], rows), BadRows(skips=self._skips)
-        if "piece" in first:
-            self._pack(self._plain_text(row["piece"] for row in rows))
-        elif labels is None and "text" in first:
-            self._pack(self._files.encode(row["text"]) + self._end() for row in rows)
-        else:
-            numbers = {label: number for number, label in enumerate(labels or ())}
-            for row in rows:
-                try:
-                    self._add_answer(row) if labels is None else self._add_labelled(row, numbers)
-                except InvalidArgument as error:
-                    bad.add(InvalidArgument(f"{row['place']}: {error}"))
-        bad.report()
-        if self._too_long:
-            warnings.warn(
-                f"examples cut to {self._max_length} tokens: {self._too_long}, first at {self._first_too_long}. "
-                "Raise --max-length if the model allows it.",
-                stacklevel=2,
-            )
-        self._too_long, self._first_too_long = 0, ""
+        numbers = {label: number for number, label in enumerate(labels or ())}
+        for kind, group in itertools.groupby(rows, _kind):
+            if kind == "text":
+                self._pack(self._files.encode(row["text"]) + self._end() for row in group)
+            elif kind != "example":
+                self._pack(self._plain_text(row["piece"] for row in group))
+            else:
+                for row in group:
+                    self._add_example(row, numbers)
+        self._notices.report()
+
+    def _add_example(self, row: dict[str, Any], numbers: dict[str, int]) -> None:
+        try:
+            if "label" in row:
+                self._add_labelled(row, numbers)
+            else:
+                self._add_answers(row)
+        except InvalidArgument as error:
+            self._notices.bad_row(InvalidArgument(f"{row['place']}: {error}"))
 
     def _end(self) -> list[int]:
         return [] if self._files.end_token is None else [self._files.end_token]
 
     def _note_cut(self, place: str) -> None:
-        self._too_long, self._first_too_long = self._too_long + 1, self._first_too_long or place
+        advice = "Raise --max-length if the model allows it."
+        self._notices.count(f"examples cut to {self._max_length} tokens", place, advice)
 
     def _add_labelled(self, row: dict[str, Any], numbers: dict[str, int]) -> None:
-        if row["label"] not in numbers:
-            raise InvalidArgument(f"the label {row['label']!r} is not in the training data")
-        tokens, is_cut = encode_within(self._files, row["text"], self._max_length)
-        if is_cut:
+        label = row["label"]
+        if label not in numbers:
+            if self._settings.literal_labels or not marks_no_label(label):
+                raise InvalidArgument(f"the label {label!r} is not in the training data")
+            self._notices.count(
+                f"rows left out because {label!r} marks them as unlabelled", row["place"], LITERAL_ADVICE
+            )
+            return
+        encoded = encode_within(self._files, row["text"], row.get("text_pair"), self._max_length)
+        if encoded.is_cut:
             self._note_cut(row["place"])
-        label = np.array([numbers[row["label"]]], np.int64)
-        self._writer.add(len(tokens), 1, {"tokens": np.array(tokens, np.int32), "labels": label})
+        columns: dict[str, Array] = {
+            "tokens": np.array(encoded.tokens, np.int32),
+            "labels": np.array([numbers[label]], np.int64),
+        }
+        if "text_pair" in row:
+            columns["token_types"] = np.array(encoded.types, np.int8)
+        self._writer.add(len(encoded.tokens), 1, columns)
 
-    def _add_answer(self, row: dict[str, Any]) -> None:
-        if "messages" in row:
-            tokens, is_answer = self._chat(row["messages"])
-        elif self._files.chat_template:
-            turns = (("user", row["prompt"]), ("assistant", row["completion"]))
-            tokens, is_answer = self._chat([{"role": role, "content": content} for role, content in turns])
+    def _add_answers(self, row: dict[str, Any]) -> None:
+        if self._files.chat_template or any(column in row for column in _CHAT_COLUMNS):
+            sequences = list(self._chat(row))
         else:  # The prompt gets the tokens that it will have when it is asked.
-            prompt, answer = self._files.encode(row["prompt"]), self._tokens(row["completion"]) + self._end()
-            tokens, is_answer = prompt + answer, [False] * len(prompt) + [True] * len(answer)
-        if not any(is_answer[1 : self._max_length + 1]):
+            prompt = self._files.encode(_prompt(row))
+            answer = self._tokens(row["completion"]) + self._end()
+            sequences = [(prompt + answer, [False] * len(prompt) + [True] * len(answer))]
+        room = self._max_length + 1  # The last token is only a target.
+        fitting = [(tokens, is_answer) for tokens, is_answer in sequences if any(is_answer[1:room])]
+        if sequences and not fitting:
             raise InvalidArgument(f"its answer does not start within {self._max_length} tokens (see --max-length)")
-        if len(tokens) > self._max_length + 1:
+        if any(len(tokens) > room for tokens, _ in sequences):
             self._note_cut(row["place"])
-        self._add_sequence(tokens[: self._max_length + 1], is_answer[: self._max_length + 1])
+        for tokens, is_answer in fitting:
+            self._add_sequence(tokens[:room], is_answer[:room])
 
     def _tokens(self, text: str) -> list[int]:
-        return list(self._files.tokenizer.encode(text, add_special_tokens=False).ids)
+        return self._files.encode(text, add_special_tokens=False)
 
-    def _chat(self, messages: list[dict[str, str]]) -> tuple[list[int], list[bool]]:
-        if not self._files.chat_template:
-            raise InvalidArgument("the model has no chat template. Use prompt and completion columns, or a chat model")
-        whole, spans = self._files.render_chat(messages, opens_answer=False), []
-        for n, message in enumerate(messages):
-            if n and message["role"] == "assistant":
-                before = self._files.render_chat(messages[:n])
-                through = self._files.render_chat(messages[: n + 1], opens_answer=False)
-                if not (whole.startswith(through) and through.startswith(before)):
-                    raise InvalidArgument("the chat template rewrites earlier turns, so the answers cannot be found")
-                spans.append((len(before), len(through)))
-        encoded = self._files.tokenizer.encode(whole, add_special_tokens=False)
-        return encoded.ids, [any(start < end <= stop for start, stop in spans) for _, end in encoded.offsets]
+    def _chat(self, row: dict[str, Any]) -> Iterator[tuple[list[int], list[bool]]]:
+        """Tokens, and whether each is part of an answer."""
+        if self._files.chat_template is None:
+            if "messages" in row:
+                advice = "Use prompt and completion columns, or a chat model"
+            else:
+                advice = "Use a chat model, or leave the system message and the tools out with --ignore-column"
+            raise InvalidArgument(f"the model has no chat template. {advice}")
+        messages = [
+            {
+                key: value
+                for key, value in turn.items()
+                if key in ("role", "content") or not is_ignored(key, self._settings)
+            }
+            for turn in _messages(row)
+        ]
+        variables = row.get("variables", {}) | {name: row[name] for name in ("tools", "documents") if name in row}
+        try:
+            chat = Chat(self._files.chat_template, messages, variables)
+        except InvalidArgument as error:
+            if any("tool_calls" in turn for turn in messages):
+                raise InvalidArgument(f"{error}. This chat has 'tool_calls', which it may not support") from None
+            raise
+        self._account_for(chat, messages, row["place"])
+        for transcript in chat.transcripts():
+            encoded = self._files.tokenizer.encode(transcript.text, add_special_tokens=False)
+            ends = [end for _, end in encoded.offsets]
+            yield encoded.ids, [any(start < end <= stop for start, stop in transcript.answers) for end in ends]
+
+    def _account_for(self, chat: Chat, messages: list[dict[str, Any]], place: str) -> None:
+        """Refuses or counts each part of a chat that will not be learnt as the user may expect."""
+        omitted = list(dict.fromkeys(chat.unrendered()))
+        if essential := [field for field, _ in omitted if field in _ESSENTIAL_FIELDS]:
+            flags = " ".join(f"--ignore-column {field}" for field in essential)
+            raise InvalidArgument(
+                f"the model's chat template leaves out {listing(essential)}. "
+                f"Use a model whose template does not, or give {flags}"
+            )
+        for field, role in omitted:
+            self._notices.count(
+                f"chats in which the template leaves out text of {field!r} in a turn by {role!r}", place
+            )
+        for turn in messages:
+            if turn["role"] not in _USUAL_ROLES:
+                self._notices.count(f"turns by {turn['role']!r}, which are read but not learnt as answers", place)
+            elif turn["role"] == "assistant" and not turn.get("weight", 1):
+                self._notices.count("answers that are not learnt because their weight is 0", place)
 
     def _add_sequence(self, tokens: Sequence[int], counts: Sequence[bool] | None = None) -> None:
         ids = np.array(tokens, np.int32)
@@ -127,38 +185,42 @@ class TextEncoder:
             self._add_sequence(tokens)
 
 
-def encode_within(files: TextFiles, text: str, max_length: int) -> tuple[list[int], bool]:
-    """A text's tokens, cut before the special ones are added, and whether it was cut."""
-    encoded = files.tokenizer.encode(text, add_special_tokens=False)
-    room = max(max_length - files.tokenizer.num_special_tokens_to_add(False), 1)
-    is_cut = len(encoded) > room
-    encoded.truncate(room)
-    if not (tokens := files.tokenizer.post_process(encoded).ids):
+def _kind(row: dict[str, Any]) -> str:
+    """Neighbours of one kind are packed together. Each plain file is a kind of its own, so that none runs on."""
+    if "piece" in row:
+        return row["place"]
+    return "text" if "text" in row and "label" not in row else "example"
+
+
+def _prompt(row: dict[str, Any]) -> str:
+    return f"{row['prompt']}\n\n{row['context']}" if "context" in row else row["prompt"]
+
+
+def _messages(row: dict[str, Any]) -> list[dict[str, Any]]:
+    if "messages" in row:
+        messages = row["messages"]
+    else:
+        messages = [{"role": "user", "content": _prompt(row)}, {"role": "assistant", "content": row["completion"]}]
+    system = {"role": "system", "content": row.get("system")}
+    return [system, *messages] if "system" in row and messages[0] != system else messages
+
+
+@dataclass(frozen=True)
+class EncodedText:
+    tokens: list[int]
+    types: list[int]  # Which text of a pair each token belongs to.
+    is_cut: bool
+
+
+def encode_within(files: TextFiles, text: str, pair: str | None, max_length: int) -> EncodedText:
+    """The tokens are cut before the special ones are added. Of a pair, the longer text is cut first."""
+    parts = [files.tokenizer.encode(part, add_special_tokens=False) for part in (text, pair) if part is not None]
+    room = max(max_length - files.tokenizer.num_special_tokens_to_add(pair is not None), len(parts))
+    is_cut = sum(map(len, parts)) > room
+    for done, part in enumerate(sorted(parts, key=len)):
+        part.truncate(room // (len(parts) - done))
+        room -= len(part)
+    encoded = files.tokenizer.post_process(parts[0], None if pair is None else parts[1])
+    if not encoded.ids:
         raise InvalidArgument("the text has no tokens")
-    return tokens, is_cut
-
-
-def encode_tensors(records: Iterable[Record], model: Model, writer: ExampleWriter, shapes: dict[str, Any]) -> None:
-    """Each record holds one sample of each of the model's inputs. `shapes` remembers those of the first."""
-    for place, record in records:
-        if isinstance(record, InvalidArgument):
-            raise record
-        columns = {}
-        for found in model.inputs:
-            if not isinstance(record, dict) or found.name not in record:
-                raise InvalidArgument(f"{place} has no column for the model's input '{found.name}'")
-            dtype = found.type.dtype.numpy  # type: ignore[union-attr]
-            try:
-                given = np.asarray(record[found.name])
-                given = given.astype(dtype) if given.dtype.kind == "U" else given
-                columns[found.name] = given.astype(dtype, casting="same_kind")[None]
-            except (TypeError, ValueError, OverflowError) as error:
-                raise InvalidArgument(f"{place}: '{found.name}' must hold numbers of type {dtype}: {error}") from None
-            declared = (found.shape or (None, *given.shape))[1:]
-            fits = len(declared) == given.ndim and all(
-                size == actual for size, actual in zip(declared, given.shape, strict=True) if isinstance(size, int)
-            )
-            if not fits or shapes.setdefault(found.name, given.shape) != given.shape or not given.size:
-                wanted = list(shapes.get(found.name, declared))
-                raise InvalidArgument(f"{place}: '{found.name}' has the shape {list(given.shape)}, not {wanted}")
-        writer.add(1, 1, columns)
+    return EncodedText(encoded.ids, encoded.type_ids, is_cut)

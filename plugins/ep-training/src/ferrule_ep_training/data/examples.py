@@ -54,6 +54,9 @@ class Examples:
         self.lengths, self.counts = self._columns["ferrule.sizes"].T
         self._ends = np.cumsum(self.lengths)
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._columns
+
     def rows(self, name: str, samples: Array) -> Array:
         """Of a column with one row for each example."""
         return self._columns[name][samples]

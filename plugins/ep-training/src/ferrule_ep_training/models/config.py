@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
+import json
+from pathlib import Path
 from typing import Any
 
 from ferrule.generation.text import TextFiles
 
+PAIRS_KEY = "classifies_text_pairs"
 _SHIFTED_POSITIONS = ("roberta", "camembert", "mpnet")
 
 
 def class_names(config: dict[str, Any]) -> list[str]:
     return [str(config["id2label"][str(n)]) for n in range(len(config["id2label"]))]
+
+
+def record_pairs(path: Path, has_pairs: bool) -> None:
+    """So that `ferrule classify` knows what the model takes."""
+    config = json.loads(path.read_bytes())
+    if config.get(PAIRS_KEY, False) != has_pairs:
+        path.write_text(json.dumps(config | {PAIRS_KEY: has_pairs}, indent=2))
 
 
 def pad_token(config: dict[str, Any]) -> int:

@@ -35,7 +35,7 @@ def _load(source: str, labels: list[str] | None) -> tuple[Any, set[str], list[st
     return model, set(report["missing_keys"]), labels
 
 
-def export(source: str, folder: Path, labels: list[str] | None, seed: int) -> None:
+def export(source: str, folder: Path, labels: list[str] | None, seed: int, has_pairs: bool) -> None:
     """Write the model, its tokenizer and its configuration. With `labels` it classifies; without, it continues text."""
     import torch
     import transformers
@@ -54,14 +54,17 @@ def export(source: str, folder: Path, labels: list[str] | None, seed: int) -> No
             super().__init__()
             self.model = model
 
-        def forward(self, input_ids: Any, attention_mask: Any) -> Any:
-            return self.model(input_ids=input_ids, attention_mask=attention_mask, **options).logits
+        def forward(self, input_ids: Any, attention_mask: Any, token_type_ids: Any = None) -> Any:
+            types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
+            return self.model(input_ids=input_ids, attention_mask=attention_mask, **types, **options).logits
 
-    tokens, mask = torch.full((3, 5), 4), torch.ones(3, 5, dtype=torch.int64)
-    mask[0, -1] = 0
+    inputs = {"input_ids": torch.full((3, 5), 4), "attention_mask": torch.ones(3, 5, dtype=torch.int64)}
+    inputs["attention_mask"][0, -1] = 0
+    if has_pairs and getattr(model.config, "type_vocab_size", 0) > 1:
+        inputs["token_type_ids"] = torch.zeros(3, 5, dtype=torch.int64)
     program = torch.onnx.export(
-        Logits().train(), (tokens, mask), input_names=["input_ids", "attention_mask"], output_names=["logits"],
-        dynamic_shapes=[{0: "batch", 1: "length"}] * 2, dynamo=True, optimize=False, verbose=False,
+        Logits().train(), tuple(inputs.values()), input_names=list(inputs), output_names=["logits"],
+        dynamic_shapes=[{0: "batch", 1: "length"}] * len(inputs), dynamo=True, optimize=False, verbose=False,
     )  # fmt: skip
     assert program is not None
     first_names = {id(tensor): name for name, tensor in model.named_parameters()}
@@ -103,7 +106,7 @@ def _name_initializers(graph: Any, names: dict[str, str]) -> set[str]:
 if __name__ == "__main__":
     request = json.load(sys.stdin)
     try:
-        export(request["source"], Path(request["folder"]), request["labels"], request["seed"])
+        export(request["source"], Path(request["folder"]), request["labels"], request["seed"], request["pairs"])
     except Exception as error:  # Libraries raise anything, and the parent process reports it.
         cause = f" ({error.__cause__})" if error.__cause__ else ""
         Path(request["folder"], "error.txt").write_text(f"{error}{cause}")

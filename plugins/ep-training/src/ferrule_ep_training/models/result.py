@@ -26,6 +26,7 @@ RESULT_FILES = (
 def write_result(job: Job, network: Network, trained: Mapping[str, Array], folder: Path) -> None:
     for name in TEXT_FILES:
         if (job.folder / name).exists():
+            (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(job.folder / name, folder / name)
     proto = load_proto(job.folder / MODEL_FILE)
     switch_off_dropout(proto.graph)

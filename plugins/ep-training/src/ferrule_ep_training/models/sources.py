@@ -28,9 +28,15 @@ from ferrule_ep_training.tasks import TextInputs, logits_name
 
 MODEL_FILE = "model.onnx"
 TEXT_FILES = (
-    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "config.json",
-    "generation_config.json", "genai_config.json",
-)  # fmt: skip
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "config.json",
+    "additional_chat_templates/tool_use.jinja",
+    "generation_config.json",
+    "genai_config.json",
+)
 
 
 @dataclass(frozen=True)
@@ -65,8 +71,8 @@ def find_onnx(model: str) -> Path | None:
     return None
 
 
-def from_hugging_face(model: str, folder: Path, labels: list[str] | None, seed: int) -> Source:
-    request = json.dumps({"source": model, "folder": str(folder), "labels": labels, "seed": seed})
+def from_hugging_face(model: str, folder: Path, labels: list[str] | None, seed: int, has_pairs: bool) -> Source:
+    request = json.dumps({"source": model, "folder": str(folder), "labels": labels, "seed": seed, "pairs": has_pairs})
     run = subprocess.run(
         [sys.executable, "-P", huggingface.__file__], input=request, capture_output=True, text=True, errors="replace",
         env=os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"},
@@ -88,6 +94,7 @@ def from_onnx(path: Path, folder: Path, labels: list[str] | None, seed: int, *, 
         files = TextFiles(path)
         for name in TEXT_FILES:
             if (found := files.find(name)) is not None:
+                (folder / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(found, folder / name)
         if labels is not None:
             head = _fit_head(model, proto, files, labels, folder, np.random.default_rng(seed))

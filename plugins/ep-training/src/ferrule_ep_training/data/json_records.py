@@ -1,0 +1,140 @@
+"""Reads JSON Lines and JSON, as a stream."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import re
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from ferrule.errors import InvalidArgument
+from ferrule_ep_training.data.text_file import CHUNK, MAX_RECORD, IsHeader, Record, TextFile
+
+_SPACE = re.compile(r"\s*")
+_SEPARATOR = re.compile(r"[\s,]*")
+_WRAPPER_KEYS = ("data", "rows", "records", "examples", "items", "train")
+
+
+def read_json(text: TextFile, is_header: IsHeader) -> Iterator[Record]:
+    values = _json_values(text)
+    first_two = list(itertools.islice(values, 2))
+    for line, value in itertools.chain(first_two, values):
+        place = text.place(line)
+        rows = None
+        if isinstance(value, dict):
+            rows = _wrapped_rows(place, value, is_header)
+            # Among other values, an object of lists is one row, such as a text's words and their tags.
+            if rows is None and len(first_two) == 1:
+                rows = _rows_of_columns(value)
+        if isinstance(value, InvalidArgument):
+            yield place, value
+        elif rows is None:
+            yield _as_record(place, value)
+        else:
+            yield from (_as_record(f"{place}, record {n}", row) for n, row in enumerate(rows, 1))
+
+
+def _as_record(place: str, value: Any) -> Record:
+    if isinstance(value, str):
+        return place, {"text": value}
+    if isinstance(value, list) and value and all(isinstance(turn, dict) and "role" in turn for turn in value):
+        return place, {"messages": value}
+    return place, value if isinstance(value, dict) else InvalidArgument(f"{place} is not a JSON object")
+
+
+def _wrapped_rows(place: str, value: dict[str, Any], is_header: IsHeader) -> list[Any] | None:
+    """The rows of {"data": [...]}. An object with columns of its own is a row, whatever else it holds."""
+    for key in _WRAPPER_KEYS:
+        rows = value.get(key)
+        if not (isinstance(rows, list) and rows and all(isinstance(row, dict) for row in rows)):
+            continue
+        if is_header([name for name, item in value.items() if not isinstance(item, list | dict)]):
+            return None
+        if not is_header(list(rows[0])) and is_header(list(value)):
+            return None
+        if others := [name for name, item in value.items() if name != key and isinstance(item, list | dict)]:
+            warnings.warn(f"the rows at {place} are those of {key!r}; left out: {others[:20]}", stacklevel=2)
+        return rows
+    return None
+
+
+def _rows_of_columns(value: dict[str, Any]) -> list[Any] | None:
+    """The rows of an object of columns, as pandas writes by default."""
+    columns = list(value.values())
+    if columns and all(isinstance(column, dict) and column.keys() == columns[0].keys() for column in columns):
+        return [{name: column[key] for name, column in value.items()} for key in columns[0]]
+    is_table = all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns)
+    if is_table and any(column and isinstance(column[0], str) for column in columns):
+        return [dict(zip(value, row, strict=True)) for row in zip(*columns, strict=True)]
+    return None
+
+
+def _json_values(text: TextFile) -> Iterator[tuple[int, Any]]:
+    """The items of one top-level array, or values that follow each other, with their lines."""
+    chunks = text.chunks()
+    buffer = ""
+    position = 0
+    line = 1
+    repeated_keys: list[str] = []
+
+    def make_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        made = dict(pairs)
+        if len(made) < len(pairs):
+            repeated_keys.append(Counter(key for key, _ in pairs).most_common(1)[0][0])
+        return made
+
+    decoder = json.JSONDecoder(object_pairs_hook=make_object)
+
+    def fill() -> bool:
+        """At least doubles what is left, so that parsing a value again and again takes linear time."""
+        nonlocal buffer, position
+        pieces, size = [buffer[position:]], 0
+        while size <= max(len(pieces[0]), CHUNK) and (piece := next(chunks, "")):
+            pieces.append(piece)
+            size += len(piece)
+        buffer, position = "".join(pieces), 0
+        return size > 0
+
+    def advance(end: int) -> None:
+        nonlocal position, line
+        line, position = line + buffer.count("\n", position, end), end
+
+    def peek(gap: re.Pattern[str]) -> str:
+        while True:
+            advance(gap.match(buffer, position).end())  # type: ignore[union-attr]
+            if position < len(buffer) or not fill():
+                return buffer[position : position + 1]
+
+    in_array = peek(_SPACE) == "[" and not re.match(r'\[\s*\{\s*"(role|content)"', buffer[position:])
+    advance(position + in_array)
+    while (first := peek(_SEPARATOR)) or in_array:
+        if in_array and first == "]":
+            in_array = False
+            advance(position + 1)
+            continue
+        repeated_keys.clear()
+        try:
+            value, end = decoder.raw_decode(buffer, position)
+            if repeated_keys:
+                value = InvalidArgument(f"{text.place(line)} has the key {repeated_keys[0][:40]!r} twice")
+        except (ValueError, RecursionError) as error:
+            at = getattr(error, "pos", position)
+            is_cut = isinstance(error, json.JSONDecodeError) and not buffer[at:].partition("\n")[2].strip()
+            if is_cut and len(buffer) - position > MAX_RECORD:
+                raise InvalidArgument(
+                    f"the value at {text.place(line)} has over {MAX_RECORD} characters. Use JSON Lines, or one array."
+                ) from None
+            if is_cut and fill():
+                continue
+            reason = "it is nested too deeply" if isinstance(error, RecursionError) else getattr(error, "msg", error)
+            seen = line + buffer.count("\n", position, at)
+            where = f" (line {seen})" if seen != line else ""
+            problem = InvalidArgument(f"{text.place(line)} is not JSON: {reason}{where}")
+            if in_array:
+                raise problem from None
+            value, end = problem, buffer.find("\n", position) + 1 or len(buffer)
+        yield line, value
+        advance(end)
