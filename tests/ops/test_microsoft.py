@@ -98,6 +98,36 @@ def test_group_query_attention_on_a_prompt_padded_on_the_right():
     assert_same(session(model).run(None, feeds)[0][is_real], oracle(model).run(None, feeds)[0][is_real])
 
 
+@pytest.mark.parametrize("capacity", [4, 6])
+@pytest.mark.parametrize("extra", [{}, {"do_rotary": 1, "smooth_softmax": 1}], ids=["plain", "rotary"])
+def test_a_sliding_cache_gives_what_a_whole_one_gives(capacity, extra):
+    def stepper(rows, **options):
+        caches = [np.zeros((1, 1, rows, 16), np.float32)] * 2
+        tables = Fixed(np.cos(normal(20, 8))), Fixed(np.sin(normal(20, 8)))
+        inputs = normal(1, 1, 64), None, None, *caches, int32([0]), int32(1), *tables, None, normal(1, 2, 1, 1)
+        options |= {"num_heads": 2, "kv_num_heads": 1, "local_window_size": 4, "outputs": 3, "dynamic": True}
+        return one_node(MS + "GroupQueryAttention", *inputs, **options, **extra)[0], caches
+
+    (sliding, ours), (whole, theirs) = stepper(capacity, sliding_window_cache=1), stepper(0)
+    running, reference, total = session(sliding), oracle(whole), 0
+    for length in (3, 1, 1, 7, 1, 1, 1, 2):
+        total += length
+        feeds = {"x0": normal(1, length, 64, seed=total), "x5": int32([total - 1]), "x6": int32(total)}
+        feeds["x10"] = normal(1, 2, length, total)
+        y, *ours = running.run(None, feeds | {"x3": ours[0], "x4": ours[1]})
+        expected, *theirs = reference.run(None, feeds | {"x3": theirs[0], "x4": theirs[1]})
+        assert_same(y, expected)
+        kept = total if total <= capacity else total + (capacity - total) // (capacity - 3) * (capacity - 3)
+        assert_same([x[:, :, :kept] for x in ours], [x[:, :, -kept:] for x in theirs])
+
+
+@pytest.mark.parametrize("name, value", [("kv_cache_bit_width", 8), ("k_quant_type", "PER_TENSOR"), ("qk_output", 1)])
+def test_group_query_attention_refuses_by_name_what_it_lacks(name, value):
+    inputs = normal(1, 1, 48), None, None, normal(1, 1, 2, 16), normal(1, 1, 2, 16), int32([2]), int32(3)
+    with pytest.raises(errors.NotImplemented, match=f"'it'.*'{name}'"):
+        run(MS + "GroupQueryAttention", *inputs, num_heads=1, kv_num_heads=1, outputs=3, **{name: value})
+
+
 def test_group_query_attention_refuses_a_position_past_its_cache():
     inputs = normal(1, 1, 48), None, None, normal(1, 1, 2, 16), normal(1, 1, 2, 16), int32([7]), int32(3)
     with pytest.raises(errors.InvalidArgument, match="index 7"):

@@ -222,6 +222,10 @@ def _attributes(node: Node, schema: defs.OpSchema | None) -> dict[str, Any]:
         kept.pop("captures", None)
     if node.op == "Split" and node.input(1) is None:
         kept.setdefault("num_outputs", len(node.outputs))
+    if node.op in ("LpPool", "GlobalLpPool") and kept.get("p", 2) % 1:  # Opset 1.
+        raise NotStandard(f"{node} takes a norm that today's ONNX lacks")
+    if node.op == "Resize" and kept.get("mode", "nearest") != "nearest":
+        kept.pop("nearest_mode", None)
     if kept.get("nearest_mode") == "floor_up_ceil_down":  # Resize before opset 11.
         scales = node.input(2)
         if scales is None or scales.constant is None or (scales.read({}) < 1).any():

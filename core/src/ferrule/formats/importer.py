@@ -261,6 +261,8 @@ def _attribute_messages(node: Message, scope: Scope) -> dict[str, tuple[Message,
     """Each attribute, with the scope that it was written in. In a function, one may refer to the call's."""
     found = {}
     for attribute in node.messages(5):
+        if attribute.text(1).startswith("__"):  # A tool's own note, which ONNX allows on any node.
+            continue
         if not (reference := attribute.text(21)):
             found[attribute.text(1)] = attribute, scope
         elif reference in scope.arguments:

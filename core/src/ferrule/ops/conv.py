@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from ferrule.graph import Builder, Checker, Dim, DType, Shape, TensorType, Value, dims, le
 from ferrule.graph.rules import composite, type_rule
@@ -179,10 +178,36 @@ def average_pool_type(
     )[0]  # fmt: skip
 
 
+def _check_norm(check: Checker, p: float) -> None:
+    """Only opset 1 allows a fraction."""
+    if not 0 < p < math.inf:
+        check.fail(f"the attribute 'p' is {p}, but must be positive")
+
+
 @composite("LpPool")
-def lp_pool(g: Builder, x: Value, *, kernel_shape: Ints, p: int = 2, **geometry: Any) -> Value:
-    g.check.positive(p=p)
-    found = window(g.check, x.shape[2:], kernel_shape, **geometry)
+def lp_pool(
+    g: Builder,
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    p: float = 2,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Value:
+    _check_norm(g.check, p)
+    found = window(
+        g.check,
+        x.shape[2:],
+        kernel_shape,
+        strides=strides,
+        dilations=dilations,
+        pads=pads,
+        auto_pad=auto_pad,
+        ceil_mode=ceil_mode,
+    )
     reaches = zip(found.output, found.strides, found.kernel, found.dilations, strict=True)
     needed = [(n - 1) * stride + (k - 1) * dilation + 1 for n, stride, k, dilation in reaches]
     ends = [n - size - begin for n, size, begin in zip(needed, x.shape[2:], found.pads_begin, strict=True)]
@@ -202,8 +227,8 @@ def global_max_pool(g: Builder, x: Value) -> Value:
 
 
 @composite("GlobalLpPool")
-def global_lp_pool(g: Builder, x: Value, *, p: int = 2) -> Value:
-    g.check.positive(p=p)
+def global_lp_pool(g: Builder, x: Value, *, p: float = 2) -> Value:
+    _check_norm(g.check, p)
     powers = g.Pow(g.Abs(widen(g, x)), p)
     return cast(g, g.Pow(g.ReduceSum(powers, range(2, x.rank), noop_with_empty_axes=1), 1 / p), x.dtype)
 

@@ -274,9 +274,3 @@ _on_sizes("Or", lambda _, a, b: dims.maximum(a, b))
 _on_sizes("Xor", lambda _, a, b: a + b - 2 * a * b)
 _on_sizes("Where", lambda _, condition, a, b: dims.select(condition, a, b))
 _on_sizes("Cast", _cast_size)
-
-
-@composite("ferrule.ClipByAttributes", inline=True)
-def clip_by_attributes(g: Builder, x: Value, *, min: float | None = None, max: float | None = None) -> Value:
-    """Clip before opset 11."""
-    return g.Clip(x, *(None if bound is None else g.constant(bound, x.dtype) for bound in (min, max)))

@@ -32,21 +32,12 @@ def hardmax(g: Builder, x: Value, *, axis: int) -> Value:
     return cast(g, g.Equal(g.ArgMax(padded, axis=axis), positions(g, x.shape[axis], axis, x.rank)), x.dtype)
 
 
-@composite("ferrule.OverTrailingAxes", inline=True)
-def over_trailing_axes(g: Builder, x: Value, *, op: str, axis: int = 1) -> Value:
-    """Softmax, LogSoftmax or Hardmax before opset 13: over all the axes from `axis` on."""
-    g.check.choice("op", op, "Softmax", "LogSoftmax", "Hardmax")
-    axis = g.check.axis(axis, x.rank)
-    rows = reshape(g, x, [*x.shape[:axis], dims.product(x.shape[axis:])])
-    return reshape(g, g.emit(op, rows, axis=axis)[0], x.shape)
-
-
 def _stashed(g: Builder, x: Value, stash_type: int = DType.FLOAT) -> Value:
     """`x` in the type of its statistics, which is never narrower than float32 or than `x`."""
     return cast(g, x, DType.DOUBLE) if stash_type == DType.DOUBLE else widen(g, x)
 
 
-def _moments(g: Builder, x: Value, axes: Ints) -> tuple[Value, Value, Value]:
+def moments(g: Builder, x: Value, axes: Ints) -> tuple[Value, Value, Value]:
     """The mean, the deviations from it and the variance. E[x^2] - E[x]^2 would cancel."""
     mean = g.ReduceMean(x, axes, noop_with_empty_axes=1)
     deviation = x - mean
@@ -69,7 +60,7 @@ def layer_norm_type(
 def layer_norm(
     g: Builder, x: Value, scale: Value, bias: Value | None, *, axis: int, epsilon: float, stash_type: int
 ) -> list[Value]:
-    mean, deviation, variance = _moments(g, _stashed(g, x, stash_type), tuple(range(x.rank)[axis:]))
+    mean, deviation, variance = moments(g, _stashed(g, x, stash_type), tuple(range(x.rank)[axis:]))
     inverse = 1 / g.Sqrt(variance + epsilon)
     y = deviation * inverse * cast(g, scale, mean.dtype)
     y = y if bias is None else y + cast(g, bias, mean.dtype)
@@ -113,19 +104,10 @@ def batch_norm(
     running = []
     if training_mode:
         old = mean, variance
-        mean, _, variance = _moments(g, wide, tuple(axis for axis in range(x.rank) if axis != 1))
+        mean, _, variance = moments(g, wide, tuple(axis for axis in range(x.rank) if axis != 1))
         for before, now, like in zip(old, (mean, variance), vectors[2:], strict=True):
             running.append(cast(g, reshape(g, before * momentum + now * (1 - momentum), like.shape), like.dtype))
     return [cast(g, (wide - mean) * (scale / g.Sqrt(variance + epsilon)) + bias, x.dtype), *running]
-
-
-@composite("ferrule.BatchNormPerActivation", inline=True)
-def batch_norm_per_activation(g: Builder, x: Value, *statistics: Value, epsilon: float = 1e-5) -> Value:
-    """BatchNormalization with `spatial=0`, before opset 9."""
-    flat = reshape(g, x, [x.shape[0], dims.product(x.shape[1:])])
-    return reshape(
-        g, g.BatchNormalization(flat, *(reshape(g, v, [v.size]) for v in statistics), epsilon=epsilon), x.shape
-    )
 
 
 @composite("GroupNormalization")
@@ -159,7 +141,7 @@ def instance_norm(g: Builder, x: Value, scale: Value, bias: Value, *, epsilon: f
 
 @composite("MeanVarianceNormalization")
 def mean_variance_norm(g: Builder, x: Value, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9) -> Value:
-    _, deviation, variance = _moments(g, widen(g, x), axes or tuple(range(x.rank)))
+    _, deviation, variance = moments(g, widen(g, x), axes or tuple(range(x.rank)))
     return cast(g, deviation / (g.Sqrt(variance) + epsilon), x.dtype)
 
 

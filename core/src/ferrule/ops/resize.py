@@ -186,7 +186,8 @@ def resize(
 ) -> Value:  # fmt: skip
     check, transform = g.check, coordinate_transformation_mode
     check.choice("mode", mode, "nearest", "linear", "cubic")
-    check.choice("nearest_mode", nearest_mode, *_ROUNDINGS)
+    if mode == "nearest":
+        check.choice("nearest_mode", nearest_mode, *_ROUNDINGS)
     check.choice("coordinate_transformation_mode", transform, *_TRANSFORMS)
     check.choice("keep_aspect_ratio_policy", keep_aspect_ratio_policy, "stretch", "not_larger", "not_smaller")
     axes, crops = check.axes(axes or range(x.rank), x.rank), transform == "tf_crop_and_resize"

@@ -419,9 +419,3 @@ def repeat(g: Builder, x: Value, axis: int, times: Dim) -> Value:
     size = x.shape[axis]
     copies = expand(g, reshape(g, x, with_size(x.shape, axis, size, 1)), with_size(x.shape, axis, size, times))
     return reshape(g, copies, with_size(x.shape, axis, size * times))
-
-
-@composite("ferrule.PadByAttributes", inline=True)
-def pad_by_attributes(g: Builder, x: Value, *, pads: Ints, mode: str = "constant", value: float = 0.0) -> Value:
-    """Pad before opset 11."""
-    return g.Pad(x, pads, g.constant(value, x.dtype), mode=mode)

@@ -8,7 +8,7 @@ from ferrule.errors import NotImplemented as Unsupported
 from ferrule.graph import Builder, Dim, DType, Value, le
 from ferrule.graph.rules import composite
 from ferrule.ops.attention import merge_heads, split_heads
-from ferrule.ops.common import INFINITY, Ints, along, cast, expand, full, positions, reshape, section
+from ferrule.ops.common import INFINITY, Ints, along, cast, expand, full, positions, reshape, section, with_size
 
 
 def _refuse(g: Builder, **features: Any) -> None:
@@ -64,6 +64,7 @@ def attention(
     past: Value | None = None, attention_bias: Value | None = None, past_sequence_length: Value | None = None,
     **attributes: Any,
 ) -> list[Value]:  # fmt: skip
+    _refuse(g, past_sequence_length=past_sequence_length)
     qkv = x @ weights
     return attend_packed(g, qkv if bias is None else qkv + bias, mask_index, past, attention_bias, **attributes)
 
@@ -125,9 +126,17 @@ def group_query_attention(
     """`seqlens_k` is the position of each sample's last token. The cache may be longer than what it holds."""
     check = g.check
     _refuse(
-        g, k_scale=k_scale, v_scale=v_scale, query_seqlens=query_seqlens, sliding_window_cache=sliding_window_cache,
+        g,
+        k_scale=k_scale,
+        v_scale=v_scale,
+        query_seqlens=query_seqlens,
         qk_output=qk_output,
-    )  # fmt: skip
+        kv_cache_bit_width=kv_cache_bit_width,
+        k_quant_type=k_quant_type.upper() != "NONE",
+        v_quant_type=v_quant_type.upper() != "NONE",
+    )
+    if local_window_size == 0:
+        check.fail("the attribute 'local_window_size' is 0, but must be positive, or -1 for no window")
     if seqlens_k is None or total_sequence_length is None or (past_key is None) != (past_value is None):
         check.fail("it needs seqlens_k, total_sequence_length, and both caches or neither")
     batch, length, width = check.rank(query, 3)
@@ -141,7 +150,8 @@ def group_query_attention(
         k = g.RMSNormalization(k, k_norm_weight, epsilon=k_norm_epsilon or qk_norm_epsilon)
 
     # A first prompt that is padded on the right is shorter than `length`, and starts at 0 too.
-    ends = g.Max(reshape(g, cast(g, seqlens_k, DType.INT64), [batch]) + 1, length)
+    totals = reshape(g, cast(g, seqlens_k, DType.INT64), [batch]) + 1
+    ends = g.Max(totals, length)
     places = along(g, ends, 0, 2) - length + positions(g, length)
     if do_rotary:
         if cos is None or sin is None:
@@ -155,10 +165,21 @@ def group_query_attention(
     check.single(total_sequence_length)
     (total,) = check.dims(total_sequence_length)
     check.require(le(length, total), "total_sequence_length is {}, but there are {} new tokens", total, length)
+    if sliding_window_cache and (past_key is None or local_window_size < 1):
+        check.fail("'sliding_window_cache' needs both caches and a positive local_window_size")
     if past_key is None or past_value is None:
         past_key, past_value = (section(g, x, 2, 0, 0) for x in (k, v))
     held = check.rank(past_key, 4)[2]
-    capacity = total if check.assume(le(held, total)) else held
+    if sliding_window_cache:
+        check.require(le(local_window_size, held), "a cache of {} rows is smaller than its window", held)
+        # The step runs on a cache with room for its tokens, and counts positions from that cache's first row.
+        capacity = held + length
+        first = _evicted(g, ends - length, held, local_window_size)
+        places = places - along(g, first, 0, 2)
+        ends = ends - first
+        bias = bias and _run_of(g, expand(g, bias, [batch, *bias.shape[1:]]), 3, first, capacity)
+    else:
+        capacity = total if check.assume(le(held, total)) else held
     k, v = _write_cache(g, past_key, k, places, capacity), _write_cache(g, past_value, v, places, capacity)
 
     keys, values, left = k, v, max(local_window_size - 1, -1)
@@ -176,7 +197,22 @@ def group_query_attention(
         q, keys, values, bias, None, None, ends, is_causal=causal, scale=scale or None, softcap=softcap,
         left_window_size=left,
     )  # fmt: skip
+    if sliding_window_cache:
+        dropped = _evicted(g, totals, held, local_window_size) - first
+        k, v = (_run_of(g, x, 2, dropped, held) for x in (k, v))
     return [merge_heads(g, y), k, v]
+
+
+def _evicted(g: Builder, tokens: Value, capacity: Dim, window: int) -> Value:
+    """How many of `tokens` have left a sliding cache. A full one drops all but a window's worth at once."""
+    stride = capacity - window + 1
+    return (g.Max(tokens - capacity, 0) + (stride - 1)) / stride * stride
+
+
+def _run_of(g: Builder, x: Value, axis: int, starts: Value, length: Dim) -> Value:
+    """`length` elements along `axis`, from each sample's own start. Past the end, the last one repeats."""
+    indices = g.Min(positions(g, length, axis, x.rank) + along(g, starts, 0, x.rank), x.shape[axis] - 1)
+    return g.GatherElements(x, expand(g, indices, with_size(x.shape, axis, length)), axis=axis)
 
 
 def _position_ids(g: Builder, given: Value, length: Dim) -> Value:
@@ -191,7 +227,7 @@ def rotary_embedding(
     g: Builder, x: Value, position_ids: Value, cos: Value, sin: Value, *, interleaved: int = 0, num_heads: int = 0,
     rotary_embedding_dim: int = 0, scale: float = 1.0, is_packed_batching: int = 0,
 ) -> Value:  # fmt: skip
-    _refuse(g, is_packed_batching=is_packed_batching)
+    _refuse(g, is_packed_batching=is_packed_batching, scale=scale not in (0, 1))
     rotated = rotary_embedding_dim or 2 * g.check.concrete(g.check.rank(cos, 2)[1])
     if len(g.check.rank(x, 3, 4)) == 3 and not num_heads:
         num_heads = g.check.concrete(g.check.quotient(x.shape[2], rotated, "the last axis"))

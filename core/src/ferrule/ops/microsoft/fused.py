@@ -75,6 +75,7 @@ def embed_layer_norm(
     beta: Value | None = None, mask: Value | None = None, position_ids: Value | None = None, *,
     epsilon: float = 1e-12, mask_index_type: int = 1,
 ) -> list[Value]:  # fmt: skip
+    g.check.choice("mask_index_type", mask_index_type, 0, 1)  # No lengths, or the lengths that it always gives.
     batch, length = g.check.rank(ids, 2)
     total = g.Gather(word_table, ids) + g.Gather(position_table, position_ids or positions(g, length))
     total = _plus(total, segments and g.Gather(segment_table, segments))

@@ -140,7 +140,7 @@ def quantized_attention(
 
 @composite("com.microsoft.QEmbedLayerNormalization")
 def quantized_embed_layer_norm(
-    g: Builder, ids: Value, segments: Value | None = None, *others: Value, **attributes: Any
+    g: Builder, ids: Value, segments: Value | None = None, *others: Value, epsilon: float = 1e-12
 ) -> list[Value]:
     """`others` are the three tables, gamma and beta; the mask; their five scales; and their five zero points."""
     tables, mask, scales, zero_points = others[:5], others[5], others[6:11], others[11:]
@@ -151,9 +151,7 @@ def quantized_embed_layer_norm(
 
     total = rows(words, ids) + rows(places, positions(g, g.check.rank(ids, 2)[1]))
     total = total if segments is None else total + rows(kinds, segments)
-    y = g.LayerNormalization(
-        total, g.DequantizeLinear(*gamma), g.DequantizeLinear(*beta), epsilon=attributes.get("epsilon", 1e-12)
-    )
+    y = g.LayerNormalization(total, g.DequantizeLinear(*gamma), g.DequantizeLinear(*beta), epsilon=epsilon)
     return [y, mask_lengths(g, mask, ids.shape[0])]
 
 

@@ -16,12 +16,28 @@ from ferrule.ops.ml.scores import TRANSFORMS, as_rows, class_labels, classified,
 _LEAF = -1
 _MODES = {"LEAF": _LEAF} | {f"BRANCH_{mode.name}": int(mode) for mode in Mode if mode is not Mode.MEMBER}
 
+# Hit rates only hint at the likelier branch.
+_SPLITS = frozenset(
+    f"nodes_{name}"
+    for name in ("featureids", "modes", "truenodeids", "falsenodeids", "missing_value_tracks_true", "hitrates")
+)
+_BY_IDS = _SPLITS | {"nodes_treeids", "nodes_nodeids", "nodes_values", "base_values"}
+_BY_IDS |= {"nodes_values_as_tensor", "nodes_hitrates_as_tensor", "base_values_as_tensor"}
+_LEAF_COLUMNS = ("ids", "treeids", "nodeids", "weights", "weights_as_tensor")
+_OF_REGRESSOR = _BY_IDS | {f"target_{name}" for name in _LEAF_COLUMNS}
+_OF_CLASSIFIER = _BY_IDS | {f"class_{name}" for name in _LEAF_COLUMNS}
+_OF_ENSEMBLE = _SPLITS | {"nodes_splits", "nodes_trueleafs", "nodes_falseleafs", "membership_values"}
+_OF_ENSEMBLE |= {"tree_roots", "leaf_targetids", "leaf_weights"}
+
 
 class _Columns:
     """Attributes as vectors, whether they are lists or tensors."""
 
-    def __init__(self, check: Checker, attributes: dict[str, Any]) -> None:
-        self.check, self.attributes = check, attributes
+    def __init__(self, check: Checker, attributes: dict[str, Any], known: frozenset[str]) -> None:
+        if unknown := attributes.keys() - known:
+            check.fail(f"it has no attribute '{min(unknown)}'")
+        self.check = check
+        self.attributes = attributes
 
     def read(self, name: str, dtype: type = np.int64, length: int | None = None, *, optional: bool = False) -> Array:
         given = self.attributes.get(f"{name}_as_tensor", self.attributes.get(name, ()))
@@ -90,7 +106,7 @@ def tree_regressor(
     **tables: Any,
 ) -> Value:  # fmt: skip
     g.check.choice("aggregate_function", aggregate_function, "AVERAGE", "SUM", "MIN", "MAX")
-    columns = _Columns(g.check, tables)
+    columns = _Columns(g.check, tables, _OF_REGRESSOR)
     y = evaluate_forest(g, as_rows(g, x), *_by_ids(columns, "target"), n_targets, aggregate_function.lower())
     return cast(
         g, transformed(g, _plus_base(g, y, columns.read("base_values", np.float64)), post_transform), DType.FLOAT
@@ -102,7 +118,8 @@ def tree_classifier(
     g: Builder, x: Value, *, classlabels_int64s: Ints = (), classlabels_strings: Strings = (),
     post_transform: str = "NONE", **tables: Any,
 ) -> list[Value]:  # fmt: skip
-    x, columns = as_rows(g, x), _Columns(g.check, tables)
+    x = as_rows(g, x)
+    columns = _Columns(g.check, tables, _OF_CLASSIFIER)
     labels = class_labels(g.check, classlabels_int64s, classlabels_strings)
     (roots, splits, leaves), base = _by_ids(columns, "class"), columns.read("base_values", np.float64)
     if len(labels) != 2 or len(np.unique(leaves.targets)) != 1:
@@ -121,7 +138,7 @@ def tree_ensemble(
 ) -> Value:
     g.check.choice("aggregate_function", aggregate_function, 0, 1, 2, 3)
     g.check.choice("post_transform", post_transform, *range(len(TRANSFORMS)))
-    read = _Columns(g.check, tables).read
+    read = _Columns(g.check, tables, _OF_ENSEMBLE).read
     modes, targets, roots = read("nodes_modes"), read("leaf_targetids"), read("tree_roots")
     count = len(modes)
     ids = [read(f"nodes_{side}nodeids", length=count) for side in ("true", "false")]
