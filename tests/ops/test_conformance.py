@@ -16,10 +16,16 @@ from ferrule_ep_cpu.numpy_ops import KERNELS
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs" / "conformance.md").read_text(encoding="utf-8")
-KNOWN_VERSION = pytest.mark.skipif(onnx.defs.onnx_opset_version() != OPSETS[""], reason="another version of ONNX")
 
 
-@KNOWN_VERSION
+def test_the_installed_onnx_has_no_opset_that_ferrule_lacks():
+    """After a release of onnx: follow its changelog in the rules and in `formats/upgrades`, then raise `OPSETS`."""
+    schemas = onnx.defs.get_all_schemas()
+    newer = {(schema.name, schema.since_version) for schema in schemas if schema.since_version > OPSETS[schema.domain]}
+    assert newer == set()
+    assert onnx.defs.onnx_opset_version() <= OPSETS[""]
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="the runner forks")
 @pytest.mark.parametrize("native", [1, 0])
 def test_only_the_listed_node_tests_fail(native):
@@ -33,7 +39,6 @@ def test_only_the_listed_node_tests_fail(native):
     assert failed == set(listed), done.stdout
 
 
-@KNOWN_VERSION
 def test_every_standard_operator_is_defined():
     names = {f"{schema.domain}.{schema.name}".lstrip(".") for schema in onnx.defs.get_all_schemas()}
     renamed_at_import = {"Scatter", "Upsample"}
