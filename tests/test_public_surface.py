@@ -23,7 +23,9 @@ def parameters(name, function):
     if inspect.isfunction(function):
         for position, found in enumerate(inspect.signature(function).parameters.values()):
             place = position if found.kind is found.POSITIONAL_OR_KEYWORD else found.kind.name.lower()
-            yield f"{name}({found.name}, {place}{'' if found.default is found.empty else ', optional'})"
+            yield f"{name}({found.name}, {place})"
+            if found.default is not found.empty:  # A parameter may become optional, and must then stay so.
+                yield f"{name}({found.name}, {place}, optional)"
 
 
 def surface():

@@ -19,27 +19,22 @@ import ferrule
 from ferrule import errors
 from ferrule.graph import DType
 from ferrule.providers.manifest import parse_type
-from ferrule.session import session
+from ferrule.session import absent, session
 
 VERSION = "1.32.0"  # Also in the name and the METADATA of the distribution in `site/`.
 
 _SITE = str(Path(__file__).absolute().with_name("site"))
-_SHARED = (
-    "ExecutionMode", "ExecutionOrder", "GraphOptimizationLevel", "IOBinding", "ModelMetadata", "NodeArg", "OrtValue",
-    "RunOptions", "SessionOptions", "get_all_providers", "get_available_providers", "get_device",
-    "set_default_logger_severity",
+_FERRULES_OWN = (
+    "errors", "get_manifest", "has_kernel", "load_model", "register_operator", "register_provider",
+    "replace_onnxruntime", "unregister_provider",
 )  # fmt: skip
-_WITHOUT_EFFECT = (
-    "disable_telemetry_events",
-    "enable_telemetry_events",
-    "preload_dlls",
-    "set_default_logger_verbosity",
-)
 _ERRORS = (
     "EPFail", "Fail", "InvalidArgument", "InvalidGraph", "InvalidProtobuf", "NoSuchFile", "NotImplemented",
     "RuntimeException",
 )  # fmt: skip
-_NEVER_RAISED = ("EngineError", "ModelLoaded", "NoModel")
+_NEVER_RAISED = (
+    "DeviceReset", "EngineError", "ModelLoadCanceled", "ModelLoaded", "ModelRequiresCompilation", "NoModel", "NotFound",
+)  # fmt: skip
 
 
 def replace_onnxruntime() -> None:
@@ -110,11 +105,10 @@ class TypeHelper:
 
 def populate(package: ModuleType) -> None:
     """Fill the package `onnxruntime`, and add its modules."""
-    api = {name: getattr(ferrule, name) for name in _SHARED} | dict.fromkeys(_WITHOUT_EFFECT, _do_nothing)
+    api = {name: getattr(ferrule, name) for name in ferrule.__all__ if name not in _FERRULES_OWN}
     api |= {
         "InferenceSession": InferenceSession,
         "get_version_string": lambda: VERSION,
-        "get_build_info": lambda: f"Ferrule {ferrule.__version__}",
     }
     raised = {name: getattr(errors, name) for name in _ERRORS}
     raised |= {name: type(name, (errors.FerruleError,), {}) for name in _NEVER_RAISED}
@@ -131,13 +125,12 @@ def populate(package: ModuleType) -> None:
         name = f"{package.__name__}.{path}"
         module = sys.modules[name] = ModuleType(name)
         vars(module).update(contents, __path__=[], __spec__=importlib.machinery.ModuleSpec(name, None, is_package=True))
+        vars(module)["__getattr__"] = _missing
         parent, _, child = name.rpartition(".")
         setattr(sys.modules[parent], child, module)
 
 
-def _do_nothing(*arguments: Any, **keywords: Any) -> None:
-    pass
-
-
 def _missing(name: str) -> Any:
+    if name in absent.ADVICE:
+        raise absent.refusal(name)
     raise AttributeError(f"Ferrule stands in for onnxruntime in this process, and has no '{name}'")

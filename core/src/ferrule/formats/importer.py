@@ -106,7 +106,7 @@ class Importer:
     def _graph(self, message: Message, scope: Scope) -> Graph:
         for tensor in message.messages(5):
             name = tensor.text(tensors.NAME)
-            scope.names[name] = Value.of(self._reader.dense(tensor, f"tensor '{name}'"), name)
+            scope.names[name] = Value.of(self._reader.initializer(tensor, name), name)
         for tensor in message.messages(15):
             name = tensor.message(1).text(tensors.NAME)
             scope.names[name] = Value.of(self._reader.sparse(tensor, f"tensor '{name}'"), name)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from ferrule.errors import InvalidGraph
+from ferrule.errors import InvalidArgument, InvalidGraph
 from ferrule.formats.weights import ExternalFiles, WeightBytes, WeightFile
 from ferrule.formats.wire import Message
-from ferrule.graph import Array, Constant, DType
+from ferrule.graph import Array, Constant, DType, TensorType
 from ferrule.graph.builder import MAX_RANK
 from ferrule.graph.constants import SMALL
 from ferrule.graph.dims import LARGEST_SIZE
@@ -35,14 +35,28 @@ def element_type(code: int, subject: str) -> DType:
 
 
 class TensorReader:
-    """`file` holds the bytes of the messages."""
+    """`file` holds the bytes of the messages. `supplied` holds initializers whose external files are not opened."""
 
-    def __init__(self, file: WeightFile | WeightBytes, external: ExternalFiles) -> None:
-        self._file, self.external = file, external
+    def __init__(
+        self, file: WeightFile | WeightBytes, external: ExternalFiles, supplied: Mapping[str, Array] | None = None
+    ) -> None:
+        self._file = file
+        self.external = external
+        self._supplied = supplied or {}
 
     def close(self) -> None:
         self._file.close()
         self.external.close()
+
+    def initializer(self, tensor: Message, name: str) -> Constant:
+        subject = f"tensor '{name}'"
+        if name not in self._supplied or tensor.integer(_LOCATION) != 1:
+            return self.dense(tensor, subject)
+        declared = TensorType(element_type(tensor.integer(_TYPE), subject), _shape(tensor.integers(_DIMS), subject))
+        constant = Constant.of(self._supplied[name])
+        if constant.type != declared:
+            raise InvalidArgument(f"the options replace '{name}' by {constant.type}, but in the model it is {declared}")
+        return constant
 
     def dense(self, tensor: Message, subject: str) -> Constant:
         dtype, shape = element_type(tensor.integer(_TYPE), subject), _shape(tensor.integers(_DIMS), subject)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 
+import ferrule
 from ferrule.errors import InvalidArgument
 from ferrule.providers.discovery import find_provider, plugins
 from ferrule.providers.selection import get_available_providers
@@ -27,3 +28,35 @@ def set_default_logger_severity(severity: int) -> None:
     if severity not in range(len(_SEVERITIES)):
         raise InvalidArgument(f"the severity is {severity!r}, but must be 0, 1, 2, 3 or 4")
     logging.getLogger("ferrule").setLevel(_SEVERITIES[severity])
+
+
+def get_version_string() -> str:
+    return ferrule.__version__
+
+
+def get_build_info() -> str:
+    return f"Ferrule {ferrule.__version__}"
+
+
+def has_collective_ops() -> bool:
+    return False
+
+
+def set_default_logger_verbosity(verbosity: int) -> None:
+    """Changes nothing: there is one verbose level."""
+
+
+def set_global_thread_pool_sizes(intra_op_num_threads: int = 0, inter_op_num_threads: int = 0) -> None:
+    """Changes nothing: sessions always share one pool, and each uses its own `intra_op_num_threads` of it."""
+
+
+def preload_dlls(cuda: bool = True, cudnn: bool = True, msvc: bool = True, directory: str | None = None) -> None:
+    """Changes nothing: each provider finds its own libraries."""
+
+
+def disable_telemetry_events() -> None:
+    """Changes nothing: Ferrule has no telemetry."""
+
+
+def enable_telemetry_events() -> None:
+    """Changes nothing: Ferrule has no telemetry."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from ferrule.errors import InvalidArgument
 from ferrule.errors import NotImplemented as Unsupported
+from ferrule.session.absent import with_advice
 
 
 class GraphOptimizationLevel(enum.IntEnum):
@@ -30,6 +31,7 @@ class ExecutionOrder(enum.IntEnum):
     MEMORY_EFFICIENT = 2
 
 
+@with_advice
 @dataclass(slots=True, eq=False)
 class SessionOptions:
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
@@ -55,6 +57,7 @@ class SessionOptions:
     _denoted_sizes: dict[str, int] = field(default_factory=dict, repr=False)
     _initializers: dict[str, Any] = field(default_factory=dict, repr=False)
     _providers: list[tuple[str, Mapping[str, Any]]] = field(default_factory=list, repr=False)
+    _external_names: list[str] = field(default_factory=list, repr=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         self._entries[key] = _text(key, value)
@@ -75,8 +78,12 @@ class SessionOptions:
         self._initializers[name] = value.numpy() if hasattr(value, "numpy") else value
 
     def add_external_initializers(self, names: Sequence[str], values: Sequence[Any]) -> None:
+        """Supply initializers that the model keeps in external files. Those files need not exist."""
+        if len(names) != len(values):
+            raise InvalidArgument(f"there are {len(names)} names of initializers, but {len(values)} values")
         for name, value in zip(names, values, strict=True):
             self.add_initializer(name, value)
+        self._external_names += names
 
     def add_provider(self, provider_name: str, provider_options: Mapping[str, Any]) -> None:
         self._providers.append((provider_name, dict(provider_options)))

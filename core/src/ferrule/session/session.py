@@ -8,7 +8,7 @@ import logging
 import os
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ferrule.errors import Fail, FerruleError, InvalidArgument
@@ -18,6 +18,7 @@ from ferrule.plan import Program, Run
 from ferrule.providers.devices import duplicate, move
 from ferrule.providers.discovery import load_domain
 from ferrule.providers.selection import overridden, requests
+from ferrule.session.absent import with_advice
 from ferrule.session.binding import IOBinding
 from ferrule.session.engine import Engine
 from ferrule.session.metadata import ModelMetadata, NodeArg
@@ -41,6 +42,7 @@ def load_model(source: Any, data_folder: str | os.PathLike[str] | None = None) -
     return read_model(source, data_folder, load_domain)
 
 
+@with_advice
 class InferenceSession:
     """A model that is ready to run. Several threads may call `run` at once.
 
@@ -63,9 +65,11 @@ class InferenceSession:
             path_or_bytes = bytes(path_or_bytes)
         is_path = isinstance(path_or_bytes, str | os.PathLike)
         self._source = os.path.abspath(path_or_bytes) if is_path else path_or_bytes
-        self._files = ModelSource(path_or_bytes, options._entries.get(_DATA_FOLDER), load_domain)
+        self._files = ModelSource(path_or_bytes, options._entries.get(_DATA_FOLDER), load_domain, options._initializers)
         # A graph has cycles, so its file or bytes would otherwise wait for the garbage collector.
         weakref.finalize(self, self._files.close).atexit = False
+        for name in options._external_names:
+            self._files.model.value(name)  # Refuses a name that the model lacks.
         self._open(requests(providers, provider_options) or options._providers)
         if options.optimized_model_filepath:
             from ferrule.session.saving import save_optimized
@@ -84,10 +88,12 @@ class InferenceSession:
         self._asked, self._engine = asked, engine
 
     def run(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
+        self, output_names: Iterable[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
     ) -> list[Any]:
         """The named values, which may be any of the main graph's. None or [] names the model's outputs."""
         engine = self._engine
+        if output_names is not None and type(output_names) is not list:
+            output_names = _listed(output_names)
         inputs = engine.main.feeds.take_as_is(input_feed)
         positions = engine.positions(output_names) if output_names else ()
         if inputs is None or positions is None or engine.has_devices:
@@ -96,13 +102,14 @@ class InferenceSession:
         return [results[position] for position in positions] if positions else results
 
     def _run(
-        self, names: Sequence[str] | None, feed: Mapping[str, Any], options: RunOptions | None,
+        self, names: Iterable[str] | None, feed: Mapping[str, Any], options: RunOptions | None,
         binding: IOBinding | None = None,
     ) -> list[Any]:  # fmt: skip
         """The general way, for any names and any feed."""
         engine = self._engine
-        names = names or [found.name for found in engine.interface.outputs]
-        _check_arguments(names, feed)
+        names = _listed(names) or [found.name for found in engine.interface.outputs]
+        if not isinstance(feed, Mapping):
+            raise TypeError(f"input_feed must be a dict from input names to arrays, not a {type(feed).__name__}")
         route = engine.route(names, feed)
         positions = [route.positions[name] for name in names]
         try:
@@ -142,22 +149,23 @@ class InferenceSession:
         return results
 
     def run_with_ort_values(
-        self, output_names: Sequence[str] | None, input_dict_ort_values: Mapping[str, OrtValue],
+        self, output_names: Iterable[str] | None, input_dict_ort_values: Mapping[str, OrtValue],
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:  # fmt: skip
         """`run`, with results left on the device that made them."""
         return [OrtValue(result) for result in self._run(output_names, input_dict_ort_values, run_options)]
 
     def run_async(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any],
+        self, output_names: Iterable[str] | None, input_feed: Mapping[str, Any],
         callback: Callable[[list[Any], Any, str], None], user_data: Any, run_options: RunOptions | None = None,
     ) -> None:  # fmt: skip
         """Run in another thread, and then call `callback(results, user_data, error)`. `error` is "" on success."""
+        names = _listed(output_names)
         feed = dict(input_feed)
 
         def work() -> None:
             try:
-                results, problem = self.run(output_names, feed, run_options), ""
+                results, problem = self.run(names, feed, run_options), ""
             except (FerruleError, TypeError) as error:
                 results, problem = [], str(error)
             try:
@@ -175,7 +183,7 @@ class InferenceSession:
             raise InvalidArgument("the binding has no outputs. Call bind_output first.")
         iobinding._deliver(self._run(list(iobinding.outputs), iobinding.inputs, run_options, iobinding))
 
-    def release_captured_graph(self, graph_annotation_id: int) -> None:
+    def release_captured_graph(self, graph_annotation_id: int = 0) -> None:
         """Free one recording. The next run with this `gpu_graph_id` captures anew."""
         self._engine.recordings.pop(int(graph_annotation_id), None)
 
@@ -252,11 +260,14 @@ class InferenceSession:
         vars(self).update(state["others"])
 
 
-def _check_arguments(names: Any, feed: Any) -> None:
-    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+def _listed(names: Iterable[str] | None) -> list[str]:
+    """Any collection of names, such as a set or a dict's keys, in its own order."""
+    if names is None:
+        return []
+    listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str | bytes) else None
+    if listed is None or not all(isinstance(name, str) for name in listed):
         raise TypeError(f"output_names must be a list of names or None, not {names!r}")
-    if not isinstance(feed, Mapping):
-        raise TypeError(f"input_feed must be a dict from input names to arrays, not a {type(feed).__name__}")
+    return listed
 
 
 def _out_of_memory(error: MemoryError) -> Fail:

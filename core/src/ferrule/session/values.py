@@ -11,20 +11,34 @@ from typing import Any
 import numpy as np
 
 from ferrule.errors import InvalidArgument
+from ferrule.errors import NotImplemented as Unsupported
 from ferrule.formats.model import describe
 from ferrule.graph import Array, DType
 from ferrule.graph.types import type_of
 from ferrule.providers.devices import Buffer, Device, assign, move
 from ferrule.providers.selection import open_provider, require_provider
+from ferrule.session.absent import with_advice
 
 # DLPack's device codes, and the providers that own such memory. Pinned memory is the host's.
 _DLPACK_DEVICES = {1: "cpu", 3: "cpu", 2: "cuda", 13: "cuda", 4: "opencl", 10: "rocm"}
+_NVIDIA = 0x10DE  # Its PCI vendor id.
 
 
 @functools.cache
 def find_device(name: str, index: int = 0) -> Device | None:
     """The memory of the provider of this name. None is the host's."""
     return None if name == "cpu" else open_provider(require_provider(name), {"device_id": index}).provider.device
+
+
+def _device(device_type: str, device_id: int, vendor_id: int) -> Device | None:
+    if vendor_id == _NVIDIA and device_type in ("gpu", "cuda"):
+        return find_device("cuda", device_id)
+    if vendor_id > 0:
+        raise Unsupported(
+            f"Ferrule finds no device by the vendor_id {vendor_id:#x}. "
+            "Give its provider's name, such as 'opencl', as device_type."
+        )
+    return find_device(device_type, device_id)
 
 
 def numpy_type(element_type: Any) -> np.dtype[Any]:
@@ -51,6 +65,7 @@ def at_address(address: int, shape: Sequence[int], dtype: np.dtype[Any], device:
     return np.frombuffer(memory, dtype).reshape(shape)
 
 
+@with_advice
 class OrtValue:
     """`data` is a NumPy array, a device's buffer, a list, a dict or None."""
 
@@ -58,10 +73,14 @@ class OrtValue:
         self.data = data
 
     @classmethod
-    def ortvalue_from_numpy(cls, numpy_obj: Array, device_type: str = "cpu", device_id: int = 0) -> OrtValue:
+    def ortvalue_from_numpy(
+        cls, numpy_obj: Array, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
+    ) -> OrtValue:
         """On the CPU, the value shares the memory of a contiguous array."""
         array = np.asarray(numpy_obj)
-        return cls(move(np.require(array, numpy_type(array.dtype), ["C", "A"]), find_device(device_type, device_id)))
+        return cls(
+            move(np.require(array, numpy_type(array.dtype), ["C", "A"]), _device(device_type, device_id, vendor_id))
+        )
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: Array, onnx_element_type: int) -> OrtValue:
@@ -72,9 +91,18 @@ class OrtValue:
 
     @classmethod
     def ortvalue_from_shape_and_type(
-        cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0
+        cls,
+        shape: Sequence[int],
+        element_type: Any,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        vendor_id: int = -1,
+        memory_info: None = None,
     ) -> OrtValue:
-        dtype, device = numpy_type(element_type), find_device(device_type, device_id)
+        if memory_info is not None:
+            raise Unsupported("Ferrule takes no memory_info. Name the device by device_type and device_id.")
+        dtype = numpy_type(element_type)
+        device = _device(device_type, device_id, vendor_id)
         return cls(np.zeros(shape, dtype) if device is None else device.allocate(tuple(shape), dtype))
 
     @classmethod
@@ -106,8 +134,12 @@ class OrtValue:
     def numpy(self) -> Array:
         return move(self._tensor, None)
 
-    def update_inplace(self, np_arr: Array | OrtValue) -> None:
-        source = np_arr._tensor if isinstance(np_arr, OrtValue) else np.asarray(np_arr, order="C")
+    def update_inplace(self, np_arr: Array | OrtValue | None = None, *, data: Array | OrtValue | None = None) -> None:
+        """`data` is onnxruntime's newer name for `np_arr`."""
+        if (np_arr is None) == (data is None):
+            raise TypeError("update_inplace takes exactly one array or OrtValue")
+        given = np_arr if data is None else data
+        source = given._tensor if isinstance(given, OrtValue) else np.asarray(given, order="C")
         if (source.shape, source.dtype) != (self._tensor.shape, self._tensor.dtype):
             raise InvalidArgument(f"an OrtValue of {type_of(self.data)} cannot be updated from {type_of(source)}")
         assign(self.data, source)
@@ -141,3 +173,13 @@ class OrtValue:
 
     def is_sparse_tensor(self) -> bool:
         return False
+
+
+def copy_tensors(src: Sequence[OrtValue], dst: Sequence[OrtValue], stream: None = None) -> None:
+    """Copy each value into its counterpart, on any device."""
+    if stream is not None:
+        raise Unsupported("Ferrule copies on each provider's own stream. Leave `stream` out.")
+    if len(src) != len(dst):
+        raise InvalidArgument(f"there are {len(src)} values to copy, and {len(dst)} to copy into")
+    for source, target in zip(src, dst, strict=True):
+        target.update_inplace(source)
