@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,7 @@ class ModelSource:
 
     def __init__(
         self, source: Any, data_folder: str | os.PathLike[str] | None = None,
-        load_domain: Callable[[str], None] = lambda _: None,
+        load_domain: Callable[[str], None] = lambda _: None, supplied: Mapping[str, Any] | None = None,
     ) -> None:  # fmt: skip
         self._load_domain = load_domain
         self.path: Path | None = None
@@ -54,7 +54,7 @@ class ModelSource:
                 raise TypeError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
             self.name, self._content = "the model", WeightBytes(bytes(source))
             external = ExternalFiles(Path(data_folder).absolute() if data_folder else None)
-        self._reader = TensorReader(self._content, external)
+        self._reader = TensorReader(self._content, external, supplied)
         self.close = self._reader.close
 
     @functools.cached_property

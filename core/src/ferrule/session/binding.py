@@ -14,9 +14,11 @@ from ferrule.graph.types import type_of
 from ferrule.plan.program import Program
 from ferrule.plan.steps import Launch
 from ferrule.providers.devices import Buffer, Device, assign, move
+from ferrule.session.absent import with_advice
 from ferrule.session.values import OrtValue, at_address, find_device, numpy_type
 
 
+@with_advice
 class IOBinding:
     def __init__(self, session: Any) -> None:
         self._input_names = [found.name for found in (*session.get_inputs(), *session.get_overridable_initializers())]
