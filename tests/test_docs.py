@@ -1,6 +1,8 @@
 """The manual's code runs, its commands exist, and its links lead somewhere. `manual.py` says what runs where."""
 
 import ast
+import importlib.util
+import pkgutil
 import re
 import shlex
 import subprocess
@@ -140,3 +142,30 @@ def test_a_training_command_that_is_not_installed_gives_the_readmes_remedy(name,
 def test_links_lead_to_files(page):
     for target in re.findall(r"\]\((?!http|#)([^)#]+)", PAGES[page].read_text("utf-8")):
         assert (PAGES[page].parent / target).exists(), target
+
+
+def resolves(name):
+    try:
+        pkgutil.resolve_name(name)
+    except (AttributeError, ImportError):
+        return False
+    return True
+
+
+def dotted_names(text):
+    """Those in Ferrule's packages. A file's name, such as ferrule.toml, is none."""
+    names = re.findall(r"(?<![\w./-])ferrule(?:_\w+)?(?:\.[A-Za-z_]\w*)+", text)
+    return {name for name in names if not name.endswith((".toml", ".py"))}
+
+
+@each_page
+def test_dotted_names_exist(page):
+    names = dotted_names(PAGES[page].read_text("utf-8"))
+    # The optional plugins' names are checked where those are installed.
+    installed = {name for name in names if importlib.util.find_spec(name.partition(".")[0])}
+    assert {name for name in installed if not resolves(name)} == set()
+
+
+def test_a_name_that_does_not_exist_is_noticed():
+    names = dotted_names("`ferrule.plan.Absent(x).run()`, ferrule.toml and ferrule.graph.Node.")
+    assert {name: resolves(name) for name in names} == {"ferrule.plan.Absent": False, "ferrule.graph.Node": True}
