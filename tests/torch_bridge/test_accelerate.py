@@ -82,6 +82,8 @@ FUNCTIONS = {
     ),
     "norms": lambda x: F.group_norm(x[:, None], 1)[:, 0] + F.layer_norm(x, (5,)) + F.normalize(x) + x.log_softmax(0),
     "padding": lambda x: F.pad(x, (1, -1), value=2.0).repeat(2, 1).tril() / x.shape[0],
+    "a view of a transposed result": lambda x: (x.t() * 2).abs().add(1).digamma().t().view(-1),
+    "strides of a slice": lambda x: (x * 2)[:, 1:].as_strided((2, 2), (5, 2), 1) + 1,
     "padded embedding": lambda x: F.embedding(torch.tensor([0, 1, 1]), x, padding_idx=1),
 }
 
@@ -97,6 +99,38 @@ def test_values_and_gradients_match(name, pieces):
         torch.testing.assert_close(ours, theirs)
         torch.testing.assert_close(*(torch.autograd.grad(y, x, weights) for y in (ours, theirs)))
     assert pieces
+
+
+@pytest.mark.filterwarnings("ignore::ferrule_ep_training.torch_bridge.backend.CaptureWarning")
+@pytest.mark.parametrize("name", ["llama", "bert"])
+def test_under_autocast_it_is_as_near_to_float32_as_pytorch_is(name, pieces):
+    model = BUILDERS[name]().train()
+    plain = copy.deepcopy(model)
+    accelerate(model)
+
+    def gradients(module, step, *, narrows):
+        with torch.autocast("cpu", torch.bfloat16, enabled=narrows):
+            result = module(**batch(name, step))
+        assert result.logits.dtype == (torch.bfloat16 if narrows else torch.float32)
+        return torch.cat([x.flatten() for x in torch.autograd.grad(result.loss, list(module.parameters()))])
+
+    for step in range(2):
+        exact = gradients(plain, step, narrows=False)
+        ours, theirs = ((gradients(module, step, narrows=True) - exact).norm() for module in (model, plain))
+        assert ours < 2 * theirs
+    assert pieces
+
+
+@pytest.mark.filterwarnings("ignore::ferrule_ep_training.torch_bridge.backend.CaptureWarning")
+def test_a_region_that_opts_out_of_autocast_stays_float32():
+    def function(x):
+        with torch.autocast("cpu", enabled=False):
+            exact = torch.addbmm(x, x[None], x[None])  # PyTorch runs this one, and autocast would narrow it.
+        return exact, x @ x
+
+    x = torch.randn(4, 4)
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(accelerate(Function(function))(x), function(x))
 
 
 def test_two_forward_passes_before_one_backward_pass():

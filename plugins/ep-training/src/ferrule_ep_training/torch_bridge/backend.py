@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import re
 import warnings
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from ferrule.errors import FerruleError
 from ferrule.errors import NotImplemented as Unsupported
@@ -71,7 +73,22 @@ def backend(
             refused[error.node] = str(error)
     if refused:
         report([_describe(node, reason) for node, reason in refused.items()], strict=strict)
-    return fx.GraphModule(traced, graph)
+    return _without_autocast(fx.GraphModule(traced, graph), examples)
+
+
+def _without_autocast(module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+    """The trace holds autocast's casts. Left on, autocast would also narrow what the module kept in float32."""
+    kinds = {x.device.type for x in examples if isinstance(x, torch.Tensor)}
+    run: Callable[..., Any] = module
+    for kind in filter(torch.amp.is_autocast_available, kinds):
+        if torch.is_autocast_enabled(kind):
+            run = functools.partial(_call_without_autocast, kind, run)
+    return run
+
+
+def _call_without_autocast(kind: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    with torch.autocast(kind, enabled=False):
+        return function(*arguments)
 
 
 def _computes(node: fx.Node) -> bool:
@@ -84,6 +101,20 @@ def _computes(node: fx.Node) -> bool:
 def _overwrite(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     with torch.set_grad_enabled(torch.is_grad_enabled() and not target.is_leaf):
         return target.copy_(source)
+
+
+def _laid_out(x: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    """The same values, with their axes in memory in this order."""
+    return x.permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])
+
+
+def _memory_order(example: torch.Tensor) -> list[int]:
+    """The axes from the outermost in memory. One that is broadcast or of size 1 stays where it is."""
+    sizes = [optimization_hint(size) for size in example.shape]
+    strides = [optimization_hint(stride) for stride in example.stride()]
+    movable = [axis for axis in range(example.dim()) if sizes[axis] != 1 and strides[axis] != 0]
+    by_stride = iter(sorted(movable, key=lambda axis: -strides[axis]))
+    return [next(by_stride) if axis in movable else axis for axis in range(example.dim())]
 
 
 def _view_base(node: fx.Node) -> fx.Node:
@@ -107,6 +138,10 @@ class _Assembler:
             while _view_base(node).op == "placeholder" and node.op != "placeholder":
                 self._ours.discard(node)
                 node = node.all_input_nodes[0]
+        # This operator reads the memory behind a view, so the view must be a real one.
+        for node in source.find_nodes(op="call_function", target=aten.as_strided.default):
+            while getattr((node := node.all_input_nodes[0]).target, "is_view", False):
+                self._ours.discard(node)
         self._ours |= {x for x in source.nodes if x.target is operator.getitem and x.args[0] in self._ours}
         self._theirs: set[fx.Node] = set()  # Sizes are computed only for what PyTorch runs.
         for node in reversed(source.nodes):
@@ -155,4 +190,8 @@ class _Assembler:
             named = (node for node in run if f"'{node.name}'" in str(error) and _computes(node))
             raise Untranslatable(next(named, run[0]), str(error).splitlines()[0]) from error
         call = self._graph.call_function(piece, tuple(self._copies[x] for x in (*tensors, *translator.sizes)))
-        self._copies |= {x: self._graph.call_function(operator.getitem, (call, n)) for n, x in enumerate(outputs)}
+        for n, node in enumerate(outputs):
+            self._copies[node] = self._graph.call_function(operator.getitem, (call, n))
+            # A piece's results are contiguous, but a later `view` counts on the layout that PyTorch would have given.
+            if (order := _memory_order(node.meta["val"])) != sorted(order):
+                self._copies[node] = self._graph.call_function(_laid_out, (self._copies[node], order))
