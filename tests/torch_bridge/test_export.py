@@ -1,6 +1,8 @@
 import numpy as np
+import peft
 import pytest
 import torch
+import transformers
 from click.testing import CliRunner
 from torch import nn
 
@@ -37,6 +39,19 @@ def test_an_encoder_takes_any_batch_and_length(tmp_path):
     feed = {"input_ids": tokens, "attention_mask": 0 * tokens + 1, "token_type_ids": tokens % 2}
     (logits,) = session.run(["logits"], {name: x.numpy() for name, x in feed.items()})
     np.testing.assert_allclose(logits, model(**feed).logits.detach(), atol=1e-5)
+
+
+def test_an_adapter_that_peft_saved_is_merged_and_a_lost_base_is_named(tmp_path):
+    BUILDERS["llama"]().save_pretrained(tmp_path / "base")
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, init_lora_weights=False)).eval()
+    model.save_pretrained(tmp_path / "adapter")
+    export(tmp_path / "adapter", tmp_path / "out/model.onnx")
+    found = Decoder(ferrule.InferenceSession(tmp_path / "out/model.onnx"), {}).step([7, 3, 9])
+    np.testing.assert_allclose(found, model(torch.tensor([[7, 3, 9]])).logits[0, -1].detach(), atol=1e-5)
+    (tmp_path / "base").rename(tmp_path / "moved")
+    with pytest.raises(InvalidArgument, match="correct base_model_name_or_path"):
+        export(tmp_path / "adapter", tmp_path / "other/model.onnx")
 
 
 def test_a_module_exports_from_one_example_and_overwrites_nothing(tmp_path):

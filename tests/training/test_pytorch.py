@@ -8,7 +8,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from ferrule_ep_training import Settings, Trainer
+from ferrule_ep_training import Settings, Trainer, export
 from ferrule_ep_training.data.examples import IGNORED
 from ferrule_ep_training.models import huggingface, sources
 from ferrule_ep_training.preparation import prepare
@@ -67,14 +67,14 @@ def export_each_once(monkeypatch, folders, request):
     """In this process, which has PyTorch loaded already. RoBERTa takes the usual way, in a process of its own."""
     usual = sources.from_hugging_face
 
-    def export(model, folder, labels, seed, has_pairs):
+    def export_once(model, folder, labels, seed, has_pairs):
         if not (kept := folders / f"{model}.{'pairs' if has_pairs else 'exported'}").exists():
             kept.mkdir()
             (usual if model.endswith("roberta") else huggingface.export)(model, kept, labels, seed, has_pairs)
         shutil.copytree(kept, folder, dirs_exist_ok=True)
         return sources.Source(**json.loads((folder / huggingface.WEIGHTS_FILE).read_text()))
 
-    monkeypatch.setattr(sources, "from_hugging_face", export)
+    monkeypatch.setattr(sources, "from_hugging_face", export_once)
 
 
 def torch_loss(model, examples, samples):
@@ -145,3 +145,28 @@ def test_transformers_or_peft_load_the_result(name, lora, folders, tmp_path):
     changed = [key for key, x in tiny.initializers(result.model).items() if (x != untrained[key]).any()]
     assert any(".0." in key for key in changed)
     assert any("embed" in key or "wte" in key for key in changed) == (not lora)
+
+
+@pytest.mark.parametrize("name", ["distilbert", "llama"])
+def test_a_lora_result_exports_with_its_adapters_merged(name, folders, tmp_path):
+    result = Trainer(folders / name, data_for(name), tmp_path / "tuned", lora=4, steps=5, learning_rate=0.01).fit()
+    export(tmp_path / "tuned", tmp_path / "again/model.onnx")
+    again = onnxruntime.InferenceSession(tmp_path / "again/model.onnx")
+    feed = {"input_ids": np.array([[2, 9, 20, 11]]), "attention_mask": np.ones((1, 4), np.int64)}
+    (expected,) = onnxruntime.InferenceSession(result.model).run(None, feed)
+    if name in DECODERS:
+        feed["position_ids"] = np.arange(4)[None]
+        feed |= {x.name: np.zeros((1, 2, 0, 8), np.float32) for x in again.get_inputs() if "past" in x.name}
+    else:
+        assert json.loads((tmp_path / "again/config.json").read_text())["id2label"]["2"] == "red"
+    np.testing.assert_allclose(again.run(["logits"], feed)[0], expected, atol=1e-4)
+    assert (tmp_path / "again/tokenizer.json").exists()
+
+
+def test_a_pair_reaches_bert_with_its_token_types(folders, tmp_path):
+    rows = [row | {"text_pair": "w1 w2"} for row in tiny.labelled()]
+    result = Trainer(folders / "bert", rows, tmp_path, steps=2).fit()
+    feed = {"input_ids": [[2, 9, 20]], "attention_mask": [[1, 1, 1]], "token_type_ids": [[0, 0, 1]]}
+    (logits,) = onnxruntime.InferenceSession(result.model).run(None, feed)
+    expected = auto_class("bert").from_pretrained(tmp_path)(**{key: torch.tensor(x) for key, x in feed.items()})
+    np.testing.assert_allclose(logits, expected.logits.detach(), atol=1e-4)

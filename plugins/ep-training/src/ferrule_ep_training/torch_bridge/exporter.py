@@ -17,6 +17,8 @@ from torch.utils._pytree import tree_leaves
 
 import ferrule
 from ferrule.errors import Fail, InvalidArgument
+from ferrule_ep_training.paths import local_path
+from ferrule_ep_training.torch_bridge.pretrained import find_file, load_pretrained
 
 TOLERANCE = 1e-3  # Of an output's largest magnitude.
 _SINGLE_FILE_BYTES = 1 << 30
@@ -45,7 +47,7 @@ def export(
     `axes` names the free sizes of each input. By default the first is "batch", and the second of an integer or
     boolean input is "sequence". Nothing is written unless the check passes.
     """
-    path = Path(path)
+    path = local_path(path, "the output")
     if path.exists() and not overwrite:
         raise InvalidArgument(f"'{path}' exists. Choose another name, or ask to overwrite it.")
     job = _from_module(model, inputs, axes) if isinstance(model, torch.nn.Module) else _from_hub(os.fspath(model))
@@ -135,13 +137,10 @@ def _from_hub(source: str) -> _Job:
     import transformers
 
     try:
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-        name = (config.architectures or [""])[0]
-        # A pickle can run code, so only safetensors are read.
-        kind = getattr(transformers, name, transformers.AutoModel)
-        model = kind.from_pretrained(source, dtype=torch.float32, use_safetensors=True, attn_implementation="eager")
+        model = load_pretrained(source)
     except (OSError, ValueError) as error:
         raise InvalidArgument(f"cannot load '{source}' as a Hugging Face name or folder: {error}") from None
+    config = model.config
     companions = [config]
     if config.is_encoder_decoder or model.main_input_name not in ("input_ids", "pixel_values"):
         raise InvalidArgument(
@@ -154,7 +153,9 @@ def _from_hub(source: str) -> _Job:
         job = _from_module(model, {"pixel_values": image}, None)
     else:
         with contextlib.suppress(OSError, ValueError, TypeError):  # A folder need not hold a tokenizer.
-            companions.append(transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False))
+            # An adapter may leave the tokenizer to its base.
+            home = source if find_file(source, "tokenizer_config.json") else model.name_or_path
+            companions.append(transformers.AutoTokenizer.from_pretrained(home, trust_remote_code=False))
         tokens = torch.randint(3, config.vocab_size, (2, 5), generator=torch.Generator().manual_seed(0))
         inputs = {"input_ids": tokens, "attention_mask": torch.tensor([[1] * 5, [1, 1, 1, 0, 0]])}
         if model.can_generate():
