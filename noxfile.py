@@ -14,7 +14,7 @@ RUNTIME = ["./core", "./plugins/ep-cpu"]
 TRAINING = [*RUNTIME, "./plugins/ep-training"]
 EVERYTHING = [*TRAINING, "./plugins/simt", "./plugins/ep-opencl", "./plugins/ep-cuda"]
 OTHER_SESSIONS = ["--ignore=tests/gpu", "--ignore=tests/training", "--ignore=tests/torch_bridge"]
-PYTEST = ["pytest", "-q", "-n", "auto", "--maxprocesses=8", "--timeout=900"]
+PARALLEL = ["-n", "auto", "--maxprocesses=8"]
 
 
 def install(session: nox.Session, packages: list[str], *groups: str) -> None:
@@ -26,11 +26,20 @@ def install(session: nox.Session, packages: list[str], *groups: str) -> None:
     session.env["ORT_DISABLE_TELEMETRY"] = "1"
 
 
+def pytest(session: nox.Session, *arguments: str, may_skip: tuple[str, ...] = ()) -> None:
+    """With FERRULE_TEST_STRICT, which CI sets, a test may skip itself only for one of the reasons given."""
+    options = ["-q", "--timeout=900"]
+    if os.environ.get("FERRULE_TEST_STRICT"):
+        options += ["-p", "strict_skips", *(f"--may-skip={reason}" for reason in may_skip)]
+    session.run("pytest", *options, *arguments, *session.posargs)
+
+
 @nox.session
 def tests(session: nox.Session) -> None:
     """The core and the CPU provider, with no model hub and no large package."""
     install(session, RUNTIME, "test")
-    session.run(*PYTEST, "-m", "not hub and not heavy", *OTHER_SESSIONS, *session.posargs)
+    elsewhere = "could not import '(torch|transformers|tf2onnx|keras)'"  # `exporters` runs those files.
+    pytest(session, *PARALLEL, "-m", "not hub and not heavy", *OTHER_SESSIONS, may_skip=(elsewhere,))
 
 
 @nox.session
@@ -45,19 +54,22 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def training(session: nox.Session) -> None:
-    """The trainer, on Ray too, and the PyTorch bridge."""
-    install(session, TRAINING, "test", "torch")
+    """The trainer, on Ray too, and the PyTorch bridge. One test needs pocl-opencl-icd."""
+    install(session, [*TRAINING, "./plugins/simt", "./plugins/ep-opencl"], "test", "torch")
     session.install("pandas")
-    folders, on_ray = ["tests/training", "tests/torch_bridge"], "test_ray.py or torch_train_ray"
-    session.run(*PYTEST, *folders, "-k", f"not ({on_ray})", *session.posargs)
-    session.run("pytest", "-q", "--timeout=900", *folders, "-k", on_ray, *session.posargs)  # One Ray at a time.
+    folders = ["tests/training", "tests/torch_bridge"]
+    on_ray = "test_ray.py or torch_train_ray"
+    pytest(session, *PARALLEL, *folders, "-k", f"not ({on_ray})")
+    pytest(session, *folders, "-k", on_ray)  # One Ray at a time.
 
 
 @nox.session
 def gpu(session: nox.Session) -> None:
     """OpenCL on a real driver, and CUDA on the stand-in and through NVRTC. It needs g++ and pocl-opencl-icd."""
     install(session, EVERYTHING, "test", "nvidia")
-    session.run(*PYTEST, "tests/gpu", *session.posargs, env={"FERRULE_TEST_REQUIRE": "opencl,cuda,nvrtc,training"})
+    session.env["FERRULE_TEST_REQUIRE"] = "opencl,cuda,nvrtc,training"
+    reasons = ("it needs a GPU", "FERRULE_ZOO does not hold", "the CPU runs all of this model")
+    pytest(session, *PARALLEL, "tests/gpu", may_skip=reasons)
 
 
 @nox.session
@@ -79,22 +91,22 @@ def opencl_conformance(session: nox.Session) -> None:
 def converters(session: nox.Session) -> None:
     """Models from scikit-learn, LightGBM and XGBoost."""
     install(session, RUNTIME, "test", "converters")
-    session.run(*PYTEST, "tests/ops/test_converted.py")
+    pytest(session, *PARALLEL, "tests/ops/test_converted.py")
 
 
 @nox.session
 def exporters(session: nox.Session) -> None:
-    """Architectures exported from PyTorch and Keras, the demo, and the placement page in Chromium."""
+    """Architectures exported from PyTorch and Keras, the demo, and the placement page. It needs chromium."""
     install(session, RUNTIME, "test", "torch", "keras")
     session.install("playwright")
-    session.run(*PYTEST, "-m", "hub or heavy", "--ignore=tests/ops/test_converted.py", *OTHER_SESSIONS)
+    pytest(session, *PARALLEL, "-m", "hub or heavy", "--ignore=tests/ops/test_converted.py", *OTHER_SESSIONS)
 
 
 @nox.session
 def clients(session: nox.Session) -> None:
     """Libraries written for onnxruntime: first on it, then on Ferrule with it uninstalled."""
     session.install("pip")
-    session.run_install("python", "-m", "pip", "install", "-q", "torch==2.13.0")
+    session.run_install("python", "-m", "pip", "install", "-q", "--no-compile", "torch==2.13.0")
     install(session, RUNTIME, "clients")
     session.install("--no-deps", "silero-vad")
     answers = session.create_tmp()

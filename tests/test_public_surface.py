@@ -1,7 +1,6 @@
 """What is released keeps working. `python tests/test_public_surface.py` prints today's surface."""
 
 import importlib
-import importlib.util
 import inspect
 from pathlib import Path
 
@@ -15,7 +14,6 @@ FIXTURES = Path(__file__).parent / "fixtures"
 MODULES = ["ferrule", "ferrule.backend", "ferrule.graph", "ferrule.passes", "ferrule.providers", "ferrule.testing"]
 MODULES += ["ferrule.generation.chat"]
 TRAINING = ("ferrule_ep_training", "ferrule classify", "ferrule export", "ferrule finetune")
-HAS_TRAINING = all(map(importlib.util.find_spec, ["ferrule_ep_training", "torch"]))
 
 
 def parameters(name, function):
@@ -28,8 +26,8 @@ def parameters(name, function):
                 yield f"{name}({found.name}, {place}, optional)"
 
 
-def surface():
-    for module in map(importlib.import_module, MODULES + ["ferrule_ep_training"] * HAS_TRAINING):
+def surface(modules):
+    for module in map(importlib.import_module, modules):
         for name in module.__all__:
             item = getattr(module, name)
             yield from parameters(f"{module.__name__}.{name}", item)
@@ -46,9 +44,13 @@ def surface():
             yield from (f"ferrule {name} {flag}" for flag in (*parameter.opts, *parameter.secondary_opts))
 
 
+def released():
+    return (FIXTURES / "surface.txt").read_text().splitlines()
+
+
 def test_nothing_that_was_released_is_gone():
-    released = (FIXTURES / "surface.txt").read_text().splitlines()
-    assert {line for line in released if HAS_TRAINING or not line.startswith(TRAINING)} - set(surface()) == set()
+    """training/test_surface.py checks the rest, where the trainer and PyTorch are installed."""
+    assert {line for line in released() if not line.startswith(TRAINING)} - set(surface(MODULES)) == set()
 
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("manifest-*.toml")), ids=lambda path: path.stem)
@@ -60,4 +62,4 @@ def test_every_released_manifest_opens(path):
 
 
 if __name__ == "__main__":
-    print(*sorted(set(surface())), sep="\n")
+    print(*sorted(set(surface([*MODULES, "ferrule_ep_training"]))), sep="\n")

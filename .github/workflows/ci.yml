@@ -22,7 +22,10 @@ jobs:
           - { session: converters fuzz, python: "3.11" }
           - { session: training, python: "3.11" }
           - { session: gpu oclgrind, python: "3.11" }
+          - { session: exporters, python: "3.11" }
+          - { session: clients, python: "3.11" }
     env:
+      FERRULE_TEST_STRICT: "1"
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:
       - uses: actions/checkout@v4

@@ -124,7 +124,10 @@ CLIENTS = (
 
 def main(mode, folder, *names):
     assert ("Ferrule" in onnxruntime.get_build_info()) == (mode == "check"), __doc__
-    folder, failures = Path(folder), 0
+    if unknown := set(names) - {client.__name__ for client in CLIENTS}:
+        return f"there is no client {min(unknown)}"
+    folder = Path(folder)
+    failures = 0
     folder.mkdir(parents=True, exist_ok=True)
     for client in (client for client in CLIENTS if client.__name__ in names or not names):
         answers = folder / f"{client.__name__}.npz"

@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 HERE = Path(__file__).parent
@@ -21,17 +22,21 @@ context = choose(0, "")
 assert "Oclgrind" in context.name, context.name
 kernel = cl.Kernel(context.build("__kernel void race(__global int* x) { x[0] = get_global_id(0); }", None), "race")
 kernel(context.queue, (2,), (2,), cl.Buffer(context.handle, cl.mem_flags.READ_WRITE, 4)).wait()
+cl.Context(context.handle.devices)  # The report must outlast a later context.
 """
 
 
 def simulate(*arguments):
     """Python's exit status, and what the simulator reported."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as reader:
         log = Path(folder, "log")
+        os.mkfifo(log)  # Each new OpenCL context would empty a file.
+        report = reader.submit(log.read_text, errors="replace")
         command = ["oclgrind", "--data-races", "--uniform-writes", "--log", log, sys.executable, *arguments]
         environment = os.environ | {"FERRULE_TEST_REQUIRE": "opencl", "FERRULE_DEBUG": "verify,poison"}
-        status = subprocess.run(command, env=environment).returncode
-        return status, log.read_text() if log.exists() else ""
+        with log.open("w"):  # Keeps the pipe open between contexts.
+            status = subprocess.run(command, env=environment).returncode
+        return status, report.result()
 
 
 def main():

@@ -82,7 +82,7 @@ FUNCTIONS = {
     ),
     "norms": lambda x: F.group_norm(x[:, None], 1)[:, 0] + F.layer_norm(x, (5,)) + F.normalize(x) + x.log_softmax(0),
     "padding": lambda x: F.pad(x, (1, -1), value=2.0).repeat(2, 1).tril() / x.shape[0],
-    "a view of a transposed result": lambda x: (x.t() * 2).abs().add(1).digamma().t().view(-1),
+    "a view of a transposed result": lambda x: (x.t() * 2).bfloat16().t().view(-1).float(),
     "strides of a slice": lambda x: (x * 2)[:, 1:].as_strided((2, 2), (5, 2), 1) + 1,
     "padded embedding": lambda x: F.embedding(torch.tensor([0, 1, 1]), x, padding_idx=1),
 }
