@@ -1,6 +1,7 @@
 """The command line."""
 
 import functools
+import hashlib
 import http.server
 import json
 import shutil
@@ -12,7 +13,8 @@ import pytest
 from click.testing import CliRunner
 
 from core.support import ROOT, floats, model
-from ferrule.cli import demo, main
+from ferrule.cli import demo, downloads, main
+from ferrule.errors import NoSuchFile
 from ferrule.providers import KernelProvider
 
 CHAIN = "(float[batch, 2] x) => (float[batch, 2] y) { [first] a = Abs(x) [second] b = Tanh(a) [third] y = Sin(b) }"
@@ -127,6 +129,27 @@ def test_demo_without_the_model_says_what_to_do(tmp_path, monkeypatch):
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setenv("FERRULE_CACHE_DIR", str(tmp_path))
         assert "ferrule run path/to/model.onnx" in ferrule("demo", 1)
+
+
+@pytest.mark.parametrize("reply", [b"<html>Log in</html>", b"right", b"wrong bytes", b"right bytes and more"])
+def test_only_the_file_that_was_asked_for_is_cached(tmp_path, monkeypatch, reply):
+    wanted = downloads.HubFile("owner", "file", 11, hashlib.sha256(b"right bytes").hexdigest())
+    served, cached = tmp_path / "owner/resolve/main/file", tmp_path / "cache/owner/file"
+    for path in (served, cached):
+        path.parent.mkdir(parents=True)
+        path.write_bytes(reply)
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=lambda: [server.handle_request() for _ in range(2)], daemon=True).start()
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+        with pytest.raises(NoSuchFile, match="another file"):
+            downloads.fetch(wanted, tmp_path / "cache")
+        assert list(cached.parent.iterdir()) == []
+        served.write_bytes(b"right bytes")
+        assert downloads.fetch(wanted, tmp_path / "cache").read_bytes() == b"right bytes"
+    assert downloads.fetch(wanted, tmp_path / "cache") == cached
 
 
 def test_word_pieces():

@@ -1,12 +1,9 @@
 from __future__ import annotations
 
-import http.client
 import os
 import re
-import sys
 import time
 import unicodedata
-import urllib.request
 from pathlib import Path
 
 import click
@@ -14,10 +11,16 @@ import numpy as np
 
 import ferrule
 from ferrule.cli.common import echo, parse_provider, provider_option
-from ferrule.errors import NoSuchFile
+from ferrule.cli.downloads import HubFile, fetch
 from ferrule.graph import Array
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
+VOCABULARY = HubFile(
+    REPOSITORY, "vocab.txt", 231_508, "07eced375cec144d27c900241f3e339478dec958f92fddbc551f295c992038a3"
+)
+MODEL = HubFile(
+    REPOSITORY, "onnx/model.onnx", 90_387_606, "759c3cd2b7fe7e93933ad23c4c9181b7396442a2ed746ec7c1d46192c469c46e"
+)
 MAX_TOKENS = 256
 
 QUESTIONS = ("How do I get my money back?", "Will I need an umbrella tomorrow?", "What should I cook tonight?")
@@ -39,8 +42,9 @@ def command(questions: list[str], providers: list[str]) -> None:
     The model is all-MiniLM-L6-v2 (90 MB). It is fetched from the Hugging Face hub once.
     """
     questions = list(questions or QUESTIONS)
-    words = fetch("vocab.txt").read_text("utf-8").split("\n")
-    path, start = fetch("onnx/model.onnx"), time.perf_counter()
+    words = fetch(VOCABULARY, _folder()).read_text("utf-8").split("\n")
+    path = fetch(MODEL, _folder())
+    start = time.perf_counter()
     session = ferrule.InferenceSession(path, providers=[parse_provider(text) for text in providers])
     loaded = time.perf_counter()
     vectors = embed(session, {word: number for number, word in enumerate(words)}, [*questions, *ANSWERS])
@@ -76,30 +80,8 @@ def tokenize(sentence: str, vocabulary: dict[str, int]) -> list[int]:
     return [vocabulary[token] for token in ("[CLS]", *tokens[: MAX_TOKENS - 2], "[SEP]")]
 
 
-def fetch(name: str) -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ferrule")
-    path = Path(os.environ.get("FERRULE_CACHE_DIR") or home, "demo", REPOSITORY, name)
-    if path.exists():
-        return path
-    url = f"{os.environ.get('HF_ENDPOINT', 'https://huggingface.co').rstrip('/')}/{REPOSITORY}/resolve/main/{name}"
-    partial = path.with_name(f"{path.name}.{os.getpid()}.part")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true"):
-            raise OSError("HF_HUB_OFFLINE is set")
-        with urllib.request.urlopen(url, timeout=60) as response, partial.open("wb") as file:
-            length = int(response.headers.get("Content-Length") or 0)
-            with click.progressbar(length=length or 1, label=f"Fetching {name}", file=sys.stderr) as bar:
-                while chunk := response.read(2**18):
-                    bar.update(file.write(chunk))
-            if file.tell() < length:
-                raise OSError("the connection closed early")
-        partial.replace(path)
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        raise NoSuchFile(
-            f"the demo cannot download {url}: {getattr(error, 'reason', error)}.\n"
-            "With no network, run a model that you have: ferrule run path/to/model.onnx"
-        ) from None
-    finally:
-        partial.unlink(missing_ok=True)
-    return path
+def _folder() -> Path:
+    chosen = os.environ.get("FERRULE_CACHE_DIR", "")
+    if chosen not in ("", "off"):  # The model has to lie somewhere, even where code is not cached.
+        return Path(chosen, "demo")
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ferrule", "demo")
