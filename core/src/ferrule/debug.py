@@ -10,6 +10,8 @@ from __future__ import annotations
 import os
 import sys
 
+from ferrule.terminal import printable
+
 
 def enabled(topic: str) -> bool:
     return topic in os.environ.get("FERRULE_DEBUG", "").split(",")
@@ -17,7 +19,7 @@ def enabled(topic: str) -> bool:
 
 def show(topic: str, title: str, subject: object) -> None:
     if enabled(topic):
-        print(f"--- {title}\n{subject}", file=sys.stderr)
+        print(printable(f"--- {title}\n{subject}", keep="\n\t"), file=sys.stderr)
 
 
 def watches_compiler() -> bool:

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+from ferrule.terminal import printable
+
 
 class FerruleError(Exception):
     """The base of Ferrule's own errors."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class Fail(FerruleError):
@@ -45,6 +50,9 @@ class MissingInput(InvalidArgument, ValueError):
 
 class FallbackWarning(UserWarning):
     """A provider that was asked for does not run all of the model."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 def index_error(node: str, source: str, index: int, size: int, position: tuple[int, ...] | None) -> InvalidArgument:

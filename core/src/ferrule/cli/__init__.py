@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
+import sys
 import warnings
 from typing import Any
 
 import click
 
 import ferrule
+from ferrule.cli.streams import PrintableStream
 from ferrule.errors import FerruleError
+from ferrule.terminal import printable
 
 _COMMANDS = (
     "bench", "check", "compare", "demo", "exec", "explain", "generate",
@@ -52,16 +56,17 @@ class _Commands(click.Group):
             formatter.write_dl(sorted(rows.items()))
 
     def invoke(self, ctx: click.Context) -> Any:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
+        with warnings.catch_warnings(), contextlib.redirect_stdout(PrintableStream(sys.stdout)):
+            warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {printable(message)}", err=True)
             try:
                 return super().invoke(ctx)
-            except FerruleError as error:
-                raise click.ClickException(str(error)) from error
+            except click.ClickException as error:
+                vars(error)["message"] = printable(error.message)  # In place, to keep its class and its usage line.
+                raise
             except BrokenPipeError:
                 raise
-            except OSError as error:
-                raise click.ClickException(str(error)) from error
+            except (FerruleError, OSError) as error:
+                raise click.ClickException(printable(error)) from error
 
 
 def _from_plugins() -> dict[str, Any]:

@@ -16,6 +16,7 @@ from ferrule.formats import Model
 from ferrule.formats.model import listing
 from ferrule.providers.selection import Request, require_provider
 from ferrule.session.metadata import Interface
+from ferrule.terminal import printable
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -87,7 +88,7 @@ def make_feed(model: Model | Interface, files: Sequence[str], sizes: Sequence[st
     made = random_feed(missing, chosen, seed)
     if made:
         shown = ", ".join(f"{name} {list(array.shape)}" for name, array in list(made.items())[:6])
-        click.echo(f"random inputs: {shown}{', ...' * (len(made) > 6)}", err=True)
+        echo(f"random inputs: {shown}{', ...' * (len(made) > 6)}", err=True)
     return feed | made
 
 
@@ -113,13 +114,12 @@ def _load(path: str) -> Any:
         ) from None
 
 
-def echo(text: object = "") -> None:
-    """Names come from the model, so control characters are shown instead of being obeyed."""
-    click.echo("".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(text)))
+def echo(text: object = "", *, err: bool = False) -> None:
+    click.echo(printable(text), err=err)
 
 
 def echo_table(rows: Iterable[Sequence[object]], right: Sequence[int] = (), indent: str = "") -> None:
-    cells = [[str(cell) for cell in row] for row in rows]
+    cells = [[printable(cell, keep="") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         padded = (cell.rjust(widths[i]) if i in right else cell.ljust(widths[i]) for i, cell in enumerate(row))

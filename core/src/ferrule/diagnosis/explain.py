@@ -12,6 +12,7 @@ from ferrule.plan.control import Control
 from ferrule.plan.steps import Launch, PlacedNode, Plan, Transfer
 from ferrule.providers.contract import KernelTime
 from ferrule.session.engine import Engine
+from ferrule.terminal import printable
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class Explanation:
         ]
         widths = [min(60, max((len(row[column]) for row in rows), default=0)) for column in range(3)] + [0]
         table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([*self.summary(), "", *table])
+        return "\n".join(printable(line, keep="") for line in (*self.summary(), "", *table))
 
     def html(self) -> str:
         """One page that needs no other file."""

@@ -21,6 +21,7 @@ from ferrule.formats.upgrades import OPSETS, upgrade
 from ferrule.formats.wire import Message
 from ferrule.graph import OPERATORS, Graph, Node, Value
 from ferrule.ops.control import CONTROL_FLOW
+from ferrule.terminal import printable
 
 MAX_NESTING = 32  # Bodies and function calls together.
 MAX_NODES = 1_000_000  # With functions inlined.
@@ -74,7 +75,7 @@ class Importer:
         for domain, version in scope.opsets.items():
             if version > OPSETS.get(domain, version):
                 warnings.warn(
-                    f"{source} uses opset {version} of {domain or 'ai.onnx'}, and Ferrule knows up to "
+                    f"{printable(source)} uses opset {version} of {domain or 'ai.onnx'}, and Ferrule knows up to "
                     f"{OPSETS[domain]}. Its operators are taken to be unchanged.",
                     stacklevel=2,
                 )

@@ -25,6 +25,7 @@ from ferrule.session.metadata import ModelMetadata, NodeArg
 from ferrule.session.options import RunOptions, SessionOptions
 from ferrule.session.profile import Profiler
 from ferrule.session.values import OrtValue
+from ferrule.terminal import make_printable
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from ferrule.diagnosis.explain import Explanation
 
 logger = logging.getLogger("ferrule")
+logger.addFilter(make_printable)
 
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _SHRINK = "memory.enable_memory_arena_shrinkage"
