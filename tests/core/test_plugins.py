@@ -77,7 +77,9 @@ def test_a_cpu_run_imports_no_other_plugin_and_gpus_are_listed_first(site):
 assert ferrule.InferenceSession("m.onnx").run(None, {"x": [1]})[0] == -1
 assert not [name for name in sys.modules if name.startswith("plugin_")]
 print(json.dumps(ferrule.get_available_providers()))"""
-    names = [name.removesuffix("ExecutionProvider") for name in json.loads(python("-c", code, path=[site], cwd=site))]
+    listed, _, warned = python("-c", code, path=[site], cwd=site).partition("\n")
+    assert set(re.findall(r"the plugin '(\w+)' from .* raised", warned)) == {"raises", "exits"}
+    names = [name.removesuffix("ExecutionProvider") for name in json.loads(listed)]
     assert [name for name in names if name in ("Zgpu", "CPU", "Acpu", "Lonely")] == ["Zgpu", "CPU", "Acpu"]
 
 
@@ -97,6 +99,23 @@ def test_an_extension_adds_an_operator_a_rewrite_and_a_command(tmp_path):
     assert python("-c", code, path=[tmp_path], cwd=tmp_path).strip() == "[-6.]"
     assert "Say hello." in python("-m", "ferrule", "--help", path=[tmp_path])
     assert python("-m", "ferrule", "greet", path=[tmp_path]) == "hello\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "fault", "op", "status", "words"),
+    [
+        ('composite("my.Twice")(lambda g, x: x + x)', "1 / 0", "my.Twice", 1, "ferrule_operators raised ZeroDivision"),
+        ("return [rewrites]", "1 / 0", "Sin", 0, "ferrule_rewrites raised ZeroDivision"),
+        ("return [rewrites]", "return rewrites", "Sin", 0, "not a list of Rewrites"),
+        ("g.Neg(node.operands[0])", "1 / 0", "Sin", 1, "at node 'Sin_0' (Sin): ZeroDivision"),
+    ],
+)
+def test_an_error_in_a_hook_is_reported_with_the_plugins_name(tmp_path, line, fault, op, status, words):
+    offers = 'kind = "extension"\ndomains = ["my"]\nfeatures = ["rewrites"]'
+    install(tmp_path, "extra", HEAD.format("extra", ">=1") + offers, EXTENSION.replace(line, fault))
+    onnx.save(model(f"(float[n] x) => (y) {{ y = {op}(x) }}"), tmp_path / "m.onnx")
+    printed = python("-m", "ferrule", "run", "m.onnx", path=[tmp_path], cwd=tmp_path, status=status)
+    assert "the plugin 'extra'" in printed and words in printed and "Traceback" not in printed
 
 
 def pip_install(site, *projects):

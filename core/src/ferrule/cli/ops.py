@@ -1,11 +1,13 @@
 from __future__ import annotations
 
 import json
+import warnings
 
 import click
 
 from ferrule.cli.common import echo, echo_table
 from ferrule.errors import InvalidArgument
+from ferrule.errors import NotImplemented as Unsupported
 from ferrule.formats.model import suggestion
 from ferrule.providers.discovery import Plugin, load_domain, plugins
 from ferrule.providers.manifest import with_kernels
@@ -38,7 +40,10 @@ def command(
             raise click.UsageError("--update-manifest needs exactly one --provider")
         return _update(chosen[0])
     for other in {found for plugin in plugins() for found in plugin.manifest.domains}:
-        load_domain(other)
+        try:
+            load_domain(other)
+        except Unsupported as error:
+            warnings.warn(str(error), stacklevel=1)
     domain = "" if domain == "ai.onnx" else domain
     ops = [op for op in known_operators() if domain in (None, op.rpartition(".")[0])]
     if operator is not None:

@@ -3,6 +3,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import warnings
 
 import click
 
@@ -15,6 +16,7 @@ from ferrule.providers.discovery import Plugin, plugins, usable_providers
 @click.option("--json", "as_json", is_flag=True, help="Print the manifests.")
 def command(as_json: bool) -> None:
     """List every installed plugin, usable or not, and why."""
+    warnings.filterwarnings("ignore", "the plugin .* is set aside")  # The list says so.
     for plugin in usable_providers():
         with contextlib.suppress(EPFail):
             plugin.provider_class()  # Goes further than the probe, and records what fails.

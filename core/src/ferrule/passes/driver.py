@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 from ferrule import debug
-from ferrule.graph import Builder, Graph, Node, TensorType, Value, decomposition
+from ferrule.errors import EPFail
+from ferrule.graph import Builder, Graph, NeedsExample, Node, TensorType, Value, decomposition
 from ferrule.graph.rules import Function
 from ferrule.graph.verifier import verify
 
@@ -24,6 +25,7 @@ class Rewrites:
 
     def __init__(self, name: str) -> None:
         self.name = name
+        self.plugin: str | None = None  # Whose fault an error is.
         self.by_op: dict[str, list[Rewrite]] = {}
 
     def __call__(self, *ops: str) -> Callable[[Function], Function]:
@@ -100,17 +102,30 @@ def _sweep(graph: Graph, groups: Sequence[Rewrites], limit: int) -> int:
 def _propose(graph: Graph, groups: Sequence[Rewrites], node: Node) -> tuple[list[Node], list[Value]] | None:
     for group in groups:
         for rewrite in group.for_node(node):
-            with Builder(graph, node) as g:
-                found = rewrite(g, node)
-            if found is None:
-                for unused in g.nodes:
-                    unused.detach()
-                continue
-            results = [found] if isinstance(found, Value) else list(found)
-            for old, new in zip(node.outputs, results, strict=True):
-                _match_types(g, rewrite, node, old, new)
-            return g.nodes, results
+            try:
+                proposal = _try(graph, rewrite, node)
+            except Exception as error:
+                if group.plugin is None or isinstance(error, NeedsExample | MemoryError):
+                    raise
+                raise EPFail(
+                    f"the rewrite {rewrite.__name__} of the plugin '{group.plugin}' failed at {node}: {error!r}"
+                ) from error
+            if proposal is not None:
+                return proposal
     return None
+
+
+def _try(graph: Graph, rewrite: Rewrite, node: Node) -> tuple[list[Node], list[Value]] | None:
+    with Builder(graph, node) as g:
+        found = rewrite(g, node)
+    if found is None:
+        for unused in g.nodes:
+            unused.detach()
+        return None
+    results = [found] if isinstance(found, Value) else list(found)
+    for old, new in zip(node.outputs, results, strict=True):
+        _match_types(g, rewrite, node, old, new)
+    return g.nodes, results
 
 
 def _match_types(g: Builder, rewrite: Rewrite, node: Node, old: Value, new: Value) -> None:

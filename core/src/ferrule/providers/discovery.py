@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
+import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,10 +14,12 @@ from typing import Any
 import pluggy
 
 from ferrule.errors import EPFail, InvalidArgument
+from ferrule.errors import NotImplemented as Unsupported
 from ferrule.providers import hooks
 from ferrule.providers.contract import Provider
 from ferrule.providers.devices import DeviceInfo
 from ferrule.providers.manifest import BadManifest, Manifest, check_api, parse_manifest
+from ferrule.terminal import printable
 
 # The provider that takes what the others leave.
 HOST = "cpu"
@@ -30,6 +33,7 @@ class Plugin:
     manifest_path: Path | None = None
     problem: str | None = None  # Why it is set aside. More may come to light when it is imported or probed.
     _manager: pluggy.PluginManager | None = field(default=None, repr=False)
+    has_crashed: bool = False  # Its code raised, rather than saying with an EPFail what it lacks.
 
     @property
     def name(self) -> str:
@@ -37,6 +41,30 @@ class Plugin:
 
     def call(self, hook: str) -> Any:
         """A hook's result, or None if the plugin lacks that hook or is set aside."""
+        found = self._call(hook)
+        return self._checked_rewrites(found) if hook == "ferrule_rewrites" else found
+
+    def _checked_rewrites(self, found: Any) -> Any:
+        """A session can do without rewrites, but not in silence."""
+        from ferrule.passes import Rewrites
+
+        if self.problem is None:
+            if found is None:
+                self.problem = "its manifest lists the feature 'rewrites', but no hook ferrule_rewrites gives any"
+            elif not isinstance(found, list | tuple) or not all(isinstance(group, Rewrites) for group in found):
+                self.problem = f"its hook ferrule_rewrites returned {found!r}, not a list of Rewrites"
+        if self.problem is not None:
+            self.warn("so its rewrites are not applied")
+            return None
+        for group in found:
+            group.plugin = self.name
+        return found
+
+    def warn(self, consequence: str) -> None:
+        message = f"the plugin '{self.name}' from {self.distribution} is set aside, {consequence}: {self.problem}"
+        warnings.warn(printable(message), stacklevel=3)
+
+    def _call(self, hook: str) -> Any:
         if self.problem is not None:
             return None
         doing = "importing it"
@@ -55,6 +83,7 @@ class Plugin:
             return None
         except (Exception, SystemExit) as error:
             self.problem = f"{doing} raised {type(error).__name__}: {' '.join(str(error).split())}"
+            self.has_crashed = True
             return None
 
     @functools.cached_property
@@ -100,14 +129,27 @@ def find_provider(name: str) -> Plugin | None:
 
 def usable_providers() -> list[Plugin]:
     """Accelerators, then the CPU provider, then others that also run on the CPU."""
-    usable = [plugin for plugin in plugins() if plugin.manifest.kind == "provider" and plugin.is_usable]
+    providers = [plugin for plugin in plugins() if plugin.manifest.kind == "provider"]
+    usable = [plugin for plugin in providers if plugin.is_usable]
+    for plugin in providers:
+        if plugin.has_crashed:
+            plugin.warn("so it is not available")
     return sorted(usable, key=lambda p: (p.devices[0].kind == "cpu", p.name != HOST, p.name))
 
 
 def load_domain(domain: str) -> None:
-    for plugin in plugins():
-        if domain in plugin.manifest.domains:
-            _define_operators(plugin)
+    """Raises if the domain has plugins and none of them works."""
+    offering = [plugin for plugin in plugins() if domain in plugin.manifest.domains]
+    for plugin in offering:
+        _define_operators(plugin)
+    broken = [plugin for plugin in offering if plugin.problem is not None]
+    if broken and broken == offering:
+        raise Unsupported(
+            f"the operators of the domain '{domain}' come from the plugin '{broken[0].name}' "
+            f"({broken[0].distribution}), which is set aside: {broken[0].problem}. Repair or reinstall it."
+        )
+    for plugin in broken:
+        plugin.warn(f"so it defines no operators of the domain '{domain}'")
 
 
 @functools.cache

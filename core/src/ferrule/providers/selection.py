@@ -32,6 +32,9 @@ def get_available_providers() -> list[str]:
     """The usable providers, best first, under onnxruntime's names. FERRULE_PROVIDERS replaces the list."""
     forced = _forced()
     found = [find_provider(name) for name in (*forced, HOST)] if forced else usable_providers()
+    for plugin in filter(None, found):
+        if not plugin.is_usable and plugin.has_crashed:
+            plugin.warn("so it is not available")
     return list(dict.fromkeys(plugin.manifest.long_name for plugin in found if plugin and plugin.is_usable))
 
 
