@@ -74,3 +74,108 @@ def test_a_meaning_that_onnx_has_dropped_is_saved_as_it_came(tmp_path):
     source = model(text, 10, scales=floats(1, 1, 0.6, 0.6))
     with pytest.warns(UserWarning, match="without optimization"):
         assert optimized(source, tmp_path) == source
+
+
+GELU = "h = Mul(t, root) e = Erf(h) p = Add(e, one) q = Mul(t, p) r = Mul(q, half)"
+CONSTANTS = {"root": floats(0.5**0.5), "one": floats(1), "half": floats(0.5), "w": floats([1, 2], [3, 4])}
+
+
+def bodies(graph):
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield attribute.g
+                yield from bodies(attribute.g)
+
+
+def loop(nodes, carried="float[a, b]"):
+    return f"""y = Loop(count, , x) <body = b (int64 i, bool go, {carried} s) => (bool on, {carried} r) {{
+        on = Identity(go) {nodes} }}>"""
+
+
+def branches(nodes, result="y"):
+    return f"""{result} = If(flag) <then_branch = yes () => (float[a, b] r) {{ {nodes} }},
+        else_branch = no () => (float[a, b] other) {{ other = Neg(x) }}>"""
+
+
+@pytest.mark.parametrize(
+    ("nodes", "expected"),
+    [
+        (branches(f"v = Transpose(w) t = MatMul(x, v) {GELU}"), [["MatMul", "Gelu"], ["Neg"]]),
+        (loop(f"n = Neg(s) t = Neg(n) {GELU}"), [["Gelu", "Identity"]]),
+        (loop(branches(f"t = Identity(x) {GELU}", "z") + " out = Add(z, s)").replace("] r) {\n", "] out) {\n"),
+         [["If", "Add", "Identity"], ["Gelu"], ["Neg"]]),
+        (f"z = NonZero(x) f = Cast <to = 1> (z) g = ReduceSum(f) {branches('v = Neg(one) r = Add(g, v)')}",
+         [["Add"], ["Neg"]]),
+        (f"""y = Scan(x) <num_scan_inputs = 1, body = b (float[2] t) => (float[2] r) {{ {GELU} }}>""", [["Gelu"]]),
+    ],
+    ids=["If", "Loop", "nested", "after a data-dependent shape", "Scan"],
+)  # fmt: skip
+def test_bodies_are_optimized(tmp_path, nodes, expected):
+    source = model(f"(float[n, 2] x, bool flag, int64 count) => (float[c, d] y) {{ {nodes} }}", **CONSTANTS)
+    saved = optimized(source, tmp_path)
+    assert [[node.op_type for node in body.node] for body in bodies(saved.graph)] == expected
+    read = {name for graph in (saved.graph, *bodies(saved.graph)) for node in graph.node for name in node.input}
+    assert {weight.name for weight in saved.graph.initializer} <= read
+    for flag in (True, False):
+        feed = {"x": floats([1, -2], [0, 3], [-1, 1]), "flag": np.array(flag), "count": np.array(2)}
+        for runtime in (oracle, session):
+            assert_agrees(runtime(saved), oracle(source), feed)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "n = Size(s) f = Cast <to = 1> (n) t = Add(s, f) r = Concat <axis = 1> (s, t)",
+        "t = Transpose(s) k = Shape <start = 1> (t) f = Cast <to = 1> (k) r = Mul(t, f)",
+        "a = Constant <value_ints = [0]> () k = Unsqueeze(i, a) t = Slice(x, a, k) r = Concat <axis = 0> (s, t)",
+        "m = ReduceSum(s) r = Add(m, x)",
+        "r = Add(s, w)",
+    ],
+    ids=["grows", "turns", "slices by the counter", "broadcasts", "broadcasts once"],
+)
+def test_a_loop_whose_shapes_change_is_right_in_every_iteration(tmp_path, nodes):
+    source = model(f"(float[1, 2] x, int64 count) => (float[c, d] y) {{ {loop(nodes)} }}", **CONSTANTS)
+    saved = optimized(source, tmp_path)
+    for count in (0, 1, 3):
+        assert_agrees(oracle(saved), oracle(source), {"x": floats([1, -2]), "count": np.array(count)})
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        "y = com.microsoft.MatMulNBits <K = 32, N = 4, block_size = 32, accuracy_level = 4> (r, codes, scales)",
+        "c, s, z = DynamicQuantizeLinear(r) y = DequantizeLinear(c, s, z)",
+    ],
+    ids=["MatMulNBits", "DynamicQuantizeLinear"],
+)
+def test_a_model_that_rounds_its_activations_keeps_its_arithmetic(tmp_path, rng, product):
+    """A last bit that differs before the rounding is a whole step after it."""
+    text = f"""(float[1, n, 32] x) => (float[1, n, m] y) {{ same = Identity(x) u = SimplifiedLayerNormalization(x, gain)
+        t = com.microsoft.SkipSimplifiedLayerNormalization <epsilon = 1e-5> (same, u, gain) {GELU} {product} }}"""
+    weights = {
+        "gain": rng.random(32, "f4"),
+        "codes": rng.integers(0, 256, (4, 1, 16), "u1"),
+        "scales": floats(1, 2, 3, 4),
+    }
+    source = model(text, **CONSTANTS, **weights)
+    source.opset_import.add(domain="com.microsoft", version=1)
+    session(source, optimized_model_filepath=str(tmp_path / "out.onnx"))
+    saved, feed = onnx.load(tmp_path / "out.onnx"), {"x": rng.standard_normal((1, 500, 32), "f4")}
+    assert [node.op_type for node in saved.graph.node] == [node.op_type for node in source.graph.node[1:]]
+    np.testing.assert_array_equal(oracle(saved).run(None, feed), oracle(source).run(None, feed))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "opset"),
+    [
+        ("y = GroupNormalization <num_groups = 1> (x, one, half)", 18),
+        ("t = Affine <alpha = 2.0> (x) y = Softmax(t)", 8),
+        ("y = Add <broadcast = 1, axis = 0> (x, w)", 6),
+        ("y = GlobalLpPool <p = 1.5> (x)", 1),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*saved without optimization")
+def test_an_old_meaning_survives_saving(tmp_path, rng, nodes, opset):
+    source = model(f"(float[2, 2, 2] x) => (float[a, b, c] y) {{ {nodes} }}", opset, **CONSTANTS)
+    assert_agrees(session(optimized(source, tmp_path)), session(source), {"x": rng.random((2, 2, 2), "f4")})

@@ -4,6 +4,7 @@ import click
 
 import ferrule
 from ferrule.cli.common import echo, level_option, model_argument, open_session
+from ferrule.graph.nodes import all_nodes
 
 
 @click.command("optimize")
@@ -14,5 +15,5 @@ def command(model: str, output: str, level: str) -> None:
     """Save the optimized model as standard ONNX."""
     session = open_session(model, level=level, optimized_model_filepath=output)
     saved = ferrule.load_model(output)
-    before, after = len(session._engine.model.graph.nodes), len(saved.graph.nodes)
+    before, after = (len(list(all_nodes(found.graph.nodes))) for found in (session._engine.model, saved))
     echo(f"wrote {output}: {before} nodes became {after}, in opset {saved.opsets['']}")

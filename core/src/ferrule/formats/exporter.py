@@ -33,6 +33,7 @@ from ferrule.graph import (
 )
 from ferrule.graph.nodes import all_nodes
 from ferrule.ops.control import CONTROL_FLOW
+from ferrule.ops.microsoft import IN_STANDARD_DOMAIN
 
 OLDEST_OPSET = 18
 # Protobuf stops at 2 GB, so the weights of a model that comes near go into a file beside it.
@@ -167,7 +168,7 @@ class _Writer:
 
     def _raise_opset(self, node: Node) -> None:
         domain, _, op_type = node.op.rpartition(".")
-        if domain == "ferrule" or (not domain and not defs.has(op_type)):
+        if domain == "ferrule" or not (domain or defs.has(op_type) or op_type in IN_STANDARD_DOMAIN):
             raise NotStandard(f"{node} has no form in today's ONNX")
         version = self._opsets.get(domain) or (self._like.opsets.get(domain, 1) if self._like else 1)
         while defs.has(op_type, domain) and not _fits(node, op_type, domain, version):
@@ -202,10 +203,13 @@ class _Writer:
         inputs = [_info(_declaration(Value(self._name(value), value.type))) for value in own]
         nodes = [self._node(node) for node in body.nodes]
         outputs = []
-        for value, found in zip(body.outputs, declared, strict=True):
-            # A body's output must be the result of one of its own nodes.
-            nodes.append(self._identity(value, self._unique(value.name, "value")))
-            outputs.append(_info(_declaration(Value(nodes[-1].output[0], found))))
+        for position, (value, found) in enumerate(zip(body.outputs, declared, strict=True)):
+            name = self._name(value)
+            # Each output of a body must be a result of its own, from one of its own nodes.
+            if value.producer is None or value in body.outputs[:position]:
+                name = self._unique(value.name, "value")
+                nodes.append(self._identity(value, name))
+            outputs.append(_info(_declaration(Value(name, found))))
         return helper.make_graph(nodes, body.name or "body", inputs, outputs)
 
 
