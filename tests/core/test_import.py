@@ -12,6 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 import ferrule
 from core.support import floats, model, python, session
 from ferrule import errors
+from ferrule.formats import fields
 from ferrule.graph import DType
 
 SCALE = "(float[n] x) => (float[n] y) { y = Mul(x, w) }"
@@ -197,3 +198,13 @@ def test_loading_imports_no_slow_package(tmp_path):
 ferrule.get_available_providers(); print("llvmlite" in sys.modules)
 ferrule.InferenceSession("m.onnx").run(None, {"x": [1.0]}); print({"onnx", "ml_dtypes"} & set(sys.modules))"""
     assert python("-c", code, cwd=tmp_path).split() == ["False", "set()"]
+
+
+def test_field_numbers_are_those_of_onnx():
+    nested = {"Dimension": onnx.TensorShapeProto.Dimension}
+    nested |= {f"Type{name}": getattr(onnx.TypeProto, name) for name in ("Tensor", "Sequence", "Optional", "Map")}
+    for title, numbers in vars(fields).items():
+        if (name := title.removesuffix("Field")) != title:
+            known = (nested.get(name) or getattr(onnx, f"{name}Proto")).DESCRIPTOR.fields_by_name
+            ours = {key.lower(): number for key, number in vars(numbers).items() if key.isupper()}
+            assert ours == {key: known[key].number for key in ours}

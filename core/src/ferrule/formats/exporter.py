@@ -16,7 +16,7 @@ from onnx import AttributeProto, defs, helper, numpy_helper
 import ferrule
 from ferrule.errors import Fail
 from ferrule.errors import NotImplemented as Unsupported
-from ferrule.formats.model import Declaration, Model
+from ferrule.formats.model import NO_VERSION, Declaration, Model
 from ferrule.formats.size_nodes import SizeNodes
 from ferrule.formats.upgrades import OPSETS, upgrade
 from ferrule.graph import (
@@ -38,6 +38,9 @@ from ferrule.ops.microsoft import IN_STANDARD_DOMAIN
 OLDEST_OPSET = 18
 # Protobuf stops at 2 GB, so the weights of a model that comes near go into a file beside it.
 MAX_EMBEDDED_BYTES = 1536 * 2**20
+_SMALLEST_EXTERNAL_BYTES = 1024  # Shape inference reads small tensors, and only from the model itself.
+_PAGE_BYTES = 4096  # A tensor that starts a page can be mapped.
+_OLDEST_IR_VERSION = 10  # The first with notes on nodes.
 
 
 class NotStandard(Unsupported):
@@ -60,8 +63,8 @@ def write_model(
     with _replacing(path) as file, _replacing(data_path) if is_large else contextlib.nullcontext() as data:
         for name, constant in writer.weights:
             tensor = numpy_helper.from_array(constant.read(), name)
-            if data is not None and len(raw := tensor.raw_data) >= 1024:
-                offset = data.seek(-data.tell() % 4096, os.SEEK_CUR)
+            if data is not None and len(raw := tensor.raw_data) >= _SMALLEST_EXTERNAL_BYTES:
+                offset = data.seek(-data.tell() % _PAGE_BYTES, os.SEEK_CUR)
                 onnx.external_data_helper.set_external_data(tensor, data_path.name, offset, data.write(raw))
                 tensor.ClearField("raw_data")
             model.graph.initializer.append(tensor)
@@ -126,7 +129,7 @@ class _Writer:
         infos = [_info(_completed(found, value)) for found, value in zip(results, outputs, strict=True)]
         main = helper.make_graph(protos, graph.name or "main", list(map(_info, fed)), infos)
         opsets = [helper.make_opsetid(domain, version) for domain, version in self._opsets.items()]
-        ir_version = max(10, helper.find_min_ir_version_for(opsets, ignore_unknown=True))
+        ir_version = max(_OLDEST_IR_VERSION, helper.find_min_ir_version_for(opsets, ignore_unknown=True))
         model = helper.make_model(main, opset_imports=opsets, ir_version=ir_version)
         model.producer_name, model.producer_version = "ferrule", ferrule.__version__
         if like is not None:
@@ -136,7 +139,7 @@ class _Writer:
                 like.description,
                 like.graph_description,
             )
-            if like.version != 2**63 - 1:
+            if like.version != NO_VERSION:
                 model.model_version = like.version
             helper.set_model_props(model, like.metadata)
         return model

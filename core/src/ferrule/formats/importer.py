@@ -16,7 +16,17 @@ from ferrule.errors import InvalidGraph
 from ferrule.errors import NotImplemented as Unsupported
 from ferrule.formats import tensors
 from ferrule.formats.declarations import read_declaration, read_type
-from ferrule.formats.model import Model, UnknownOperator, listing
+from ferrule.formats.fields import (
+    AttributeField,
+    FunctionField,
+    GraphField,
+    ModelField,
+    NodeField,
+    OperatorSetIdField,
+    SparseTensorField,
+    TensorField,
+)
+from ferrule.formats.model import NO_VERSION, Model, UnknownOperator, listing
 from ferrule.formats.upgrades import OPSETS, upgrade
 from ferrule.formats.wire import Message
 from ferrule.graph import OPERATORS, Graph, Node, Value
@@ -26,9 +36,23 @@ from ferrule.terminal import printable
 MAX_NESTING = 32  # Bodies and function calls together.
 MAX_NODES = 1_000_000  # With functions inlined.
 
-# The fields of AttributeProto that hold its value, by its declared type.
-_ATTRIBUTE_FIELDS = {1: 2, 2: 3, 3: 4, 4: 5, 5: 6, 6: 7, 7: 8, 8: 9, 9: 10, 11: 22, 13: 14}
-_GRAPH = 6
+# Before this IR version, every initializer had to be listed as an input.
+_FIRST_WITH_OVERRIDES = 4
+
+# The field that holds an attribute's value, by its code in AttributeProto.AttributeType.
+_ATTRIBUTE_FIELDS = {
+    1: AttributeField.F,
+    2: AttributeField.I,
+    3: AttributeField.S,
+    4: AttributeField.T,
+    5: AttributeField.G,
+    6: AttributeField.FLOATS,
+    7: AttributeField.INTS,
+    8: AttributeField.STRINGS,
+    9: AttributeField.TENSORS,
+    11: AttributeField.SPARSE_TENSOR,
+    13: AttributeField.TP,
+}
 
 
 @dataclass
@@ -64,14 +88,17 @@ class Importer:
 
     def __init__(self, model: Message, reader: tensors.TensorReader, load_domain: Callable[[str], None]) -> None:
         self._model, self._reader, self._load_domain = model, reader, load_domain
-        self._functions = {(_domain(f.text(10)), f.text(1), f.text(13)): f for f in model.messages(25)}
+        self._functions = {
+            (_domain(f.text(FunctionField.DOMAIN)), f.text(FunctionField.NAME), f.text(FunctionField.OVERLOAD)): f
+            for f in model.messages(ModelField.FUNCTIONS)
+        }
         self._function_sizes: dict[Message, int] = {}
         self._unknown: dict[tuple[str, str, int | None], list[Node]] = {}
         self._node_count = 0
 
     def run(self, source: str) -> Model:
-        model, main = self._model, self._model.message(7)
-        scope = Scope(_opsets(model, 8))
+        model, main = self._model, self._model.message(ModelField.GRAPH)
+        scope = Scope(_opsets(model, ModelField.OPSET_IMPORT))
         for domain, version in scope.opsets.items():
             if version > OPSETS.get(domain, version):
                 warnings.warn(
@@ -80,44 +107,44 @@ class Importer:
                     stacklevel=2,
                 )
         graph = self._graph(main, scope)
-        declared = [read_declaration(info) for info in main.messages(11)]
+        declared = [read_declaration(info) for info in main.messages(GraphField.INPUT)]
         fed = {value.name for value in graph.inputs}
+        ir_version = model.integer(ModelField.IR_VERSION)
         return Model(
             graph,
             inputs=[found for found in declared if found.name in fed],
-            outputs=[read_declaration(info) for info in main.messages(12)],
-            # Before IR version 4, every initializer had to be listed as an input.
-            overridable=[found for found in declared if found.name not in fed and model.integer(1) >= 4],
+            outputs=[read_declaration(info) for info in main.messages(GraphField.OUTPUT)],
+            overridable=[found for found in declared if found.name not in fed and ir_version >= _FIRST_WITH_OVERRIDES],
             values={name: value for name, value in scope.names.items() if value is not None},
             opsets=dict(scope.opsets),
             unknown_operators=[UnknownOperator(*key, nodes) for key, nodes in self._unknown.items()],
             source=source,
-            ir_version=model.integer(1),
-            producer_name=model.text(2),
-            producer_version=model.text(3),
-            domain=model.text(4),
-            version=model.integer(5, 2**63 - 1),
-            description=model.text(6),
-            graph_description=main.text(10),
-            metadata=model.pairs(14),
+            ir_version=ir_version,
+            producer_name=model.text(ModelField.PRODUCER_NAME),
+            producer_version=model.text(ModelField.PRODUCER_VERSION),
+            domain=model.text(ModelField.DOMAIN),
+            version=model.integer(ModelField.MODEL_VERSION, NO_VERSION),
+            description=model.text(ModelField.DOC_STRING),
+            graph_description=main.text(GraphField.DOC_STRING),
+            metadata=model.pairs(ModelField.METADATA_PROPS),
             has_external_data=bool(self._reader.external.files),
             close=self._reader.close,
         )
 
     def _graph(self, message: Message, scope: Scope) -> Graph:
-        for tensor in message.messages(5):
-            name = tensor.text(tensors.NAME)
+        for tensor in message.messages(GraphField.INITIALIZER):
+            name = tensor.text(TensorField.NAME)
             scope.names[name] = Value.of(self._reader.initializer(tensor, name), name)
-        for tensor in message.messages(15):
-            name = tensor.message(1).text(tensors.NAME)
+        for tensor in message.messages(GraphField.SPARSE_INITIALIZER):
+            name = tensor.message(SparseTensorField.VALUES).text(TensorField.NAME)
             scope.names[name] = Value.of(self._reader.sparse(tensor, f"tensor '{name}'"), name)
         initialized = set(scope.names)
-        graph = Graph(message.text(2))
-        for found in map(read_declaration, message.messages(11)):
+        graph = Graph(message.text(GraphField.NAME))
+        for found in map(read_declaration, message.messages(GraphField.INPUT)):
             if found.name not in initialized:
                 graph.inputs.append(scope.define(found.name, Value(found.name, found.type)))
-        graph.nodes = _in_order(self._nodes(message.messages(1), scope))
-        outputs = [read_declaration(info) for info in message.messages(12)]
+        graph.nodes = _in_order(self._nodes(message.messages(GraphField.NODE), scope))
+        outputs = [read_declaration(info) for info in message.messages(GraphField.OUTPUT)]
         results = [scope.find(found.name, "the graph's list of outputs") for found in outputs]
         if None in results:
             raise InvalidGraph(f"an output of the graph '{graph.name}' has no name")
@@ -129,7 +156,10 @@ class Importer:
         self._count(len(messages), scope.depth)
         self._node_count += len(messages)
         # Results are named first, since a file need not list its nodes in order.
-        results = [[scope.define(name, Value(name and scope.prefix + name)) for name in m.texts(2)] for m in messages]
+        results = [
+            [scope.define(name, Value(name and scope.prefix + name)) for name in m.texts(NodeField.OUTPUT)]
+            for m in messages
+        ]
         nodes = []
         for position, (message, outputs) in enumerate(zip(messages, results, strict=True)):
             nodes += self._node(message, outputs, scope, position)
@@ -142,11 +172,11 @@ class Importer:
             raise InvalidGraph(f"the model has more than {MAX_NODES:,} nodes, counting those of each function call")
 
     def _node(self, message: Message, outputs: list[Value], scope: Scope, position: int) -> list[Node]:
-        op_type, domain = message.text(4), _domain(message.text(7))
+        op_type, domain = message.text(NodeField.OP_TYPE), _domain(message.text(NodeField.DOMAIN))
         op = f"{domain}.{op_type}" if domain else op_type
-        name = scope.prefix + (message.text(3) or f"{op_type}_{position}")
+        name = scope.prefix + (message.text(NodeField.NAME) or f"{op_type}_{position}")
         subject = f"node '{name}' ({op})"
-        inputs = [scope.find(found, subject) for found in message.texts(1)]
+        inputs = [scope.find(found, subject) for found in message.texts(NodeField.INPUT)]
         given = _attribute_messages(message, scope)
         if (function := self._function_for(message)) is not None:
             return self._call(function, name, inputs, outputs, given, scope)
@@ -158,9 +188,9 @@ class Importer:
         attributes, bodies = {}, {}
         for key, (attribute, home) in given.items():
             number = _value_field(attribute, f"the attribute '{key}' of {subject}")
-            if number == _GRAPH:
+            if number == AttributeField.G:
                 inner = Scope(home.opsets, home, home.arguments, home.prefix, scope.depth + 1)
-                bodies[key] = self._graph(attribute.message(_GRAPH), inner), inner
+                bodies[key] = self._graph(attribute.message(AttributeField.G), inner), inner
                 if inner.captures and home is not scope:
                     raise Unsupported(f"{subject}: a graph that is passed to a function reads values around the call")
             else:
@@ -170,7 +200,9 @@ class Importer:
         version = scope.opsets.get(domain)
         if op == "Scan" and version is not None and version < 9:
             attributes["batched"] = 1
-        metadata = message.pairs(9) | ({"doc_string": message.text(6)} if 6 in message else {})
+        metadata = message.pairs(NodeField.METADATA_PROPS)
+        if NodeField.DOC_STRING in message:
+            metadata["doc_string"] = message.text(NodeField.DOC_STRING)
         node = Node(op, inputs, outputs, attributes, name, (name,), metadata or None)
         if version is None and not domain:
             raise InvalidGraph(f"{subject} is a standard operator, but the model imports no opset for those")
@@ -183,39 +215,49 @@ class Importer:
 
     def _attribute(self, attribute: Message, number: int, subject: str) -> Any:
         match number:
-            case 2:
-                return float(attribute.floats(2)[-1]) if attribute.floats(2).size else 0.0
-            case 3:
-                return attribute.integer(3)
-            case 4:
-                return attribute.text(4, "surrogateescape")
-            case 5:
-                return self._reader.dense(attribute.message(5), subject)
-            case 7:
-                return tuple(attribute.floats(7).tolist())
-            case 8:
-                return tuple(attribute.integers(8))
-            case 9:
-                return tuple(attribute.texts(9, "surrogateescape"))
-            case 10:
-                return tuple(self._reader.dense(tensor, subject) for tensor in attribute.messages(10))
-            case 22:
-                return self._reader.sparse(attribute.message(22), subject)
-        return read_type(attribute.message(14), subject)
+            case AttributeField.F:
+                return float(attribute.floats(number)[-1]) if attribute.floats(number).size else 0.0
+            case AttributeField.I:
+                return attribute.integer(number)
+            case AttributeField.S:
+                return attribute.text(number, "surrogateescape")
+            case AttributeField.T:
+                return self._reader.dense(attribute.message(number), subject)
+            case AttributeField.FLOATS:
+                return tuple(attribute.floats(number).tolist())
+            case AttributeField.INTS:
+                return tuple(attribute.integers(number))
+            case AttributeField.STRINGS:
+                return tuple(attribute.texts(number, "surrogateescape"))
+            case AttributeField.TENSORS:
+                return tuple(self._reader.dense(tensor, subject) for tensor in attribute.messages(number))
+            case AttributeField.SPARSE_TENSOR:
+                return self._reader.sparse(attribute.message(number), subject)
+        return read_type(attribute.message(AttributeField.TP), subject)
 
     def _function_for(self, node: Message) -> Message | None:
-        return self._functions.get((_domain(node.text(7)), node.text(4), node.text(8))) if self._functions else None
+        return (
+            self._functions.get(
+                (_domain(node.text(NodeField.DOMAIN)), node.text(NodeField.OP_TYPE), node.text(NodeField.OVERLOAD))
+            )
+            if self._functions
+            else None
+        )
 
     def _inlined_size(self, function: Message, depth: int) -> int:
         """Counted before inlining, since a few functions that each call the next twice make billions of nodes."""
         self._count(0, depth)
         if function not in self._function_sizes:
-            size, pending = 0, function.messages(7)
+            size, pending = 0, function.messages(FunctionField.NODE)
             while pending:
                 node = pending.pop()
                 callee = self._function_for(node)
                 size += 1 + (0 if callee is None else self._inlined_size(callee, depth + 1))
-                pending += [inner for attribute in node.messages(5) for inner in attribute.message(_GRAPH).messages(1)]
+                pending += [
+                    inner
+                    for attribute in node.messages(NodeField.ATTRIBUTE)
+                    for inner in attribute.message(AttributeField.G).messages(GraphField.NODE)
+                ]
             self._function_sizes[function] = size
         return self._function_sizes[function]
 
@@ -224,16 +266,25 @@ class Importer:
         given: dict[str, tuple[Message, Scope]], caller: Scope,
     ) -> list[Node]:  # fmt: skip
         self._count(self._inlined_size(function, caller.depth + 1), caller.depth + 1)
-        parameters, results = function.texts(4), function.texts(5)
+        parameters, results = function.texts(FunctionField.INPUT), function.texts(FunctionField.OUTPUT)
         if len(inputs) > len(parameters) or len(outputs) > len(results):
-            raise InvalidGraph(f"node '{name}' has more inputs or outputs than the function '{function.text(1)}'")
-        scope = Scope({**caller.opsets, **_opsets(function, 9)}, prefix=f"{name}/", depth=caller.depth + 1)
-        scope.arguments = {default.text(1): (default, scope) for default in function.messages(11)} | given
+            raise InvalidGraph(
+                f"node '{name}' has more inputs or outputs than the function '{function.text(FunctionField.NAME)}'"
+            )
+        scope = Scope(
+            {**caller.opsets, **_opsets(function, FunctionField.OPSET_IMPORT)},
+            prefix=f"{name}/",
+            depth=caller.depth + 1,
+        )
+        scope.arguments = {
+            default.text(AttributeField.NAME): (default, scope)
+            for default in function.messages(FunctionField.ATTRIBUTE_PROTO)
+        } | given
         scope.names = dict.fromkeys(parameters) | dict(zip(parameters, inputs, strict=False))
-        nodes = self._nodes(function.messages(7), scope)
+        nodes = self._nodes(function.messages(FunctionField.NODE), scope)
         for output, result in zip(outputs, results, strict=False):
             if output.name:
-                found = scope.find(result, f"the function '{function.text(1)}'")
+                found = scope.find(result, f"the function '{function.text(FunctionField.NAME)}'")
                 nodes.append(Node("Identity", [found], [output], {}, name, (name,)))
         return nodes
 
@@ -243,7 +294,10 @@ def _domain(name: str) -> str:
 
 
 def _opsets(message: Message, number: int) -> dict[str, int]:
-    return {_domain(entry.text(1)): entry.integer(2) for entry in message.messages(number)}
+    return {
+        _domain(entry.text(OperatorSetIdField.DOMAIN)): entry.integer(OperatorSetIdField.VERSION)
+        for entry in message.messages(number)
+    }
 
 
 def _is_newer(op_type: str, domain: str, version: int | None) -> bool:
@@ -261,19 +315,20 @@ def _is_newer(op_type: str, domain: str, version: int | None) -> bool:
 def _attribute_messages(node: Message, scope: Scope) -> dict[str, tuple[Message, Scope]]:
     """Each attribute, with the scope that it was written in. In a function, one may refer to the call's."""
     found = {}
-    for attribute in node.messages(5):
-        if attribute.text(1).startswith("__"):  # A tool's own note, which ONNX allows on any node.
+    for attribute in node.messages(NodeField.ATTRIBUTE):
+        if attribute.text(AttributeField.NAME).startswith("__"):  # A tool's own note, which ONNX allows on any node.
             continue
-        if not (reference := attribute.text(21)):
-            found[attribute.text(1)] = attribute, scope
+        if not (reference := attribute.text(AttributeField.REF_ATTR_NAME)):
+            found[attribute.text(AttributeField.NAME)] = attribute, scope
         elif reference in scope.arguments:
-            found[attribute.text(1)] = scope.arguments[reference]
+            found[attribute.text(AttributeField.NAME)] = scope.arguments[reference]
     return found
 
 
 def _value_field(attribute: Message, subject: str) -> int:
     present = [number for number in _ATTRIBUTE_FIELDS.values() if number in attribute]
-    number = _ATTRIBUTE_FIELDS.get(attribute.integer(20)) if attribute.integer(20) else next(iter(present), None)
+    declared = attribute.integer(AttributeField.TYPE)
+    number = _ATTRIBUTE_FIELDS.get(declared) if declared else next(iter(present), None)
     if number is None or (present and number not in present):
         raise InvalidGraph(f"{subject} holds no value of a type that it may have")
     return number

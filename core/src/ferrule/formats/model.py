@@ -10,6 +10,8 @@ from ferrule.errors import InvalidArgument
 from ferrule.errors import NotImplemented as Unsupported
 from ferrule.graph import Constant, Graph, MapType, Node, OptionalType, SequenceType, Type, Value
 
+NO_VERSION = 2**63 - 1  # What onnxruntime reports for a model that gives none.
+
 
 @dataclass(frozen=True)
 class Declaration:

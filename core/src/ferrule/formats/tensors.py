@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from ferrule.errors import InvalidArgument, InvalidGraph
+from ferrule.formats.fields import SparseTensorField, TensorField
 from ferrule.formats.weights import ExternalFiles, WeightBytes, WeightFile
 from ferrule.formats.wire import Message
 from ferrule.graph import Array, Constant, DType, TensorType
@@ -16,9 +17,7 @@ from ferrule.graph.builder import MAX_RANK
 from ferrule.graph.constants import SMALL
 from ferrule.graph.dims import LARGEST_SIZE
 
-# The fields of TensorProto.
-_DIMS, _TYPE, _FLOATS, _INT32S, _STRINGS, _INT64S, NAME, _RAW, _DOUBLES, _UINT64S = 1, 2, 4, 5, 6, 7, 8, 9, 10, 11
-_EXTERNAL_DATA, _LOCATION = 13, 14
+_EXTERNAL = 1  # In TensorProto.DataLocation.
 
 _PACKED_BITS = {
     **dict.fromkeys((DType.UINT2, DType.INT2), 2),
@@ -50,23 +49,29 @@ class TensorReader:
 
     def initializer(self, tensor: Message, name: str) -> Constant:
         subject = f"tensor '{name}'"
-        if name not in self._supplied or tensor.integer(_LOCATION) != 1:
+        if name not in self._supplied or tensor.integer(TensorField.DATA_LOCATION) != _EXTERNAL:
             return self.dense(tensor, subject)
-        declared = TensorType(element_type(tensor.integer(_TYPE), subject), _shape(tensor.integers(_DIMS), subject))
+        declared = TensorType(
+            element_type(tensor.integer(TensorField.DATA_TYPE), subject),
+            _shape(tensor.integers(TensorField.DIMS), subject),
+        )
         constant = Constant.of(self._supplied[name])
         if constant.type != declared:
             raise InvalidArgument(f"the options replace '{name}' by {constant.type}, but in the model it is {declared}")
         return constant
 
     def dense(self, tensor: Message, subject: str) -> Constant:
-        dtype, shape = element_type(tensor.integer(_TYPE), subject), _shape(tensor.integers(_DIMS), subject)
+        dtype, shape = (
+            element_type(tensor.integer(TensorField.DATA_TYPE), subject),
+            _shape(tensor.integers(TensorField.DIMS), subject),
+        )
         count = math.prod(shape)
         if dtype is DType.STRING:
-            texts = tensor.texts(_STRINGS, "surrogateescape")
+            texts = tensor.texts(TensorField.STRING_DATA, "surrogateescape")
             if len(texts) != count:
                 raise InvalidGraph(f"{subject} has the shape {list(shape)}, but holds {len(texts)} strings")
             return Constant.of(np.array(texts, object).reshape(shape))
-        is_raw = _RAW in tensor or tensor.integer(_LOCATION) == 1
+        is_raw = TensorField.RAW_DATA in tensor or tensor.integer(TensorField.DATA_LOCATION) == _EXTERNAL
         bits = _PACKED_BITS.get(dtype, 8 * dtype.itemsize)
         bits = 8 if bits == 6 and not is_raw else bits
         needed = (count * bits + 7) // 8
@@ -81,8 +86,8 @@ class TensorReader:
 
     def _locate(self, tensor: Message, dtype: DType, needed: int, subject: str) -> tuple[int, Callable[[], Array]]:
         """How many bytes the tensor has, and how to get them."""
-        if tensor.integer(_LOCATION) == 1:
-            entries = tensor.pairs(_EXTERNAL_DATA)
+        if tensor.integer(TensorField.DATA_LOCATION) == _EXTERNAL:
+            entries = tensor.pairs(TensorField.EXTERNAL_DATA)
             file = self.external.open(entries.get("location", ""), subject)
             numbers = entries.get("offset") or "0", entries.get("length") or str(needed)
             if not all(number.isdecimal() and len(number) < 20 for number in numbers):
@@ -94,16 +99,27 @@ class TensorReader:
                     f"{file.size}. The file is cut short or belongs to another model; download it again."
                 )
             return length, functools.partial(file.read, offset, length)
-        field = _RAW if _RAW in tensor else _FLOATS if dtype in (DType.FLOAT, DType.COMPLEX64) else None
-        if field == _RAW or (field == _FLOATS and len(tensor.fields.get(field, ())) == 1):
+        field = (
+            TensorField.RAW_DATA
+            if TensorField.RAW_DATA in tensor
+            else TensorField.FLOAT_DATA
+            if dtype in (DType.FLOAT, DType.COMPLEX64)
+            else None
+        )
+        if field == TensorField.RAW_DATA or (
+            field == TensorField.FLOAT_DATA and len(tensor.fields.get(field, ())) == 1
+        ):
             start, end = tensor.spans(field)[-1]
             return end - start, functools.partial(self._file.read, start, end - start)
         data = _listed(tensor, dtype).view(np.uint8)
         return data.size, lambda: data
 
     def sparse(self, tensor: Message, subject: str) -> Constant:
-        values, indices = (self.dense(tensor.message(field), subject).read() for field in (1, 2))
-        shape = _shape(tensor.integers(3), subject)
+        values, indices = (
+            self.dense(tensor.message(field), subject).read()
+            for field in (SparseTensorField.VALUES, SparseTensorField.INDICES)
+        )
+        shape = _shape(tensor.integers(SparseTensorField.DIMS), subject)
         bounds = np.array(shape if indices.ndim == 2 else math.prod(shape))
         fits = values.ndim == 1 and indices.dtype.kind == "i" and indices.shape == (values.size, *bounds.shape)
         if not fits or (indices < 0).any() or (indices >= bounds).any():
@@ -131,10 +147,16 @@ def _shape(sizes: list[int], subject: str) -> tuple[int, ...]:
 def _listed(tensor: Message, dtype: DType) -> Array:
     """The elements of a tensor that lists them, laid out as raw data would be."""
     if dtype in (DType.FLOAT, DType.COMPLEX64):
-        return tensor.floats(_FLOATS)
+        return tensor.floats(TensorField.FLOAT_DATA)
     if dtype in (DType.DOUBLE, DType.COMPLEX128):
-        return tensor.floats(_DOUBLES, "<f8")
-    field = _INT64S if dtype is DType.INT64 else _UINT64S if dtype in (DType.UINT32, DType.UINT64) else _INT32S
+        return tensor.floats(TensorField.DOUBLE_DATA, "<f8")
+    field = (
+        TensorField.INT64_DATA
+        if dtype is DType.INT64
+        else TensorField.UINT64_DATA
+        if dtype in (DType.UINT32, DType.UINT64)
+        else TensorField.INT32_DATA
+    )
     return np.array(tensor.integers(field), np.int64).astype(f"<u{dtype.itemsize}")
 
 

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ferrule.formats.fields import StringStringEntryField
 from ferrule.graph import Array
 
 Source: TypeAlias = bytes | mmap.mmap
@@ -112,7 +113,10 @@ class Message:
         return Message(self.source, *(self.spans(field)[-1] if field in self.fields else (0, 0)))
 
     def pairs(self, field: int) -> dict[str, str]:
-        return {entry.text(1): entry.text(2) for entry in self.messages(field)}
+        return {
+            entry.text(StringStringEntryField.KEY): entry.text(StringStringEntryField.VALUE)
+            for entry in self.messages(field)
+        }
 
     def integers(self, field: int) -> list[int]:
         """A repeated integer, packed or not."""

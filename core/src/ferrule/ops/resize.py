@@ -35,6 +35,7 @@ _ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "floor
 _FLOAT32_DIGITS = 24
 # A scale such as 2 or 0.75 is the number that its author meant, so its products need no rounding.
 _EXACT_DENOMINATOR = 256
+_MOST_NEIGHBOURS = 256  # GridSample builds a gather for each.
 
 
 @dataclass(frozen=True)
@@ -254,8 +255,8 @@ def grid_sample(
             found.append((offset, _weight(g, tap - place, mode, -0.75), _inside(g, tap, size)))
         return found
 
-    if mode != "nearest" and (4 if mode == "cubic" else 2) ** count > 256:
-        check.fail(f"it interpolates over {count} axes; the limit is 256 neighbours a point")
+    if mode != "nearest" and (4 if mode == "cubic" else 2) ** count > _MOST_NEIGHBOURS:
+        check.fail(f"it interpolates over {count} axes; the limit is {_MOST_NEIGHBOURS} neighbours a point")
     terms = []
     for corner in itertools.product(*map(taps, range(count))):
         offsets, weights, exists = zip(*corner, strict=True)

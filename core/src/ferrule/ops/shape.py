@@ -26,6 +26,7 @@ from ferrule.ops.common import (
 
 # Exporters write a number at least this large for "to the end".
 _FAR = 10**9
+_MOST_PARTS = 2**20  # A Split lists the length of each.
 
 
 @composite("Identity", inline=True)
@@ -262,7 +263,7 @@ def split(
         check.equal(sum(lengths), size, "the lengths {} do not add up to {}", lengths, size)
     else:
         parts = num_outputs or count
-        if parts < count or parts > 2**20:
+        if parts < count or parts > _MOST_PARTS:
             check.fail(f"num_outputs is {parts}, but it has {count} outputs")
         chunk = dims.ceildiv(size, parts)
         lengths = (chunk,) * (parts - 1) + (size - chunk * (parts - 1),)

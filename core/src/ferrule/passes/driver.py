@@ -18,6 +18,8 @@ Rewrite: TypeAlias = Callable[[Builder, Node], Value | Sequence[Value] | None]
 ANY = "*"
 # A pair of rewrites that undo each other would otherwise never finish.
 MAX_SWEEPS = 32
+# A node stands for about this many others at most, so that long chains and many copies cost linear time.
+MAX_ORIGINS = 256
 
 
 class Rewrites:
@@ -158,8 +160,7 @@ def _inherit_names(made: list[Node], removed: list[Node], results: list[Value]) 
     origins = tuple(dict.fromkeys(name for node in reversed(removed) for name in node.origins))
     if not made:
         heir = next((value.producer for value in results if value.producer is not None), None)
-        # Bounded, so that a long chain of Identity nodes costs linear time.
-        if heir is not None and len(heir.origins) < 256:
+        if heir is not None and len(heir.origins) < MAX_ORIGINS:
             heir.origins = tuple(dict.fromkeys(heir.origins + origins))
         return
     twins = {node.op: node for node in reversed(removed)}

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from ferrule.graph import OPERATORS, Constant, Expr, Graph, Node, Value
-from ferrule.passes.driver import finish
+from ferrule.passes.driver import MAX_ORIGINS, finish
 
 
 def merge_duplicates(graph: Graph, limit: int) -> int:
@@ -19,7 +19,7 @@ def merge_duplicates(graph: Graph, limit: int) -> int:
         twin = first.setdefault(computation_key(node), node)
         if twin is not node:
             count += 1
-            if len(twin.origins) < 256:  # Bounded, so that many copies cost linear time.
+            if len(twin.origins) < MAX_ORIGINS:
                 twin.origins = tuple(dict.fromkeys(twin.origins + node.origins))
             for old, new in zip(node.outputs, twin.outputs, strict=True):
                 graph.replace(old, new)
