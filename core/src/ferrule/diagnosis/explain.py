@@ -6,40 +6,16 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from ferrule.diagnosis.page import render
+from ferrule.diagnosis.reports import CopyReport, NodeReport, SegmentReport
+from ferrule.formats import Model
 from ferrule.formats.model import listing
 from ferrule.graph.nodes import Node, all_nodes
+from ferrule.plan import Program
 from ferrule.plan.control import Control
 from ferrule.plan.steps import Launch, PlacedNode, Plan, Transfer
 from ferrule.providers.contract import KernelTime
-from ferrule.session.engine import Engine
 from ferrule.terminal import printable
-
-
-@dataclass(frozen=True)
-class SegmentReport:
-    provider: str  # "core" for control flow.
-    nodes: list[PlacedNode]
-    kernels: list[KernelTime]  # What the provider launches, if it tells.
-
-
-@dataclass(frozen=True)
-class CopyReport:
-    value: str
-    source: str
-    target: str
-    before: int  # The number of the segment that reads it, or the one after the last for an output.
-
-
-@dataclass(frozen=True)
-class NodeReport:
-    """One of the user's nodes. `providers` is empty if nothing runs for it."""
-
-    name: str
-    op: str
-    providers: tuple[str, ...]
-    segments: tuple[int, ...]
-    runs_as: str
-    reason: str
 
 
 @dataclass
@@ -80,14 +56,11 @@ class Explanation:
 
     def html(self) -> str:
         """One page that needs no other file."""
-        from ferrule.diagnosis.page import render
-
-        return render(self)
+        return render(self.source, list(self.summary()), self.segments, self.copies, self.nodes)
 
 
-def explain(engine: Engine) -> Explanation:
-    found = Explanation(engine.model.source.strip("'"))
-    program = engine.main.program
+def explain(model: Model, program: Program) -> Explanation:
+    found = Explanation(model.source.strip("'"))
     for plan in program.plans(newest_only=True):
         _add_plan(found, plan)
     waiting = {name for part in program.parts() if not part.variants for name in part.origins()}
@@ -101,7 +74,7 @@ def explain(engine: Engine) -> Explanation:
         for kernel in segment.kernels:
             for name in kernel.origins:
                 launched.setdefault(name, []).append(kernel)
-    for node in all_nodes(engine.model.graph.nodes):
+    for node in all_nodes(model.graph.nodes):
         parts = placed.get(node.name, [])
         numbers = tuple(dict.fromkeys(number for number, _ in parts))
         providers = tuple(dict.fromkeys(found.segments[number].provider for number in numbers))

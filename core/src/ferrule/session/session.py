@@ -195,7 +195,7 @@ class InferenceSession:
 
         if input_feed is not None:
             self.run(None, input_feed)
-        return explain(self._engine)
+        return explain(self._engine.model, self._engine.main.program)
 
     @property
     def compilations(self) -> int:
