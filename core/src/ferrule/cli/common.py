@@ -37,13 +37,21 @@ def session_options(command: Command) -> Command:
 
 def feed_options(command: Command) -> Command:
     files = click.option(
-        "-i", "--input", "files", multiple=True, metavar="[NAME=]FILE",
+        "-i",
+        "--input",
+        "files",
+        multiple=True,
+        metavar="[NAME=]FILE",
         help="A .npy file for one input, or a .npz file of named inputs. The others are random.",
-    )  # fmt: skip
+    )
     sizes = click.option(
-        "-d", "--dim", "sizes", multiple=True, metavar="NAME=SIZE",
+        "-d",
+        "--dim",
+        "sizes",
+        multiple=True,
+        metavar="NAME=SIZE",
         help="A free dimension of the random inputs, by its name or as INPUT:AXIS. The default is 1.",
-    )  # fmt: skip
+    )
     seed = click.option("--seed", type=click.IntRange(0), default=0, help="For the random inputs.")
     return files(sizes(seed(command)))
 

@@ -26,9 +26,14 @@ from ferrule.providers.selection import require_provider
     "--update-manifest", is_flag=True, help="For authors: write the provider's kernels into its ferrule.toml."
 )
 def command(
-    operator: str | None, names: list[str], domain: str | None, opset: int | None, types: list[str], style: str,
+    operator: str | None,
+    names: list[str],
+    domain: str | None,
+    opset: int | None,
+    types: list[str],
+    style: str,
     update_manifest: bool,
-) -> None:  # fmt: skip
+) -> None:
     """List operators, or ask whether a provider has a kernel for one.
 
     With an OPERATOR, the exit status is 1 if none of the providers has a kernel of its own for it.

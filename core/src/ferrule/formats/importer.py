@@ -262,9 +262,14 @@ class Importer:
         return self._function_sizes[function]
 
     def _call(
-        self, function: Message, name: str, inputs: list[Value | None], outputs: list[Value],
-        given: dict[str, tuple[Message, Scope]], caller: Scope,
-    ) -> list[Node]:  # fmt: skip
+        self,
+        function: Message,
+        name: str,
+        inputs: list[Value | None],
+        outputs: list[Value],
+        given: dict[str, tuple[Message, Scope]],
+        caller: Scope,
+    ) -> list[Node]:
         self._count(self._inlined_size(function, caller.depth + 1), caller.depth + 1)
         parameters, results = function.texts(FunctionField.INPUT), function.texts(FunctionField.OUTPUT)
         if len(inputs) > len(parameters) or len(outputs) > len(results):

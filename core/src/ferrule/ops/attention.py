@@ -46,12 +46,25 @@ def _by_head(check: Checker, x: Value, heads: int | None) -> Shape:
 
 @type_rule("Attention")
 def attention_type(
-    check: Checker, q: Value, k: Value, v: Value, mask: Value | None = None, past_key: Value | None = None,
-    past_value: Value | None = None, nonpad_kv_seqlen: Value | None = None, *,
-    is_causal: int = 0, kv_num_heads: int | None = None, q_num_heads: int | None = None, scale: float | None = None,
-    softcap: float = 0.0, softmax_precision: int | None = None, qk_matmul_output_mode: int = 0,
-    left_window_size: int = -1, right_window_size: int = -1,
-) -> list[TensorType]:  # fmt: skip
+    check: Checker,
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    nonpad_kv_seqlen: Value | None = None,
+    *,
+    is_causal: int = 0,
+    kv_num_heads: int | None = None,
+    q_num_heads: int | None = None,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: int | None = None,
+    qk_matmul_output_mode: int = 0,
+    left_window_size: int = -1,
+    right_window_size: int = -1,
+) -> list[TensorType]:
     """The last axis of the mask may be shorter than the keys, and the keys past it are then hidden.
 
     A mask whose last axis is the integer 1 broadcasts instead. `nonpad_kv_seqlen` may hold any numbers.
@@ -110,9 +123,19 @@ def scaled_scores(g: Builder, q: Value, k: Value, scale: float | None) -> Value:
 
 @decomposition("Attention")
 def attention(
-    g: Builder, q: Value, k: Value, v: Value, mask: Value | None, past_key: Value | None, past_value: Value | None,
-    lengths: Value | None, *, q_num_heads: int, kv_num_heads: int, **options: Any,
-) -> list[Value]:  # fmt: skip
+    g: Builder,
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None,
+    past_key: Value | None,
+    past_value: Value | None,
+    lengths: Value | None,
+    *,
+    q_num_heads: int,
+    kv_num_heads: int,
+    **options: Any,
+) -> list[Value]:
     if q.rank == 3:
         q, k, v = split_heads(g, q, q_num_heads), split_heads(g, k, kv_num_heads), split_heads(g, v, kv_num_heads)
         y, *others = g.emit(
@@ -146,9 +169,17 @@ def attention(
 
 
 def visibility(
-    g: Builder, queries: Dim, keys: Dim, offset: Value | Dim, lengths: Value | None, *,
-    is_causal: int, left_window_size: int, right_window_size: int, **_: object,
-) -> list[Value]:  # fmt: skip
+    g: Builder,
+    queries: Dim,
+    keys: Dim,
+    offset: Value | Dim,
+    lengths: Value | None,
+    *,
+    is_causal: int,
+    left_window_size: int,
+    right_window_size: int,
+    **_: object,
+) -> list[Value]:
     """The conditions under which a query sees a key."""
     key = positions(g, keys)
     ahead = key - (positions(g, queries, 0, 2) + offset)
@@ -162,10 +193,17 @@ def visibility(
 
 @composite("ai.onnx.preview.FlexAttention", inline=True)
 def flex_attention(
-    g: Builder, q: Value, k: Value, v: Value, *captured: Value, scale: float | None = None,
-    score_mod: Graph | None = None, prob_mod: Graph | None = None, softmax_precision: int | None = None,
+    g: Builder,
+    q: Value,
+    k: Value,
+    v: Value,
+    *captured: Value,
+    scale: float | None = None,
+    score_mod: Graph | None = None,
+    prob_mod: Graph | None = None,
+    softmax_precision: int | None = None,
     captures: int = 0,
-) -> Value:  # fmt: skip
+) -> Value:
     g.check.rank(q, 4)
     attention_type(g.check, q, k, v)
     real = g.check.element_type(softmax_precision or (DType.DOUBLE if q.dtype is DType.DOUBLE else DType.FLOAT))
@@ -199,9 +237,16 @@ def _modified(g: Builder, body: Graph | None, x: Value, captured: tuple[Value, .
 
 @composite("RotaryEmbedding")
 def rotary_embedding(
-    g: Builder, x: Value, cos: Value, sin: Value, position_ids: Value | None = None, *,
-    interleaved: int = 0, num_heads: int | None = None, rotary_embedding_dim: int = 0,
-) -> Value:  # fmt: skip
+    g: Builder,
+    x: Value,
+    cos: Value,
+    sin: Value,
+    position_ids: Value | None = None,
+    *,
+    interleaved: int = 0,
+    num_heads: int | None = None,
+    rotary_embedding_dim: int = 0,
+) -> Value:
     g.check.dtype(x, cos, sin, among=FLOATS)
     g.check.shape(sin, *g.check.rank(cos, 3 if position_ids is None else 2))
     heads, head_axis = widen(g, x), 1
@@ -233,10 +278,21 @@ def rotary_embedding(
 
 @composite("LinearAttention")
 def linear_attention(
-    g: Builder, query: Value, key: Value, value: Value, past_state: Value | None = None, decay: Value | None = None,
-    beta: Value | None = None, *, q_num_heads: int, kv_num_heads: int, v_num_heads: int = 0, scale: float = 0.0,
-    update_rule: str = "gated_delta", chunk_size: int = 64,
-) -> list[Value]:  # fmt: skip
+    g: Builder,
+    query: Value,
+    key: Value,
+    value: Value,
+    past_state: Value | None = None,
+    decay: Value | None = None,
+    beta: Value | None = None,
+    *,
+    q_num_heads: int,
+    kv_num_heads: int,
+    v_num_heads: int = 0,
+    scale: float = 0.0,
+    update_rule: str = "gated_delta",
+    chunk_size: int = 64,
+) -> list[Value]:
     check, heads = g.check, v_num_heads or kv_num_heads
     check.choice("update_rule", update_rule, "linear", "gated", "delta", "gated_delta")
     check.dtype(query, key, value, decay, beta, among=FLOATS)
@@ -253,10 +309,15 @@ def linear_attention(
         q = repeat(g, q, 1, heads // kv_num_heads)
     state = full(g, [*k.shape[:2], k.shape[3], v.shape[3]], 0, query.dtype) if past_state is None else past_state
     y, *states = g.emit(
-        "ferrule.LinearAttentionScan", q, k, v, cast(g, state, DType.FLOAT),
-        decay and g.Exp(by_head(decay, heads)), beta and by_head(beta, check.concrete(beta.shape[-1])),
+        "ferrule.LinearAttentionScan",
+        q,
+        k,
+        v,
+        cast(g, state, DType.FLOAT),
+        decay and g.Exp(by_head(decay, heads)),
+        beta and by_head(beta, check.concrete(beta.shape[-1])),
         outputs=max(check.output_count, 1),
-    )  # fmt: skip
+    )
     y = y * scale if scale else y / g.Sqrt(g.constant(q.shape[3], DType.FLOAT))
     return [cast(g, merge_heads(g, y), query.dtype), *(cast(g, x, state.dtype) for x in states)]
 

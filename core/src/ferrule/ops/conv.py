@@ -29,9 +29,14 @@ class Window:
 
 
 def _geometry(
-    check: Checker, count: int, kernel: Sequence[Dim], strides: Ints | None, dilations: Ints | None,
-    pads: Ints | None, auto_pad: str,
-) -> tuple[Ints, Ints, Ints, Ints]:  # fmt: skip
+    check: Checker,
+    count: int,
+    kernel: Sequence[Dim],
+    strides: Ints | None,
+    dilations: Ints | None,
+    pads: Ints | None,
+    auto_pad: str,
+) -> tuple[Ints, Ints, Ints, Ints]:
     check.choice("auto_pad", auto_pad or "NOTSET", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
     taps, strides, dilations = tuple(map(check.concrete, kernel)), strides or (1,) * count, dilations or (1,) * count
     pads = pads if pads and auto_pad != "VALID" else (0,) * 2 * count
@@ -44,9 +49,17 @@ def _geometry(
 
 
 def window(
-    check: Checker, spatial_shape: Sequence[Dim], kernel: Sequence[Dim], *, strides: Ints | None = None,
-    dilations: Ints | None = None, pads: Ints | None = None, auto_pad: str = "NOTSET", ceil_mode: int = 0, **_: object,
-) -> Window:  # fmt: skip
+    check: Checker,
+    spatial_shape: Sequence[Dim],
+    kernel: Sequence[Dim],
+    *,
+    strides: Ints | None = None,
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    **_: object,
+) -> Window:
     count = len(spatial_shape)
     taps, strides, dilations, pads = _geometry(check, count, kernel, strides, dilations, pads, auto_pad)
     axes: list[tuple[Dim, Dim, Dim]] = []
@@ -68,10 +81,18 @@ def window(
 
 
 def transposed_window(
-    check: Checker, spatial_shape: Sequence[Dim], kernel: Sequence[Dim], *, strides: Ints | None = None,
-    dilations: Ints | None = None, pads: Ints | None = None, auto_pad: str = "NOTSET",
-    output_padding: Ints | None = None, output_shape: Ints | None = None, **_: object,
-) -> Window:  # fmt: skip
+    check: Checker,
+    spatial_shape: Sequence[Dim],
+    kernel: Sequence[Dim],
+    *,
+    strides: Ints | None = None,
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    auto_pad: str = "NOTSET",
+    output_padding: Ints | None = None,
+    output_shape: Ints | None = None,
+    **_: object,
+) -> Window:
     """`output_padding` is already taken off `pads_end`."""
     count = len(spatial_shape)
     taps, strides, dilations, pads = _geometry(check, count, kernel, strides, dilations, pads, auto_pad)
@@ -110,10 +131,18 @@ def check_filter(
 
 @type_rule("Conv")
 def conv_type(
-    check: Checker, x: Value, w: Value, bias: Value | None = None, *, auto_pad: str = "NOTSET",
-    dilations: Ints | None = None, group: int = 1, kernel_shape: Ints | None = None, pads: Ints | None = None,
+    check: Checker,
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints | None = None,
+    group: int = 1,
+    kernel_shape: Ints | None = None,
+    pads: Ints | None = None,
     strides: Ints | None = None,
-) -> TensorType:  # fmt: skip
+) -> TensorType:
     channels = check_filter(check, x, w, bias, kernel_shape, group, transposed=False)
     found = window(check, x.shape[2:], w.shape[2:], strides=strides, dilations=dilations, pads=pads, auto_pad=auto_pad)
     return TensorType(check.dtype(x, w, bias, among=FLOATS), [x.shape[0], channels, *found.output])
@@ -121,24 +150,51 @@ def conv_type(
 
 @type_rule("ConvTranspose")
 def conv_transpose_type(
-    check: Checker, x: Value, w: Value, bias: Value | None = None, *, auto_pad: str = "NOTSET",
-    dilations: Ints | None = None, group: int = 1, kernel_shape: Ints | None = None, pads: Ints | None = None,
-    strides: Ints | None = None, output_padding: Ints | None = None, output_shape: Ints | None = None,
-) -> TensorType:  # fmt: skip
+    check: Checker,
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints | None = None,
+    group: int = 1,
+    kernel_shape: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+    output_padding: Ints | None = None,
+    output_shape: Ints | None = None,
+) -> TensorType:
     channels = check_filter(check, x, w, bias, kernel_shape, group, transposed=True)
     found = transposed_window(
-        check, x.shape[2:], w.shape[2:], strides=strides, dilations=dilations, pads=pads, auto_pad=auto_pad,
-        output_padding=output_padding, output_shape=output_shape,
-    )  # fmt: skip
+        check,
+        x.shape[2:],
+        w.shape[2:],
+        strides=strides,
+        dilations=dilations,
+        pads=pads,
+        auto_pad=auto_pad,
+        output_padding=output_padding,
+        output_shape=output_shape,
+    )
     return TensorType(check.dtype(x, w, bias, among=FLOATS), [x.shape[0], channels, *found.output])
 
 
 @type_rule("DeformConv")
 def deform_conv_type(
-    check: Checker, x: Value, w: Value, offset: Value, bias: Value | None = None, mask: Value | None = None, *,
-    dilations: Ints | None = None, group: int = 1, kernel_shape: Ints | None = None, offset_group: int = 1,
-    pads: Ints | None = None, strides: Ints | None = None,
-) -> TensorType:  # fmt: skip
+    check: Checker,
+    x: Value,
+    w: Value,
+    offset: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    *,
+    dilations: Ints | None = None,
+    group: int = 1,
+    kernel_shape: Ints | None = None,
+    offset_group: int = 1,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> TensorType:
     result = conv_type(
         check, x, w, bias, dilations=dilations, group=group, kernel_shape=kernel_shape, pads=pads, strides=strides
     )
@@ -154,28 +210,56 @@ def deform_conv_type(
 
 @type_rule("MaxPool")
 def max_pool_type(
-    check: Checker, x: Value, *, kernel_shape: Ints, auto_pad: str = "NOTSET", ceil_mode: int = 0,
-    dilations: Ints | None = None, pads: Ints | None = None, storage_order: int = 0, strides: Ints | None = None,
-) -> tuple[TensorType, TensorType]:  # fmt: skip
+    check: Checker,
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    storage_order: int = 0,
+    strides: Ints | None = None,
+) -> tuple[TensorType, TensorType]:
     found = window(
-        check, x.shape[2:], kernel_shape, strides=strides, dilations=dilations, pads=pads, auto_pad=auto_pad,
+        check,
+        x.shape[2:],
+        kernel_shape,
+        strides=strides,
+        dilations=dilations,
+        pads=pads,
+        auto_pad=auto_pad,
         ceil_mode=ceil_mode,
-    )  # fmt: skip
+    )
     shape = (*x.shape[:2], *found.output)
     return TensorType(check.dtype(x, among=FLOATS | BYTES), shape), TensorType(DType.INT64, shape)
 
 
 @type_rule("AveragePool")
 def average_pool_type(
-    check: Checker, x: Value, *, kernel_shape: Ints, auto_pad: str = "NOTSET", ceil_mode: int = 0,
-    count_include_pad: int = 0, dilations: Ints | None = None, pads: Ints | None = None, strides: Ints | None = None,
-) -> TensorType:  # fmt: skip
+    check: Checker,
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> TensorType:
     """`count_include_pad` counts the pads, but not what `ceil_mode` adds beyond them."""
     check.dtype(x, among=FLOATS)
     return max_pool_type(
-        check, x, kernel_shape=kernel_shape, strides=strides, dilations=dilations, pads=pads, auto_pad=auto_pad,
+        check,
+        x,
+        kernel_shape=kernel_shape,
+        strides=strides,
+        dilations=dilations,
+        pads=pads,
+        auto_pad=auto_pad,
         ceil_mode=ceil_mode,
-    )[0]  # fmt: skip
+    )[0]
 
 
 def _check_norm(check: Checker, p: float) -> None:
@@ -235,9 +319,15 @@ def global_lp_pool(g: Builder, x: Value, *, p: float = 2) -> Value:
 
 @composite("MaxUnpool")
 def max_unpool(
-    g: Builder, x: Value, indices: Value, output_shape: Value | None = None, *, kernel_shape: Ints,
-    pads: Ints | None = None, strides: Ints | None = None,
-) -> Value:  # fmt: skip
+    g: Builder,
+    x: Value,
+    indices: Value,
+    output_shape: Value | None = None,
+    *,
+    kernel_shape: Ints,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Value:
     g.check.shape(indices, *x.shape)
     shape = (*x.shape[:2], *transposed_window(g.check, x.shape[2:], kernel_shape, pads=pads, strides=strides).output)
     shape = shape if output_shape is None else sizes(g.check, output_shape)
@@ -247,9 +337,15 @@ def max_unpool(
 
 @composite("Col2Im")
 def col2im(
-    g: Builder, x: Value, image_shape: Value, block_shape: Value, *, dilations: Ints | None = None,
-    pads: Ints | None = None, strides: Ints | None = None,
-) -> Value:  # fmt: skip
+    g: Builder,
+    x: Value,
+    image_shape: Value,
+    block_shape: Value,
+    *,
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Value:
     image, (batch, depth, blocks) = sizes(g.check, image_shape), g.check.rank(x, 3)
     found = window(g.check, image, g.check.ints(block_shape), dilations=dilations, pads=pads, strides=strides)
     count, taps = len(image), math.prod(found.kernel)
@@ -269,9 +365,15 @@ def col2im(
 
 @composite("CausalConvWithState")
 def causal_conv(
-    g: Builder, x: Value, w: Value, bias: Value | None = None, past: Value | None = None, *,
-    activation: str = "none", dilation: int = 1,
-) -> tuple[Value, Value]:  # fmt: skip
+    g: Builder,
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    past: Value | None = None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+) -> tuple[Value, Value]:
     g.check.choice("activation", activation, "none", "silu", "swish")
     g.check.positive(dilation=dilation)
     (batch, channels, length), taps = g.check.rank(x, 3), g.check.rank(w, 3)[2]

@@ -51,9 +51,16 @@ def matmul_integer_type(
 
 @type_rule("Gemm")
 def gemm_type(
-    check: Checker, a: Value, b: Value, c: Value | None = None, *,
-    alpha: float = 1.0, beta: float = 1.0, transA: int = 0, transB: int = 0,
-) -> TensorType:  # fmt: skip
+    check: Checker,
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> TensorType:
     left = (*a.shape[:-2], *a.shape[-2:][::-1]) if transA else a.shape
     shape = product_shape(check, left, check.rank(b, 2)[:: -1 if transB else 1])
     if c is not None:

@@ -46,9 +46,15 @@ def moments(g: Builder, x: Value, axes: Ints) -> tuple[Value, Value, Value]:
 
 @type_rule("LayerNormalization")
 def layer_norm_type(
-    check: Checker, x: Value, scale: Value, bias: Value | None = None, *,
-    axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1,
-) -> list[TensorType]:  # fmt: skip
+    check: Checker,
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> list[TensorType]:
     axis = check.axis(axis, x.rank)
     for factor in filter(None, (scale, bias)):
         check.broadcasts(factor.shape, x.shape)
@@ -86,9 +92,17 @@ def rms_norm(g: Builder, x: Value, scale: Value, *, axis: int, epsilon: float, s
 
 @type_rule("BatchNormalization")
 def batch_norm_type(
-    check: Checker, x: Value, scale: Value, bias: Value, mean: Value, variance: Value, *,
-    epsilon: float = 1e-5, momentum: float = 0.9, training_mode: int = 0,
-) -> list[TensorType]:  # fmt: skip
+    check: Checker,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> list[TensorType]:
     for vector in (scale, bias, mean, variance):
         check.dtype(vector, among=FLOATS)
         check.shape(vector, x.shape[1] if x.rank > 1 else 1)
@@ -164,9 +178,14 @@ def lrn(g: Builder, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0
 
 @composite("NegativeLogLikelihoodLoss")
 def nll_loss(
-    g: Builder, x: Value, target: Value, weight: Value | None = None, *,
-    ignore_index: int | None = None, reduction: str = "mean",
-) -> Value:  # fmt: skip
+    g: Builder,
+    x: Value,
+    target: Value,
+    weight: Value | None = None,
+    *,
+    ignore_index: int | None = None,
+    reduction: str = "mean",
+) -> Value:
     g.check.choice("reduction", reduction, "none", "sum", "mean")
     g.check.dtype(target, among=INDICES)
     g.check.shape(target, *with_size(x.shape, g.check.axis(1, x.rank)))
@@ -190,9 +209,14 @@ def nll_loss(
 
 @composite("SoftmaxCrossEntropyLoss")
 def cross_entropy(
-    g: Builder, scores: Value, labels: Value, weights: Value | None = None, *,
-    ignore_index: int | None = None, reduction: str = "mean",
-) -> tuple[Value, Value]:  # fmt: skip
+    g: Builder,
+    scores: Value,
+    labels: Value,
+    weights: Value | None = None,
+    *,
+    ignore_index: int | None = None,
+    reduction: str = "mean",
+) -> tuple[Value, Value]:
     logs = g.LogSoftmax(widen(g, scores), axis=1)
     loss = g.NegativeLogLikelihoodLoss(logs, labels, weights, ignore_index=ignore_index, reduction=reduction)
     return cast(g, loss, scores.dtype), cast(g, logs, scores.dtype)

@@ -23,9 +23,14 @@ def _each(
 
 @composite("ai.onnx.preview.training.Adagrad")
 def adagrad(
-    g: Builder, rate: Value, count: Value, *tensors: Value,
-    decay_factor: float = 0.0, epsilon: float = 1e-6, norm_coefficient: float = 0.0,
-) -> list[Value]:  # fmt: skip
+    g: Builder,
+    rate: Value,
+    count: Value,
+    *tensors: Value,
+    decay_factor: float = 0.0,
+    epsilon: float = 1e-6,
+    norm_coefficient: float = 0.0,
+) -> list[Value]:
     def step(r: Value, t: Value, x: Value, gradient: Value, squares: Value) -> list[Value]:
         gradient = x * norm_coefficient + gradient
         squares = squares + gradient * gradient
@@ -57,9 +62,16 @@ def momentum(
 
 @composite("ai.onnx.preview.training.Adam")
 def adam(
-    g: Builder, rate: Value, count: Value, *tensors: Value, alpha: float = 0.9, beta: float = 0.999,
-    epsilon: float = 1e-6, norm_coefficient: float = 0.0, norm_coefficient_post: float = 0.0,
-) -> list[Value]:  # fmt: skip
+    g: Builder,
+    rate: Value,
+    count: Value,
+    *tensors: Value,
+    alpha: float = 0.9,
+    beta: float = 0.999,
+    epsilon: float = 1e-6,
+    norm_coefficient: float = 0.0,
+    norm_coefficient_post: float = 0.0,
+) -> list[Value]:
     def step(r: Value, t: Value, x: Value, gradient: Value, mean: Value, squares: Value) -> list[Value]:
         gradient = x * norm_coefficient + gradient
         mean, squares = mean * alpha + gradient * (1 - alpha), squares * beta + gradient * gradient * (1 - beta)

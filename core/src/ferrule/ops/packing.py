@@ -47,9 +47,15 @@ def _from_digits(g: Builder, x: Value, radix: int, count: int) -> Value:
 
 @composite("Pack")
 def pack(
-    g: Builder, x: Value, *, axis: int = -1, bits: int | None = None, radix: int | None = None,
-    group_size: int | None = None, output_type: int = 2,
-) -> Value:  # fmt: skip
+    g: Builder,
+    x: Value,
+    *,
+    axis: int = -1,
+    bits: int | None = None,
+    radix: int | None = None,
+    group_size: int | None = None,
+    output_type: int = 2,
+) -> Value:
     g.check.dtype(x, among=[DType.UINT8])
     g.check.choice("output_type", output_type, DType.UINT8, DType.UINT32)
     radix, count, width = _grouping(g.check, bits, radix, group_size)
@@ -61,9 +67,15 @@ def pack(
 
 @composite("Unpack")
 def unpack(
-    g: Builder, x: Value, count: Value, *, axis: int = -1, bits: int | None = None, radix: int | None = None,
+    g: Builder,
+    x: Value,
+    count: Value,
+    *,
+    axis: int = -1,
+    bits: int | None = None,
+    radix: int | None = None,
     group_size: int | None = None,
-) -> Value:  # fmt: skip
+) -> Value:
     word = 8 * g.check.dtype(x, among=[DType.UINT8, DType.UINT32]).itemsize
     radix, size, width = _grouping(g.check, bits, radix, group_size)
     g.check.single(count)

@@ -55,9 +55,17 @@ def spread(g: Builder, factor: Value, x: Value, axis: int, block_size: int = 0) 
 
 @type_rule("QuantizeLinear")
 def quantize_type(
-    check: Checker, x: Value, scale: Value, zero_point: Value | None = None, *,
-    axis: int = 1, block_size: int = 0, output_dtype: int = 0, precision: int = 0, saturate: int = 1,
-) -> TensorType:  # fmt: skip
+    check: Checker,
+    x: Value,
+    scale: Value,
+    zero_point: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> TensorType:
     check.dtype(x, among=FLOATS | {DType.INT32})
     check.choice("precision", precision, 0, *FLOATS)
     _check_factors(check, x, scale, zero_point, axis, block_size)
@@ -69,9 +77,17 @@ def quantize_type(
 
 @decomposition("QuantizeLinear")
 def quantize(
-    g: Builder, x: Value, scale: Value, zero_point: Value | None, *,
-    axis: int, block_size: int, output_dtype: int, precision: int, saturate: int,
-) -> Value:  # fmt: skip
+    g: Builder,
+    x: Value,
+    scale: Value,
+    zero_point: Value | None,
+    *,
+    axis: int,
+    block_size: int,
+    output_dtype: int,
+    precision: int,
+    saturate: int,
+) -> Value:
     dtype = DType(output_dtype or (DType.UINT8 if zero_point is None else zero_point.dtype))
     real = DType(precision or (scale.dtype if scale.dtype in FLOATS else DType.FLOAT))
     y = widen(g, cast(g, x, real) / spread(g, cast(g, scale, real), x, axis, block_size))
@@ -87,9 +103,15 @@ def quantize(
 
 @type_rule("DequantizeLinear")
 def dequantize_type(
-    check: Checker, x: Value, scale: Value, zero_point: Value | None = None, *,
-    axis: int = 1, block_size: int = 0, output_dtype: int = 0,
-) -> TensorType:  # fmt: skip
+    check: Checker,
+    x: Value,
+    scale: Value,
+    zero_point: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> TensorType:
     check.dtype(x, zero_point, among=_QUANTIZED)
     check.choice("output_dtype", output_dtype, 0, *FLOATS)
     _check_factors(check, x, scale, zero_point, axis, block_size)
@@ -138,19 +160,35 @@ def scaled_product(
 
 @composite("QLinearMatMul")
 def qlinear_matmul(
-    g: Builder, a: Value, a_scale: Value, a_zero_point: Value, b: Value, b_scale: Value, b_zero_point: Value,
-    y_scale: Value, y_zero_point: Value,
-) -> Value:  # fmt: skip
+    g: Builder,
+    a: Value,
+    a_scale: Value,
+    a_zero_point: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero_point: Value,
+    y_scale: Value,
+    y_zero_point: Value,
+) -> Value:
     y = scaled_product(g, a, a_scale, a_zero_point, b, b_scale, b_zero_point)
     return g.QuantizeLinear(y, cast(g, y_scale, DType.FLOAT), y_zero_point, axis=-2)
 
 
 @composite("ConvInteger")
 def conv_integer(
-    g: Builder, x: Value, w: Value, x_zero_point: Value | None = None, w_zero_point: Value | None = None, *,
-    auto_pad: str = "NOTSET", dilations: Ints | None = None, group: int = 1, kernel_shape: Ints | None = None,
-    pads: Ints | None = None, strides: Ints | None = None,
-) -> Value:  # fmt: skip
+    g: Builder,
+    x: Value,
+    w: Value,
+    x_zero_point: Value | None = None,
+    w_zero_point: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints | None = None,
+    group: int = 1,
+    kernel_shape: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Value:
     check = g.check
     check.dtype(x, x_zero_point, among=BYTES)
     check.dtype(w, w_zero_point, among=BYTES)
@@ -185,9 +223,18 @@ def _patches(g: Builder, x: Value, found: Window, fill: Value | None) -> Value:
 
 @composite("QLinearConv")
 def qlinear_conv(
-    g: Builder, x: Value, x_scale: Value, x_zero_point: Value, w: Value, w_scale: Value, w_zero_point: Value,
-    y_scale: Value, y_zero_point: Value, bias: Value | None = None, **geometry: Any,
-) -> Value:  # fmt: skip
+    g: Builder,
+    x: Value,
+    x_scale: Value,
+    x_zero_point: Value,
+    w: Value,
+    w_scale: Value,
+    w_zero_point: Value,
+    y_scale: Value,
+    y_zero_point: Value,
+    bias: Value | None = None,
+    **geometry: Any,
+) -> Value:
     y = g.ConvInteger(x, w, x_zero_point, w_zero_point, **geometry)
     if bias is not None:
         g.check.shape(bias, y.shape[1])

@@ -16,17 +16,27 @@ def _like(check: Checker, x: Value, dtype: int | None) -> TensorType:
 
 @type_rule("RandomUniformLike", random=True)
 def uniform_type(
-    check: Checker, x: Value, *, dtype: int | None = None, high: float = 1.0, low: float = 0.0,
+    check: Checker,
+    x: Value,
+    *,
+    dtype: int | None = None,
+    high: float = 1.0,
+    low: float = 0.0,
     seed: float | None = None,
-) -> TensorType:  # fmt: skip
+) -> TensorType:
     return _like(check, x, dtype)
 
 
 @type_rule("RandomNormalLike", random=True)
 def normal_type(
-    check: Checker, x: Value, *, dtype: int | None = None, mean: float = 0.0, scale: float = 1.0,
+    check: Checker,
+    x: Value,
+    *,
+    dtype: int | None = None,
+    mean: float = 0.0,
+    scale: float = 1.0,
     seed: float | None = None,
-) -> TensorType:  # fmt: skip
+) -> TensorType:
     return _like(check, x, dtype)
 
 

@@ -16,9 +16,17 @@ ACTIVATIONS: dict[str, Floats] = {
 
 
 def _scan_types(
-    check: Checker, count: int, gates: Value, r: Value, h: Value, lengths: Value | None, functions: int,
-    activations: Strings, alphas: Floats, betas: Floats,
-) -> list[TensorType]:  # fmt: skip
+    check: Checker,
+    count: int,
+    gates: Value,
+    r: Value,
+    h: Value,
+    lengths: Value | None,
+    functions: int,
+    activations: Strings,
+    alphas: Floats,
+    betas: Floats,
+) -> list[TensorType]:
     """What the three scans share.
 
     `gates` is [steps, batch, count * hidden]: the input's share of each gate, with the biases, in ONNX's order.
@@ -43,18 +51,37 @@ def _scan_types(
 
 @type_rule("ferrule.RNNScan")
 def rnn_scan_type(
-    check: Checker, gates: Value, r: Value, h: Value, lengths: Value | None = None, *,
-    reverse: int, activations: Strings, alphas: Floats, betas: Floats, clip: float | None = None,
-) -> list[TensorType]:  # fmt: skip
+    check: Checker,
+    gates: Value,
+    r: Value,
+    h: Value,
+    lengths: Value | None = None,
+    *,
+    reverse: int,
+    activations: Strings,
+    alphas: Floats,
+    betas: Floats,
+    clip: float | None = None,
+) -> list[TensorType]:
     return _scan_types(check, 1, gates, r, h, lengths, 1, activations, alphas, betas)
 
 
 @type_rule("ferrule.GRUScan")
 def gru_scan_type(
-    check: Checker, gates: Value, r: Value, h: Value, lengths: Value | None = None, bias: Value | None = None, *,
-    reverse: int, activations: Strings, alphas: Floats, betas: Floats, clip: float | None = None,
+    check: Checker,
+    gates: Value,
+    r: Value,
+    h: Value,
+    lengths: Value | None = None,
+    bias: Value | None = None,
+    *,
+    reverse: int,
+    activations: Strings,
+    alphas: Floats,
+    betas: Floats,
+    clip: float | None = None,
     linear_before_reset: int = 0,
-) -> list[TensorType]:  # fmt: skip
+) -> list[TensorType]:
     """The gates are update, reset, hidden. `bias`, [hidden], joins the hidden gate's product with `r`."""
     types = _scan_types(check, 3, gates, r, h, lengths, 2, activations, alphas, betas)
     if bias is not None:
@@ -65,10 +92,21 @@ def gru_scan_type(
 
 @type_rule("ferrule.LSTMScan")
 def lstm_scan_type(
-    check: Checker, gates: Value, r: Value, h: Value, c: Value, lengths: Value | None = None,
-    peepholes: Value | None = None, *,
-    reverse: int, activations: Strings, alphas: Floats, betas: Floats, clip: float | None = None, input_forget: int = 0,
-) -> list[TensorType]:  # fmt: skip
+    check: Checker,
+    gates: Value,
+    r: Value,
+    h: Value,
+    c: Value,
+    lengths: Value | None = None,
+    peepholes: Value | None = None,
+    *,
+    reverse: int,
+    activations: Strings,
+    alphas: Floats,
+    betas: Floats,
+    clip: float | None = None,
+    input_forget: int = 0,
+) -> list[TensorType]:
     """The gates are input, output, forget, cell. `peepholes`, [3 * hidden], are for the first three."""
     types = _scan_types(check, 4, gates, r, h, lengths, 3, activations, alphas, betas)
     check.dtype(h, c, peepholes)
@@ -82,11 +120,24 @@ _CELLS = {"RNN": (1, ("tanh",)), "GRU": (3, ("sigmoid", "tanh")), "LSTM": (4, ("
 
 
 def _layer(
-    g: Builder, cell: str, x: Value, w: Value, r: Value, bias: Value | None, lengths: Value | None,
-    states: list[Value | None], peepholes: Value | None = None, *,
-    direction: str = "forward", hidden_size: int | None = None, layout: int = 0, activations: Strings = (),
-    activation_alpha: Floats = (), activation_beta: Floats = (), **options: Any,
-) -> list[Value]:  # fmt: skip
+    g: Builder,
+    cell: str,
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None,
+    lengths: Value | None,
+    states: list[Value | None],
+    peepholes: Value | None = None,
+    *,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    layout: int = 0,
+    activations: Strings = (),
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
+    **options: Any,
+) -> list[Value]:
     check, (count, usual), ways = g.check, _CELLS[cell], 1 + (direction == "bidirectional")
     check.choice("direction", direction, "forward", "reverse", "bidirectional")
     dtype = check.dtype(x, w, r, bias, peepholes, *states, among=FLOATS)
@@ -119,10 +170,19 @@ def _layer(
         ]
         mine = slice(way * len(usual), (way + 1) * len(usual))
         y, *last = g.emit(
-            f"ferrule.{cell}Scan", gates, part(r, way), *start, lengths, extra, outputs=1 + len(states),
-            reverse=int(way == 1 or direction == "reverse"), activations=names[mine], alphas=alphas[mine],
-            betas=betas[mine], **options,
-        )  # fmt: skip
+            f"ferrule.{cell}Scan",
+            gates,
+            part(r, way),
+            *start,
+            lengths,
+            extra,
+            outputs=1 + len(states),
+            reverse=int(way == 1 or direction == "reverse"),
+            activations=names[mine],
+            alphas=alphas[mine],
+            betas=betas[mine],
+            **options,
+        )
         if lengths is not None:
             last = [g.Where(g.Less(0, along(g, lengths, 0, 2)), s, 0) for s in last]
         runs.append([reshape(g, y, [steps, 1, batch, hidden]), *(reshape(g, s, [1, batch, hidden]) for s in last)])
@@ -141,15 +201,29 @@ def _parameters(names: Strings, given: Floats, position: int) -> Floats:
 
 @composite("RNN", "GRU")
 def rnn_or_gru(
-    g: Builder, x: Value, w: Value, r: Value, bias: Value | None = None, sequence_lens: Value | None = None,
-    initial_h: Value | None = None, **attributes: Any,
-) -> list[Value]:  # fmt: skip
+    g: Builder,
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None = None,
+    sequence_lens: Value | None = None,
+    initial_h: Value | None = None,
+    **attributes: Any,
+) -> list[Value]:
     return _layer(g, g.check.op, x, w, r, bias, sequence_lens, [initial_h], **attributes)
 
 
 @composite("LSTM")
 def lstm(
-    g: Builder, x: Value, w: Value, r: Value, bias: Value | None = None, sequence_lens: Value | None = None,
-    initial_h: Value | None = None, initial_c: Value | None = None, peepholes: Value | None = None, **attributes: Any,
-) -> list[Value]:  # fmt: skip
+    g: Builder,
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None = None,
+    sequence_lens: Value | None = None,
+    initial_h: Value | None = None,
+    initial_c: Value | None = None,
+    peepholes: Value | None = None,
+    **attributes: Any,
+) -> list[Value]:
     return _layer(g, "LSTM", x, w, r, bias, sequence_lens, [initial_h, initial_c], peepholes, **attributes)

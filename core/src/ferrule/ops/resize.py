@@ -180,11 +180,22 @@ def _interpolate(
 
 @composite("Resize")
 def resize(
-    g: Builder, x: Value, roi: Value | None = None, scales: Value | None = None, sizes: Value | None = None, *,
-    antialias: int = 0, axes: Ints | None = None, coordinate_transformation_mode: str = "half_pixel",
-    cubic_coeff_a: float = -0.75, exclude_outside: int = 0, extrapolation_value: float = 0.0,
-    keep_aspect_ratio_policy: str = "stretch", mode: str = "nearest", nearest_mode: str = "round_prefer_floor",
-) -> Value:  # fmt: skip
+    g: Builder,
+    x: Value,
+    roi: Value | None = None,
+    scales: Value | None = None,
+    sizes: Value | None = None,
+    *,
+    antialias: int = 0,
+    axes: Ints | None = None,
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+) -> Value:
     check, transform = g.check, coordinate_transformation_mode
     check.choice("mode", mode, "nearest", "linear", "cubic")
     if mode == "nearest":

@@ -36,11 +36,17 @@ def identity(g: Builder, x: Value) -> Value:
 
 @composite("Constant", inline=True)
 def constant(
-    g: Builder, *, value: Constant | None = None, sparse_value: Constant | None = None,
-    value_float: float | None = None, value_floats: Floats | None = None,
-    value_int: int | None = None, value_ints: Ints | None = None,
-    value_string: str | None = None, value_strings: Strings | None = None,
-) -> Value:  # fmt: skip
+    g: Builder,
+    *,
+    value: Constant | None = None,
+    sparse_value: Constant | None = None,
+    value_float: float | None = None,
+    value_floats: Floats | None = None,
+    value_int: int | None = None,
+    value_ints: Ints | None = None,
+    value_string: str | None = None,
+    value_strings: Strings | None = None,
+) -> Value:
     forms: list[tuple[object, DType | None]] = [(value, None), (sparse_value, None)]
     forms += [(value_float, DType.FLOAT), (value_floats, DType.FLOAT)]
     forms += [(value_int, DType.INT64), (value_ints, DType.INT64)]
@@ -308,9 +314,14 @@ def pad_amounts(check: Checker, x: Value, pads: Value, axes: Value | None = None
 
 @type_rule("Pad")
 def pad_type(
-    check: Checker, x: Value, pads: Value, fill: Value | None = None, axes: Value | None = None, *,
+    check: Checker,
+    x: Value,
+    pads: Value,
+    fill: Value | None = None,
+    axes: Value | None = None,
+    *,
     mode: str = "constant",
-) -> TensorType:  # fmt: skip
+) -> TensorType:
     """The modes other than "constant" crop first, and repeat what is left as often as it takes."""
     check.choice("mode", mode, "constant", "reflect", "edge", "wrap")
     if fill is not None:

@@ -26,9 +26,14 @@ def _size(check: Checker, value: Value, least: int) -> Dim:
 
 @type_rule("DFT")
 def dft_type(
-    check: Checker, x: Value, dft_length: Value | None = None, axis: Value | None = None, *,
-    inverse: int = 0, onesided: int = 0,
-) -> TensorType:  # fmt: skip
+    check: Checker,
+    x: Value,
+    dft_length: Value | None = None,
+    axis: Value | None = None,
+    *,
+    inverse: int = 0,
+    onesided: int = 0,
+) -> TensorType:
     if axis is not None:
         check.single(axis)
     index = check.axis(-2 if axis is None else check.ints(axis)[0], x.rank)
@@ -44,9 +49,14 @@ def dft_type(
 
 @composite("STFT")
 def stft(
-    g: Builder, signal: Value, frame_step: Value, window: Value | None = None, frame_length: Value | None = None, *,
+    g: Builder,
+    signal: Value,
+    frame_step: Value,
+    window: Value | None = None,
+    frame_length: Value | None = None,
+    *,
     onesided: int = 1,
-) -> Value:  # fmt: skip
+) -> Value:
     check = g.check
     check.dtype(signal, window, among=FLOATS)
     batch, samples, *last = check.rank(signal, 2, 3)  # PyTorch's exporter leaves out the last axis of a real signal.
@@ -100,9 +110,15 @@ def blackman_window(g: Builder, size: Value, *, periodic: int = 1, output_dataty
 
 @composite("MelWeightMatrix")
 def mel_weight_matrix(
-    g: Builder, num_mel_bins: Value, dft_length: Value, sample_rate: Value, lower_edge_hertz: Value,
-    upper_edge_hertz: Value, *, output_datatype: int = 1,
-) -> Value:  # fmt: skip
+    g: Builder,
+    num_mel_bins: Value,
+    dft_length: Value,
+    sample_rate: Value,
+    lower_edge_hertz: Value,
+    upper_edge_hertz: Value,
+    *,
+    output_datatype: int = 1,
+) -> Value:
     bands, length, rate = (_size(g.check, value, 1) for value in (num_mel_bins, dft_length, sample_rate))
     # The mel scale is a multiple of log(1 + f / 700), and the multiple cancels.
     low, high = (

@@ -82,9 +82,14 @@ def string_split_type(check: Checker, x: Value, *, delimiter: str = "", maxsplit
 
 @type_rule("StringNormalizer")
 def string_normalizer_type(
-    check: Checker, x: Value, *, case_change_action: str = "NONE", is_case_sensitive: int = 0, locale: str = "",
+    check: Checker,
+    x: Value,
+    *,
+    case_change_action: str = "NONE",
+    is_case_sensitive: int = 0,
+    locale: str = "",
     stopwords: Strings = (),
-) -> TensorType:  # fmt: skip
+) -> TensorType:
     """Case follows Unicode's rules, whatever the locale."""
     check.choice("case_change_action", case_change_action, "NONE", "LOWER", "UPPER")
     *rows, _ = check.rank(x, 1, 2)
@@ -95,9 +100,15 @@ def string_normalizer_type(
 
 @type_rule("com.microsoft.Tokenizer")
 def tokenizer_type(
-    check: Checker, x: Value, *, mark: int, mincharnum: int, pad_value: str, separators: Strings = (),
+    check: Checker,
+    x: Value,
+    *,
+    mark: int,
+    mincharnum: int,
+    pad_value: str,
+    separators: Strings = (),
     tokenexp: str = "",
-) -> TensorType:  # fmt: skip
+) -> TensorType:
     if bool(separators) == bool(tokenexp):
         check.fail("exactly one of separators and tokenexp must be given")
     for pattern in (*separators, tokenexp):
@@ -107,9 +118,19 @@ def tokenizer_type(
 
 @type_rule("TfIdfVectorizer")
 def tf_idf_type(
-    check: Checker, x: Value, *, max_gram_length: int, max_skip_count: int, min_gram_length: int, mode: str,
-    ngram_counts: Ints, ngram_indexes: Ints, pool_int64s: Ints = (), pool_strings: Strings = (), weights: Floats = (),
-) -> TensorType:  # fmt: skip
+    check: Checker,
+    x: Value,
+    *,
+    max_gram_length: int,
+    max_skip_count: int,
+    min_gram_length: int,
+    mode: str,
+    ngram_counts: Ints,
+    ngram_indexes: Ints,
+    pool_int64s: Ints = (),
+    pool_strings: Strings = (),
+    weights: Floats = (),
+) -> TensorType:
     check.choice("mode", mode, "TF", "IDF", "TFIDF")
     check.dtype(x, among=_STRING if pool_strings else INDICES)
     if not 1 <= min_gram_length <= max_gram_length or max_skip_count < 0 or min(ngram_indexes, default=-1) < 0:

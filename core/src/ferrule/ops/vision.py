@@ -9,9 +9,15 @@ from ferrule.ops.common import FLOATS, INDICES, Ints
 
 @type_rule("NonMaxSuppression")
 def non_max_suppression_type(
-    check: Checker, boxes: Value, scores: Value, max_output_boxes_per_class: Value | None = None,
-    iou_threshold: Value | None = None, score_threshold: Value | None = None, *, center_point_box: int = 0,
-) -> TensorType:  # fmt: skip
+    check: Checker,
+    boxes: Value,
+    scores: Value,
+    max_output_boxes_per_class: Value | None = None,
+    iou_threshold: Value | None = None,
+    score_threshold: Value | None = None,
+    *,
+    center_point_box: int = 0,
+) -> TensorType:
     check.dtype(boxes, scores, among=FLOATS)
     batch, _, count = check.rank(scores, 3)
     check.shape(boxes, batch, count, 4)
@@ -31,10 +37,18 @@ def _pooled(check: Checker, x: Value, rois: Value, fields: int, height: int, wid
 
 @type_rule("RoiAlign")
 def roi_align_type(
-    check: Checker, x: Value, rois: Value, batch_indices: Value, *, coordinate_transformation_mode: str = "half_pixel",
-    mode: str = "avg", output_height: int = 1, output_width: int = 1, sampling_ratio: int = 0,
+    check: Checker,
+    x: Value,
+    rois: Value,
+    batch_indices: Value,
+    *,
+    coordinate_transformation_mode: str = "half_pixel",
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
-) -> TensorType:  # fmt: skip
+) -> TensorType:
     check.choice("mode", mode, "avg", "max")
     check.choice("coordinate_transformation_mode", coordinate_transformation_mode, "half_pixel", "output_half_pixel")
     check.dtype(batch_indices, among=INDICES)

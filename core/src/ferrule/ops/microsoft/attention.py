@@ -40,10 +40,21 @@ def _key_bias(g: Builder, mask: Value | None, bias: Value | None, q: Value, keys
 
 
 def attend_packed(
-    g: Builder, qkv: Value, mask: Value | None, past: Value | None, bias: Value | None, *, num_heads: int,
-    qkv_hidden_sizes: Ints = (), unidirectional: int = 0, scale: float = 0.0, mask_filter_value: float = -10000.0,
-    do_rotary: int = 0, rotary_embedding_dim: int = 0, past_present_share_buffer: int = 0,
-) -> list[Value]:  # fmt: skip
+    g: Builder,
+    qkv: Value,
+    mask: Value | None,
+    past: Value | None,
+    bias: Value | None,
+    *,
+    num_heads: int,
+    qkv_hidden_sizes: Ints = (),
+    unidirectional: int = 0,
+    scale: float = 0.0,
+    mask_filter_value: float = -10000.0,
+    do_rotary: int = 0,
+    rotary_embedding_dim: int = 0,
+    past_present_share_buffer: int = 0,
+) -> list[Value]:
     """Attention after its projection. `past` and the second result stack the keys on the values."""
     _refuse(g, do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
     widths = qkv_hidden_sizes or (g.check.quotient(qkv.shape[-1], 3, "the width of the weights"),) * 3
@@ -51,19 +62,32 @@ def attend_packed(
     cache = [past and g.Gather(past, i) for i in (0, 1)]
     keys = k.shape[2] + (0 if past is None else g.check.rank(past, 5)[3])
     y, *present = g.emit(
-        "Attention", q, k, v, _key_bias(g, mask, bias, q, keys, mask_filter_value), *cache,
-        is_causal=unidirectional, scale=scale or None, outputs=3 if g.check.output_count > 1 else 1,
-    )  # fmt: skip
+        "Attention",
+        q,
+        k,
+        v,
+        _key_bias(g, mask, bias, q, keys, mask_filter_value),
+        *cache,
+        is_causal=unidirectional,
+        scale=scale or None,
+        outputs=3 if g.check.output_count > 1 else 1,
+    )
     stacked = [g.Concat(*(g.Unsqueeze(x, [0]) for x in present), axis=0)] if present else []
     return [merge_heads(g, y), *stacked]
 
 
 @composite("com.microsoft.Attention")
 def attention(
-    g: Builder, x: Value, weights: Value, bias: Value | None = None, mask_index: Value | None = None,
-    past: Value | None = None, attention_bias: Value | None = None, past_sequence_length: Value | None = None,
+    g: Builder,
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    mask_index: Value | None = None,
+    past: Value | None = None,
+    attention_bias: Value | None = None,
+    past_sequence_length: Value | None = None,
     **attributes: Any,
-) -> list[Value]:  # fmt: skip
+) -> list[Value]:
     _refuse(g, past_sequence_length=past_sequence_length)
     qkv = x @ weights
     return attend_packed(g, qkv if bias is None else qkv + bias, mask_index, past, attention_bias, **attributes)
@@ -71,11 +95,23 @@ def attention(
 
 @composite("com.microsoft.MultiHeadAttention")
 def multi_head_attention(
-    g: Builder, query: Value, key: Value | None = None, value: Value | None = None, bias: Value | None = None,
-    key_padding_mask: Value | None = None, attention_bias: Value | None = None, past_key: Value | None = None,
-    past_value: Value | None = None, past_sequence_length: Value | None = None, cache_indirection: Value | None = None,
-    *, num_heads: int, mask_filter_value: float = -10000.0, scale: float = 0.0, unidirectional: int = 0,
-) -> list[Value]:  # fmt: skip
+    g: Builder,
+    query: Value,
+    key: Value | None = None,
+    value: Value | None = None,
+    bias: Value | None = None,
+    key_padding_mask: Value | None = None,
+    attention_bias: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    past_sequence_length: Value | None = None,
+    cache_indirection: Value | None = None,
+    *,
+    num_heads: int,
+    mask_filter_value: float = -10000.0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> list[Value]:
     _refuse(g, past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
     parts: list[Value] = []
     for x in filter(None, (query, key, value)):
@@ -94,10 +130,18 @@ def multi_head_attention(
     q, k, v = (x if x.rank == 4 else split_heads(g, x, num_heads) for x in parts)
     keys = k.shape[2] + (0 if past_key is None else g.check.rank(past_key, 4)[2])
     y, *others = g.emit(
-        "Attention", q, k, v, _key_bias(g, key_padding_mask, attention_bias, q, keys, mask_filter_value), past_key,
-        past_value, is_causal=unidirectional, scale=scale or None, qk_matmul_output_mode=2,
+        "Attention",
+        q,
+        k,
+        v,
+        _key_bias(g, key_padding_mask, attention_bias, q, keys, mask_filter_value),
+        past_key,
+        past_value,
+        is_causal=unidirectional,
+        scale=scale or None,
+        qk_matmul_output_mode=2,
         outputs=g.check.output_count,
-    )  # fmt: skip
+    )
     return [merge_heads(g, y), *others]
 
 
@@ -112,17 +156,43 @@ def _write_cache(g: Builder, past: Value, new: Value, places: Value, capacity: D
 
 @composite("com.microsoft.GroupQueryAttention")
 def group_query_attention(
-    g: Builder, query: Value, key: Value | None = None, value: Value | None = None, past_key: Value | None = None,
-    past_value: Value | None = None, seqlens_k: Value | None = None, total_sequence_length: Value | None = None,
-    cos: Value | None = None, sin: Value | None = None, position_ids: Value | None = None, bias: Value | None = None,
-    head_sink: Value | None = None, k_scale: Value | None = None, v_scale: Value | None = None,
-    q_norm_weight: Value | None = None, k_norm_weight: Value | None = None, query_seqlens: Value | None = None, *,
-    num_heads: int, kv_num_heads: int, scale: float = 0.0, softcap: float = 0.0, causal: int = 1,
-    local_window_size: int = -1, do_rotary: int = 0, rotary_interleaved: int = 0, smooth_softmax: int = 0,
-    qk_output: int = 0, qk_norm_epsilon: float = 1e-6, q_norm_epsilon: float | None = None,
-    k_norm_epsilon: float | None = None, sliding_window_cache: int = 0, kv_cache_bit_width: int = 0,
-    k_quant_type: str = "NONE", v_quant_type: str = "NONE",
-) -> list[Value]:  # fmt: skip
+    g: Builder,
+    query: Value,
+    key: Value | None = None,
+    value: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    seqlens_k: Value | None = None,
+    total_sequence_length: Value | None = None,
+    cos: Value | None = None,
+    sin: Value | None = None,
+    position_ids: Value | None = None,
+    bias: Value | None = None,
+    head_sink: Value | None = None,
+    k_scale: Value | None = None,
+    v_scale: Value | None = None,
+    q_norm_weight: Value | None = None,
+    k_norm_weight: Value | None = None,
+    query_seqlens: Value | None = None,
+    *,
+    num_heads: int,
+    kv_num_heads: int,
+    scale: float = 0.0,
+    softcap: float = 0.0,
+    causal: int = 1,
+    local_window_size: int = -1,
+    do_rotary: int = 0,
+    rotary_interleaved: int = 0,
+    smooth_softmax: int = 0,
+    qk_output: int = 0,
+    qk_norm_epsilon: float = 1e-6,
+    q_norm_epsilon: float | None = None,
+    k_norm_epsilon: float | None = None,
+    sliding_window_cache: int = 0,
+    kv_cache_bit_width: int = 0,
+    k_quant_type: str = "NONE",
+    v_quant_type: str = "NONE",
+) -> list[Value]:
     """`seqlens_k` is the position of each sample's last token. The cache may be longer than what it holds."""
     check = g.check
     _refuse(
@@ -194,9 +264,18 @@ def group_query_attention(
         bias, ends = g.Concat(expand(g, sink, [batch, num_heads, length, 1]), scores, axis=3), ends + 1
         keys, values = (g.Pad(x, [1, 0], None, [2]) for x in (k, v))
     y = g.Attention(
-        q, keys, values, bias, None, None, ends, is_causal=causal, scale=scale or None, softcap=softcap,
+        q,
+        keys,
+        values,
+        bias,
+        None,
+        None,
+        ends,
+        is_causal=causal,
+        scale=scale or None,
+        softcap=softcap,
         left_window_size=left,
-    )  # fmt: skip
+    )
     if sliding_window_cache:
         dropped = _evicted(g, totals, held, local_window_size) - first
         k, v = (_run_of(g, x, 2, dropped, held) for x in (k, v))
@@ -224,14 +303,28 @@ def _position_ids(g: Builder, given: Value, length: Dim) -> Value:
 
 @composite("com.microsoft.RotaryEmbedding")
 def rotary_embedding(
-    g: Builder, x: Value, position_ids: Value, cos: Value, sin: Value, *, interleaved: int = 0, num_heads: int = 0,
-    rotary_embedding_dim: int = 0, scale: float = 1.0, is_packed_batching: int = 0,
-) -> Value:  # fmt: skip
+    g: Builder,
+    x: Value,
+    position_ids: Value,
+    cos: Value,
+    sin: Value,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+    is_packed_batching: int = 0,
+) -> Value:
     _refuse(g, is_packed_batching=is_packed_batching, scale=scale not in (0, 1))
     rotated = rotary_embedding_dim or 2 * g.check.concrete(g.check.rank(cos, 2)[1])
     if len(g.check.rank(x, 3, 4)) == 3 and not num_heads:
         num_heads = g.check.concrete(g.check.quotient(x.shape[2], rotated, "the last axis"))
     return g.RotaryEmbedding(
-        x, cos, sin, _position_ids(g, position_ids, x.shape[-2]), interleaved=interleaved, num_heads=num_heads,
+        x,
+        cos,
+        sin,
+        _position_ids(g, position_ids, x.shape[-2]),
+        interleaved=interleaved,
+        num_heads=num_heads,
         rotary_embedding_dim=rotated,
-    )  # fmt: skip
+    )

@@ -49,9 +49,15 @@ def simplified_layer_norm(
 
 @composite("com.microsoft.SkipLayerNormalization", inline=True)
 def skip_layer_norm(
-    g: Builder, x: Value, skip: Value, gamma: Value, beta: Value | None = None, bias: Value | None = None, *,
+    g: Builder,
+    x: Value,
+    skip: Value,
+    gamma: Value,
+    beta: Value | None = None,
+    bias: Value | None = None,
+    *,
     epsilon: float = 1e-12,
-) -> list[Value]:  # fmt: skip
+) -> list[Value]:
     total = _plus(x, bias) + skip
     y = g.LayerNormalization(total, gamma, beta, epsilon=epsilon)
     # The statistics come from a node of their own, since files list them only to reach the sum.
@@ -70,11 +76,20 @@ def skip_simplified_layer_norm(
 
 @composite("com.microsoft.EmbedLayerNormalization", inline=True)
 def embed_layer_norm(
-    g: Builder, ids: Value, segments: Value | None = None, word_table: Value | None = None,
-    position_table: Value | None = None, segment_table: Value | None = None, gamma: Value | None = None,
-    beta: Value | None = None, mask: Value | None = None, position_ids: Value | None = None, *,
-    epsilon: float = 1e-12, mask_index_type: int = 1,
-) -> list[Value]:  # fmt: skip
+    g: Builder,
+    ids: Value,
+    segments: Value | None = None,
+    word_table: Value | None = None,
+    position_table: Value | None = None,
+    segment_table: Value | None = None,
+    gamma: Value | None = None,
+    beta: Value | None = None,
+    mask: Value | None = None,
+    position_ids: Value | None = None,
+    *,
+    epsilon: float = 1e-12,
+    mask_index_type: int = 1,
+) -> list[Value]:
     g.check.choice("mask_index_type", mask_index_type, 0, 1)  # No lengths, or the lengths that it always gives.
     batch, length = g.check.rank(ids, 2)
     total = g.Gather(word_table, ids) + g.Gather(position_table, position_ids or positions(g, length))
@@ -90,9 +105,16 @@ def mask_lengths(g: Builder, mask: Value | None, batch: Dim) -> Value:
 
 @composite("com.microsoft.GroupNorm", inline=True)
 def group_norm(
-    g: Builder, x: Value, gamma: Value, beta: Value, *, groups: int, activation: int, channels_last: int = 1,
+    g: Builder,
+    x: Value,
+    gamma: Value,
+    beta: Value,
+    *,
+    groups: int,
+    activation: int,
+    channels_last: int = 1,
     epsilon: float = 1e-5,
-) -> Value:  # fmt: skip
+) -> Value:
     y = move_axis(g, x, -1, 1) if channels_last else x
     y = g.GroupNormalization(y, cast(g, gamma, x.dtype), cast(g, beta, x.dtype), num_groups=groups, epsilon=epsilon)
     y = g.Swish(y) if activation else y
@@ -101,9 +123,16 @@ def group_norm(
 
 @composite("com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul", inline=True)
 def fused_matmul(
-    g: Builder, a: Value, b: Value, *, alpha: float = 1.0, transA: int = 0, transB: int = 0, transBatchA: int = 0,
+    g: Builder,
+    a: Value,
+    b: Value,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
     transBatchB: int = 0,
-) -> Value:  # fmt: skip
+) -> Value:
     def arranged(x: Value, swap: int, batch: int) -> Value:
         x = move_axis(g, x, 0, -2) if batch else x
         return move_axis(g, x, -1, -2) if swap and x.rank > 1 else x
@@ -121,9 +150,16 @@ _PARAMETERS = {
 
 @composite("com.microsoft.FusedConv", inline=True)
 def fused_conv(
-    g: Builder, x: Value, w: Value, bias: Value | None = None, z: Value | None = None, *, activation: str = "",
-    activation_params: Floats = (), **geometry: Any,
-) -> Value:  # fmt: skip
+    g: Builder,
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    z: Value | None = None,
+    *,
+    activation: str = "",
+    activation_params: Floats = (),
+    **geometry: Any,
+) -> Value:
     g.check.choice("activation", activation, "", "Clip", *_PARAMETERS)
     y = _plus(g.Conv(x, w, bias, **geometry), z)
     if activation == "Clip":

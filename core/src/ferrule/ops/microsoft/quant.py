@@ -28,10 +28,21 @@ from ferrule.ops.quant import scaled_product
 
 @type_rule("com.microsoft.MatMulNBits")
 def matmul_n_bits_type(
-    check: Checker, a: Value, b: Value, scales: Value, zero_points: Value | None = None, g_idx: Value | None = None,
-    bias: Value | None = None, *, K: int, N: int, block_size: int, bits: int = 4, accuracy_level: int = 0,
+    check: Checker,
+    a: Value,
+    b: Value,
+    scales: Value,
+    zero_points: Value | None = None,
+    g_idx: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
     weight_prepacked: int = 0,
-) -> TensorType:  # fmt: skip
+) -> TensorType:
     """`a @ w.T`, where each of the N rows of `w` is `(code - zero point) * scale`, in blocks along K.
 
     Only the sizes of the weights' tensors count, not their shapes. `b` is [N, blocks, block_size * bits / 8], with
@@ -61,9 +72,20 @@ def matmul_n_bits_type(
 
 @decomposition("com.microsoft.MatMulNBits")
 def matmul_n_bits(
-    g: Builder, a: Value, b: Value, scales: Value, zero_points: Value | None, g_idx: Value | None, bias: Value | None,
-    *, K: int, N: int, block_size: int, bits: int, **_: object,
-) -> Value:  # fmt: skip
+    g: Builder,
+    a: Value,
+    b: Value,
+    scales: Value,
+    zero_points: Value | None,
+    g_idx: Value | None,
+    bias: Value | None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int,
+    **_: object,
+) -> Value:
     x, blocks = widen(g, a), dims.ceildiv(K, block_size)
     codes = cast(g, unpack_bits(g, reshape(g, b, [N, blocks, block_size * bits // 8]), bits), x.dtype)
     if zero_points is not None and zero_points.dtype is DType.UINT8:
@@ -84,9 +106,17 @@ def matmul_n_bits(
 
 @composite("com.microsoft.GatherBlockQuantized")
 def gather_block_quantized(
-    g: Builder, data: Value, indices: Value, scales: Value, zero_points: Value | None = None, *, bits: int = 4,
-    block_size: int = 128, gather_axis: int = 0, quantize_axis: int = 1,
-) -> Value:  # fmt: skip
+    g: Builder,
+    data: Value,
+    indices: Value,
+    scales: Value,
+    zero_points: Value | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Value:
     """Only the chosen rows are decoded. uint8 data packs its codes along the last axis."""
     check = g.check
     check.choice("bits", bits, 2, 4, 8)
@@ -113,9 +143,15 @@ def gather_block_quantized(
 
 @composite("com.microsoft.MatMulIntegerToFloat", inline=True)
 def matmul_integer_to_float(
-    g: Builder, a: Value, b: Value, a_scale: Value, b_scale: Value, a_zero_point: Value | None = None,
-    b_zero_point: Value | None = None, bias: Value | None = None,
-) -> Value:  # fmt: skip
+    g: Builder,
+    a: Value,
+    b: Value,
+    a_scale: Value,
+    b_scale: Value,
+    a_zero_point: Value | None = None,
+    b_zero_point: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
     y = scaled_product(g, a, a_scale, a_zero_point, b, b_scale, b_zero_point)
     return cast(g, y if bias is None else y + widen(g, bias), a_scale.dtype)
 
@@ -130,10 +166,18 @@ def dynamic_quantize_matmul(
 
 @composite("com.microsoft.QAttention")
 def quantized_attention(
-    g: Builder, x: Value, weights: Value, bias: Value, x_scale: Value, weight_scale: Value,
-    mask_index: Value | None = None, x_zero_point: Value | None = None, weight_zero_point: Value | None = None,
-    past: Value | None = None, **attributes: Any,
-) -> list[Value]:  # fmt: skip
+    g: Builder,
+    x: Value,
+    weights: Value,
+    bias: Value,
+    x_scale: Value,
+    weight_scale: Value,
+    mask_index: Value | None = None,
+    x_zero_point: Value | None = None,
+    weight_zero_point: Value | None = None,
+    past: Value | None = None,
+    **attributes: Any,
+) -> list[Value]:
     qkv = matmul_integer_to_float(g, x, weights, x_scale, weight_scale, x_zero_point, weight_zero_point, bias)
     return attend_packed(g, qkv, mask_index, past, None, **attributes)
 
@@ -171,10 +215,21 @@ def quantized_lstm(g: Builder, x: Value, w: Value, r: Value, *others: Value, **a
 
 @composite("com.microsoft.QGemm")
 def quantized_gemm(
-    g: Builder, a: Value, a_scale: Value, a_zero_point: Value, b: Value, b_scale: Value, b_zero_point: Value,
-    c: Value | None = None, y_scale: Value | None = None, y_zero_point: Value | None = None, *,
-    alpha: float = 1.0, transA: int = 0, transB: int = 0,
-) -> Value:  # fmt: skip
+    g: Builder,
+    a: Value,
+    a_scale: Value,
+    a_zero_point: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero_point: Value,
+    c: Value | None = None,
+    y_scale: Value | None = None,
+    y_zero_point: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
     a, b = transpose(g, a, 1, 0) if transA else a, transpose(g, b, 1, 0) if transB else b
     total = g.MatMulInteger(a, b, a_zero_point, b_zero_point)
     y = cast(g, total if c is None else total + c, DType.FLOAT) * (a_scale * b_scale * alpha)

@@ -28,9 +28,14 @@ def scaler(g: Builder, x: Value, *, offset: Floats = (0.0,), scale: Floats = (1.
 
 @composite("ai.onnx.ml.Imputer")
 def imputer(
-    g: Builder, x: Value, *, imputed_value_floats: Floats = (), imputed_value_int64s: Ints = (),
-    replaced_value_float: float = 0.0, replaced_value_int64: int = 0,
-) -> Value:  # fmt: skip
+    g: Builder,
+    x: Value,
+    *,
+    imputed_value_floats: Floats = (),
+    imputed_value_int64s: Ints = (),
+    replaced_value_float: float = 0.0,
+    replaced_value_int64: int = 0,
+) -> Value:
     if g.check.dtype(x, among=NUMBERS).is_integer:
         missing, fill = g.Equal(x, replaced_value_int64), _per_feature(g, x, "imputed_value", imputed_value_int64s)
     else:
@@ -91,11 +96,22 @@ def label_table(check: Checker, attributes: dict[str, Any]) -> tuple[Array, Arra
 
 @type_rule("ai.onnx.ml.LabelEncoder")
 def label_encoder_type(
-    check: Checker, x: Value, *, keys_strings: Strings = (), keys_int64s: Ints = (), keys_floats: Floats = (),
-    keys_tensor: Constant | None = None, values_strings: Strings = (), values_int64s: Ints = (),
-    values_floats: Floats = (), values_tensor: Constant | None = None, default_string: str = "_Unused",
-    default_int64: int = -1, default_float: float = -0.0, default_tensor: Constant | None = None,
-) -> TensorType:  # fmt: skip
+    check: Checker,
+    x: Value,
+    *,
+    keys_strings: Strings = (),
+    keys_int64s: Ints = (),
+    keys_floats: Floats = (),
+    keys_tensor: Constant | None = None,
+    values_strings: Strings = (),
+    values_int64s: Ints = (),
+    values_floats: Floats = (),
+    values_tensor: Constant | None = None,
+    default_string: str = "_Unused",
+    default_int64: int = -1,
+    default_float: float = -0.0,
+    default_tensor: Constant | None = None,
+) -> TensorType:
     """A NaN key matches NaN. Of equal keys, the last counts."""
     keys, values = label_table(check, locals())
     check.dtype(x, among=[DType.STRING] if keys.dtype == object else NUMBERS)
@@ -104,9 +120,14 @@ def label_encoder_type(
 
 @composite("ai.onnx.ml.CategoryMapper")
 def category_mapper(
-    g: Builder, x: Value, *, cats_int64s: Ints, cats_strings: Strings, default_int64: int = -1,
+    g: Builder,
+    x: Value,
+    *,
+    cats_int64s: Ints,
+    cats_strings: Strings,
+    default_int64: int = -1,
     default_string: str = "_Unused",
-) -> Value:  # fmt: skip
+) -> Value:
     table: dict[str, Any] = {"keys_int64s": cats_int64s, "values_strings": cats_strings}
     if x.dtype is DType.STRING:
         table = {"keys_strings": cats_strings, "values_int64s": cats_int64s}

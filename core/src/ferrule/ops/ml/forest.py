@@ -17,9 +17,19 @@ _NO_MEMBERS = np.zeros(0)
 
 @type_rule("ferrule.Forest")
 def forest_type(
-    check: Checker, x: Value, *, roots: Constant, features: Constant, thresholds: Constant, children: Constant,
-    nan_goes_high: Constant, leaf_values: Constant, leaf_columns: Constant, targets: int, aggregate: str = "sum",
-) -> TensorType:  # fmt: skip
+    check: Checker,
+    x: Value,
+    *,
+    roots: Constant,
+    features: Constant,
+    thresholds: Constant,
+    children: Constant,
+    nan_goes_high: Constant,
+    leaf_values: Constant,
+    leaf_columns: Constant,
+    targets: int,
+    aggregate: str = "sum",
+) -> TensorType:
     """For each row of `x`, [rows, features], walk every tree and combine the leaves into [rows, targets].
 
     A *link* is a node's number, or `~leaf` for a leaf. `roots`, int32[trees], are links. Node `n` looks at
@@ -172,9 +182,15 @@ def _leaf_table(check: Checker, leaves: Leaves, targets: int, aggregate: str) ->
 
 
 def evaluate_forest(
-    g: Builder, x: Value, roots: Array, splits: Splits, leaves: Leaves, targets: int, aggregate: str,
+    g: Builder,
+    x: Value,
+    roots: Array,
+    splits: Splits,
+    leaves: Leaves,
+    targets: int,
+    aggregate: str,
     members: Array = _NO_MEMBERS,
-) -> Value:  # fmt: skip
+) -> Value:
     """`aggregate` may also be "average". A target that no leaf reaches is 0."""
     check = g.check
     if not all(_within(links, -leaves.count, len(splits.modes)) for links in (roots, splits.on_true, splits.on_false)):
@@ -189,11 +205,18 @@ def evaluate_forest(
     combine = "sum" if aggregate == "average" else aggregate
     values, columns = _leaf_table(check, leaves, targets, combine)
     y = g.emit(
-        "ferrule.Forest", x, roots=Constant.of(renumber[roots]), features=Constant.of(features[order], DType.INT32),
-        thresholds=Constant.of(bounds[order]), children=Constant.of(renumber[children[order]]),
-        nan_goes_high=Constant.of(nan_goes_high[order]), leaf_values=Constant.of(values, x.dtype),
-        leaf_columns=Constant.of(columns, DType.INT32), targets=targets, aggregate=combine,
-    )[0]  # fmt: skip
+        "ferrule.Forest",
+        x,
+        roots=Constant.of(renumber[roots]),
+        features=Constant.of(features[order], DType.INT32),
+        thresholds=Constant.of(bounds[order]),
+        children=Constant.of(renumber[children[order]]),
+        nan_goes_high=Constant.of(nan_goes_high[order]),
+        leaf_values=Constant.of(values, x.dtype),
+        leaf_columns=Constant.of(columns, DType.INT32),
+        targets=targets,
+        aggregate=combine,
+    )[0]
     if combine != "sum":
         return g.Where(g.Equal(y, np.inf if combine == "min" else -np.inf), 0, y)
     return y / max(len(roots), 1) if aggregate == "average" else y

@@ -31,18 +31,30 @@ def _affine(g: Builder, x: Value, coefficients: Floats, intercepts: Floats, coun
 
 @composite("ai.onnx.ml.LinearRegressor")
 def linear_regressor(
-    g: Builder, x: Value, *, coefficients: Floats, intercepts: Floats = (), post_transform: str = "NONE",
+    g: Builder,
+    x: Value,
+    *,
+    coefficients: Floats,
+    intercepts: Floats = (),
+    post_transform: str = "NONE",
     targets: int = 1,
-) -> Value:  # fmt: skip
+) -> Value:
     y = _affine(g, as_rows(g, x), coefficients, intercepts, targets)
     return cast(g, transformed(g, y, post_transform), DType.FLOAT)
 
 
 @composite("ai.onnx.ml.LinearClassifier")
 def linear_classifier(
-    g: Builder, x: Value, *, coefficients: Floats, classlabels_ints: Ints = (), classlabels_strings: Strings = (),
-    intercepts: Floats = (), multi_class: int = 0, post_transform: str = "NONE",
-) -> list[Value]:  # fmt: skip
+    g: Builder,
+    x: Value,
+    *,
+    coefficients: Floats,
+    classlabels_ints: Ints = (),
+    classlabels_strings: Strings = (),
+    intercepts: Floats = (),
+    multi_class: int = 0,
+    post_transform: str = "NONE",
+) -> list[Value]:
     labels = class_labels(g.check, classlabels_ints, classlabels_strings)
     count = len(intercepts) or len(labels)
     scores = _affine(g, as_rows(g, x), coefficients, intercepts, count)
@@ -65,9 +77,18 @@ def _kernel(g: Builder, x: Value, vectors: Value, kind: str, parameters: Floats)
 
 @composite("ai.onnx.ml.SVMRegressor")
 def svm_regressor(
-    g: Builder, x: Value, *, coefficients: Floats, rho: Floats, kernel_params: Floats = (), kernel_type: str = "LINEAR",
-    n_supports: int = 0, one_class: int = 0, post_transform: str = "NONE", support_vectors: Floats = (),
-) -> Value:  # fmt: skip
+    g: Builder,
+    x: Value,
+    *,
+    coefficients: Floats,
+    rho: Floats,
+    kernel_params: Floats = (),
+    kernel_type: str = "LINEAR",
+    n_supports: int = 0,
+    one_class: int = 0,
+    post_transform: str = "NONE",
+    support_vectors: Floats = (),
+) -> Value:
     x = as_rows(g, x)
     if n_supports:
         x = _kernel(g, x, _matrix(g, x, "support_vectors", support_vectors, n_supports), kernel_type, kernel_params)
@@ -78,11 +99,21 @@ def svm_regressor(
 
 @composite("ai.onnx.ml.SVMClassifier")
 def svm_classifier(
-    g: Builder, x: Value, *, coefficients: Floats, rho: Floats, classlabels_ints: Ints = (),
-    classlabels_strings: Strings = (), kernel_params: Floats = (), kernel_type: str = "LINEAR",
-    post_transform: str = "NONE", prob_a: Floats = (), prob_b: Floats = (), support_vectors: Floats = (),
+    g: Builder,
+    x: Value,
+    *,
+    coefficients: Floats,
+    rho: Floats,
+    classlabels_ints: Ints = (),
+    classlabels_strings: Strings = (),
+    kernel_params: Floats = (),
+    kernel_type: str = "LINEAR",
+    post_transform: str = "NONE",
+    prob_a: Floats = (),
+    prob_b: Floats = (),
+    support_vectors: Floats = (),
     vectors_per_class: Ints = (),
-) -> list[Value]:  # fmt: skip
+) -> list[Value]:
     """With support vectors, each pair of classes has a score and a vote."""
     x, labels = as_rows(g, x), class_labels(g.check, classlabels_ints, classlabels_strings)
     classes, vectors = len(labels), sum(vectors_per_class)

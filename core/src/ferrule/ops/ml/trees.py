@@ -102,9 +102,14 @@ def _plus_base(g: Builder, y: Value, base: Array) -> Value:
 
 @composite("ai.onnx.ml.TreeEnsembleRegressor")
 def tree_regressor(
-    g: Builder, x: Value, *, n_targets: int = 1, aggregate_function: str = "SUM", post_transform: str = "NONE",
+    g: Builder,
+    x: Value,
+    *,
+    n_targets: int = 1,
+    aggregate_function: str = "SUM",
+    post_transform: str = "NONE",
     **tables: Any,
-) -> Value:  # fmt: skip
+) -> Value:
     g.check.choice("aggregate_function", aggregate_function, "AVERAGE", "SUM", "MIN", "MAX")
     columns = _Columns(g.check, tables, _OF_REGRESSOR)
     y = evaluate_forest(g, as_rows(g, x), *_by_ids(columns, "target"), n_targets, aggregate_function.lower())
@@ -115,9 +120,14 @@ def tree_regressor(
 
 @composite("ai.onnx.ml.TreeEnsembleClassifier")
 def tree_classifier(
-    g: Builder, x: Value, *, classlabels_int64s: Ints = (), classlabels_strings: Strings = (),
-    post_transform: str = "NONE", **tables: Any,
-) -> list[Value]:  # fmt: skip
+    g: Builder,
+    x: Value,
+    *,
+    classlabels_int64s: Ints = (),
+    classlabels_strings: Strings = (),
+    post_transform: str = "NONE",
+    **tables: Any,
+) -> list[Value]:
     x = as_rows(g, x)
     columns = _Columns(g.check, tables, _OF_CLASSIFIER)
     labels = class_labels(g.check, classlabels_int64s, classlabels_strings)
@@ -149,9 +159,13 @@ def tree_ensemble(
         for side, numbers in zip(("true", "false"), ids, strict=True)
     )
     splits = Splits(
-        read("nodes_featureids", length=count), modes, read("nodes_splits", np.float64, count), on_true, on_false,
+        read("nodes_featureids", length=count),
+        modes,
+        read("nodes_splits", np.float64, count),
+        on_true,
+        on_false,
         read("nodes_missing_value_tracks_true", bool, count, optional=True),
-    )  # fmt: skip
+    )
     leaves = Leaves(len(targets), np.arange(len(targets)), targets, read("leaf_weights", np.float64, len(targets)))
     aggregate = ("average", "sum", "min", "max")[aggregate_function]
     y = evaluate_forest(

@@ -74,9 +74,17 @@ def conv_transpose(
 
 @kernel("DeformConv")
 def deform_conv(
-    node: Node, x: Array, w: Array, offset: Array, bias: Array | None = None, mask: Array | None = None, *,
-    group: int, offset_group: int, **attributes: Any,
-) -> Array:  # fmt: skip
+    node: Node,
+    x: Array,
+    w: Array,
+    offset: Array,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    *,
+    group: int,
+    offset_group: int,
+    **attributes: Any,
+) -> Array:
     found: Any = window(checker(node), x.shape[2:], w.shape[2:], **attributes)
     batch, count, taps, area = len(x), x.ndim - 2, math.prod(found.kernel), math.prod(found.output)
     tap, place = np.indices(found.kernel).reshape(count, taps, 1), np.indices(found.output).reshape(count, 1, area)

@@ -54,9 +54,16 @@ def rnn(node: Node, gates: Array, r: Array, h: Array, lengths: Array | None = No
 
 @kernel("ferrule.GRUScan")
 def gru(
-    node: Node, gates: Array, r: Array, h: Array, lengths: Array | None = None, bias: Any = None, *,
-    linear_before_reset: int, **_: object,
-) -> tuple[Array, ...]:  # fmt: skip
+    node: Node,
+    gates: Array,
+    r: Array,
+    h: Array,
+    lengths: Array | None = None,
+    bias: Any = None,
+    *,
+    linear_before_reset: int,
+    **_: object,
+) -> tuple[Array, ...]:
     f, g, n, bias = _activation(node, 0), _activation(node, 1), h.shape[1], 0 if bias is None else bias
 
     def step(x: Array, h: Array) -> list[Array]:
@@ -70,9 +77,17 @@ def gru(
 
 @kernel("ferrule.LSTMScan")
 def lstm(
-    node: Node, gates: Array, r: Array, h: Array, c: Array, lengths: Array | None = None,
-    peepholes: Array | None = None, *, input_forget: int, **_: object,
-) -> tuple[Array, ...]:  # fmt: skip
+    node: Node,
+    gates: Array,
+    r: Array,
+    h: Array,
+    c: Array,
+    lengths: Array | None = None,
+    peepholes: Array | None = None,
+    *,
+    input_forget: int,
+    **_: object,
+) -> tuple[Array, ...]:
     f, g, squash, n = _activation(node, 0), _activation(node, 1), _activation(node, 2, clipped=False), h.shape[1]
 
     def step(x: Array, h: Array, c: Array) -> list[Array]:

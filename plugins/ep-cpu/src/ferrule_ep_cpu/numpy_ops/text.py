@@ -83,10 +83,18 @@ def tokenize(
 
 @prepared("TfIdfVectorizer")
 def tf_idf(
-    node: Node, *, max_gram_length: int, max_skip_count: int, min_gram_length: int, mode: str,
-    ngram_counts: tuple[int, ...], ngram_indexes: tuple[int, ...], pool_int64s: tuple[int, ...],
-    pool_strings: tuple[str, ...], weights: tuple[float, ...],
-) -> Callable[[Array], Array]:  # fmt: skip
+    node: Node,
+    *,
+    max_gram_length: int,
+    max_skip_count: int,
+    min_gram_length: int,
+    mode: str,
+    ngram_counts: tuple[int, ...],
+    ngram_indexes: tuple[int, ...],
+    pool_int64s: tuple[int, ...],
+    pool_strings: tuple[str, ...],
+    weights: tuple[float, ...],
+) -> Callable[[Array], Array]:
     pool: Sequence[Any] = pool_strings or pool_int64s
     codes = {token: code for code, token in enumerate(dict.fromkeys(pool))}
     coded, columns = np.array([codes[token] for token in pool], np.int64), np.array(ngram_indexes)

@@ -18,9 +18,15 @@ _MOST_SAMPLES = 2**13
 
 @kernel("NonMaxSuppression")
 def non_max_suppression(
-    node: Node, boxes: Array, scores: Array, most: Array | None = None, iou_threshold: Array | None = None,
-    score_threshold: Array | None = None, *, center_point_box: int,
-) -> Array:  # fmt: skip
+    node: Node,
+    boxes: Array,
+    scores: Array,
+    most: Array | None = None,
+    iou_threshold: Array | None = None,
+    score_threshold: Array | None = None,
+    *,
+    center_point_box: int,
+) -> Array:
     a, b = wide(boxes[..., :2]), wide(boxes[..., 2:])
     low, high = (a - b / 2, a + b / 2) if center_point_box else (np.minimum(a, b), np.maximum(a, b))
     areas, scores = (high - low).prod(-1), wide(scores)
@@ -55,9 +61,18 @@ def _samples(node: Node, start: float, span: float, bins: int, ratio: int, size:
 
 @kernel("RoiAlign")
 def roi_align(
-    node: Node, x: Array, rois: Array, images: Array, *, coordinate_transformation_mode: str, mode: str,
-    output_height: int, output_width: int, sampling_ratio: int, spatial_scale: float,
-) -> Array:  # fmt: skip
+    node: Node,
+    x: Array,
+    rois: Array,
+    images: Array,
+    *,
+    coordinate_transformation_mode: str,
+    mode: str,
+    output_height: int,
+    output_width: int,
+    sampling_ratio: int,
+    spatial_scale: float,
+) -> Array:
     check_indices(node, images, len(x), 2)
     x, centred = wide(x), coordinate_transformation_mode == "half_pixel"
     corners = wide(rois) * spatial_scale - (0.5 if centred else 0)
