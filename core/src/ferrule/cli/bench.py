@@ -30,7 +30,9 @@ def command(
         session.run(None, feed)
         return time.perf_counter() - start
 
-    first, deadline, times = timed(), time.perf_counter() + seconds, [timed()]
+    first = timed()
+    deadline = time.perf_counter() + seconds
+    times = [timed()]
     while len(times) < (runs or 3) or (runs is None and time.perf_counter() < deadline):
         times.append(timed())
     fastest, median, p90 = 1e3 * np.percentile(times, [0, 50, 90])

@@ -96,7 +96,7 @@ def make_feed(model: Model | Interface, files: Sequence[str], sizes: Sequence[st
     made = random_feed(missing, chosen, seed)
     if made:
         shown = ", ".join(f"{name} {list(array.shape)}" for name, array in list(made.items())[:6])
-        echo(f"random inputs: {shown}{', ...' * (len(made) > 6)}", err=True)
+        echo(f"random inputs: {shown}{', ...' if len(made) > 6 else ''}", err=True)
     return feed | made
 
 

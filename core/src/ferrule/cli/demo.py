@@ -73,7 +73,7 @@ def tokenize(sentence: str, vocabulary: dict[str, int]) -> list[int]:
     for word in re.findall(r"[^\W_]{1,100}|\S", plain):
         pieces: list[str] = []
         while word:
-            mark = "##" * bool(pieces)
+            mark = "##" if pieces else ""
             length = next((n for n in range(len(word), 0, -1) if mark + word[:n] in vocabulary), 0)
             pieces, word = ([*pieces, mark + word[:length]], word[length:]) if length else (["[UNK]"], "")
         tokens += pieces

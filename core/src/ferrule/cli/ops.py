@@ -81,7 +81,8 @@ def _answer(plugin: Plugin, op: str, opset: int | None, types: list[str]) -> str
 
 
 def _update(plugin: Plugin) -> None:
-    kernels, path = plugin.provider_class().kernel_list(), plugin.manifest_path
+    kernels = plugin.provider_class().kernel_list()
+    path = plugin.manifest_path
     if kernels is None or path is None:
         raise InvalidArgument(f"the provider '{plugin.name}' has no kernel_list() to write its manifest from")
     path.write_text(with_kernels(path.read_text("utf-8"), kernels), "utf-8")

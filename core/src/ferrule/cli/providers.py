@@ -32,11 +32,11 @@ def command(as_json: bool) -> None:
         echo(f"{plugin.name} ({plugin.distribution} {manifest.version}): {state}")
         is_provider = manifest.kind == "provider"
         details = {
-            "name": manifest.long_name * is_provider,
+            "name": manifest.long_name if is_provider else "",
             "devices": ", ".join(
                 f"{device.name} ({device.kind})" if device.name else device.kind for device in plugin.devices
             ),
-            "kernels": str(len(manifest.kernels)) * is_provider,
+            "kernels": str(len(manifest.kernels)) if is_provider else "",
             "features": ", ".join(manifest.features),
             "options": ", ".join(f"{key}={option.default!r}" for key, option in manifest.options.items()),
             "domains": ", ".join(manifest.domains),

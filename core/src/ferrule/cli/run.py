@@ -42,7 +42,7 @@ def summarize(result: Any) -> str:
             text += f"  {np.isnan(numbers).sum()} NaN, {np.isinf(numbers).sum()} infinite"
     first = result.flat[:8]
     shown = [f"{x:.6g}" for x in first.astype(float)] if dtype.is_float else map(repr, first.tolist())
-    return f"{text}\n  [{', '.join(shown)}{', ...' * (result.size > 8)}]"
+    return f"{text}\n  [{', '.join(shown)}{', ...' if result.size > 8 else ''}]"
 
 
 def _save(results: dict[str, Any], path: str) -> None:

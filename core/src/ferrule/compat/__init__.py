@@ -59,12 +59,14 @@ class InferenceSession(session.InferenceSession):
         self._model_path = os.fspath(path_or_bytes) if is_path else None
         self._model_bytes = None if is_path else self._source
         self._sess_options = self.get_session_options()
-        self._inputs_meta, self._outputs_meta = self.get_inputs(), self.get_outputs()
+        self._inputs_meta = self.get_inputs()
+        self._outputs_meta = self.get_outputs()
         self._model_meta = self.get_modelmeta()
 
     def _open(self, asked: Any) -> None:
         super()._open(asked)
-        self._providers, self._provider_options = self.get_providers(), self.get_provider_options()
+        self._providers = self.get_providers()
+        self._provider_options = self.get_provider_options()
 
 
 class TypeHelper:

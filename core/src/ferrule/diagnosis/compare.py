@@ -83,7 +83,8 @@ def difference(a: Any, b: Any, rtol: float, atol: float) -> str | None:
     if (a.dtype, a.shape) != (b.dtype, b.shape):
         return f"{a.dtype}{list(a.shape)} against {b.dtype}{list(b.shape)}"
     if DType.from_numpy(a.dtype).is_float:
-        x, y = a.astype(np.float64), b.astype(np.float64)
+        x = a.astype(np.float64)
+        y = b.astype(np.float64)
         sizes = np.where(np.isfinite(y), np.abs(y), 0)
         with np.errstate(all="ignore"):
             close = np.abs(x - y) <= atol + rtol * np.maximum(sizes, np.median(sizes) if y.size else 0)

@@ -94,7 +94,8 @@ def _add_plan(found: Explanation, plan: Plan) -> None:
         elif isinstance(action, Control):
             found.segments.append(SegmentReport("core", [action.node], []))
         elif isinstance(action, Transfer):
-            source, target = homes.get(step.reads[0], "host"), str(action.device or "host")
+            source = homes.get(step.reads[0], "host")
+            target = str(action.device or "host")
             homes[step.writes[0]] = target
             if source != target:
                 found.copies.append(CopyReport(action.name, source, target, len(found.segments)))

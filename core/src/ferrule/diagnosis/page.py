@@ -24,9 +24,10 @@ def render(
             diagram.append(f'<li class="copy">copy {escape(copy.value)}<br>{route}</li>')
         for segment in segments[number : number + 1]:
             count = len(segment.nodes)
+            noun = "node" if count == 1 else "nodes"
             diagram.append(
                 f'<li><button class="segment" data-segment="{number}" aria-pressed="false" {colours[segment.provider]}>'
-                f"<b>{number}: {escape(segment.provider)}</b><br>{count} node{'s' * (count != 1)}</button></li>"
+                f"<b>{number}: {escape(segment.provider)}</b><br>{count} {noun}</button></li>"
             )
     rows = []
     for node in nodes:

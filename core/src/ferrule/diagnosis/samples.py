@@ -14,7 +14,8 @@ from ferrule.graph import DType, OptionalType, TensorType
 
 def random_feed(inputs: Sequence[Declaration], sizes: Mapping[str, int], seed: int = 0) -> dict[str, Any]:
     """A size that `sizes` does not name is 1. Integers are 0 or 1, so that they are valid as indices and masks."""
-    rng, feed = np.random.default_rng(seed), {}
+    rng = np.random.default_rng(seed)
+    feed = {}
     for found in inputs:
         if isinstance(found.type, OptionalType):
             continue

@@ -24,7 +24,8 @@ MAX_TYPE_NESTING = 8
 
 
 def read_declaration(info: Message) -> Declaration:
-    name, message = info.text(ValueInfoField.NAME), info.message(ValueInfoField.TYPE)
+    name = info.text(ValueInfoField.NAME)
+    message = info.message(ValueInfoField.TYPE)
     found = read_type(message, f"'{name}'")
     if TypeField.OPTIONAL_TYPE in message:
         message = message.message(TypeField.OPTIONAL_TYPE).message(TypeOptionalField.ELEM_TYPE)
@@ -41,7 +42,8 @@ def read_declaration(info: Message) -> Declaration:
 
 
 def with_shape(declaration: Declaration, shape: tuple[int | str | None, ...]) -> Declaration:
-    name, found = declaration.name, declaration.type
+    name = declaration.name
+    found = declaration.type
     if isinstance(found, TensorType | UnknownType) and found.dtype is not None:
         found = TensorType(found.dtype, [_dim(size, f"{name}[{axis}]") for axis, size in enumerate(shape)])
     return Declaration(name, found, shape, declaration.denotations)

@@ -131,14 +131,14 @@ class _Writer:
         opsets = [helper.make_opsetid(domain, version) for domain, version in self._opsets.items()]
         ir_version = max(_OLDEST_IR_VERSION, helper.find_min_ir_version_for(opsets, ignore_unknown=True))
         model = helper.make_model(main, opset_imports=opsets, ir_version=ir_version)
-        model.producer_name, model.producer_version = "ferrule", ferrule.__version__
+        model.producer_name = "ferrule"
+        model.producer_version = ferrule.__version__
         if like is not None:
-            model.producer_name, model.producer_version = like.producer_name, like.producer_version
-            model.domain, model.doc_string, model.graph.doc_string = (
-                like.domain,
-                like.description,
-                like.graph_description,
-            )
+            model.producer_name = like.producer_name
+            model.producer_version = like.producer_version
+            model.domain = like.domain
+            model.doc_string = like.description
+            model.graph.doc_string = like.graph_description
             if like.version != NO_VERSION:
                 model.model_version = like.version
             helper.set_model_props(model, like.metadata)
@@ -200,7 +200,8 @@ class _Writer:
         return proto
 
     def _body(self, body: Graph, captured: list[str]) -> onnx.GraphProto:
-        declared, body = body.declared, body.copy(body.inputs, body.outputs, {})  # It may be written more than once.
+        declared = body.declared
+        body = body.copy(body.inputs, body.outputs, {})  # It may be written more than once.
         own = body.inputs[: len(body.inputs) - len(captured)]
         self._names.update(zip(body.inputs[len(own) :], captured, strict=True))
         inputs = [_info(_declaration(Value(self._name(value), value.type))) for value in own]
@@ -270,7 +271,8 @@ def _fits(node: Node, op_type: str, domain: str, version: int) -> bool:
 def _attribute(key: str, item: Any, kind: Any) -> onnx.AttributeProto:
     if isinstance(item, Constant):
         item = numpy_helper.from_array(item.read())
-        key, kind = key.removeprefix("sparse_"), None
+        key = key.removeprefix("sparse_")
+        kind = None
     elif isinstance(item, Type):
         item = _type(item, None)
     elif kind in (AttributeProto.FLOAT, AttributeProto.FLOATS):

@@ -87,7 +87,9 @@ class Importer:
     """`load_domain` gets the chance to define the operators of a domain that the core does not know."""
 
     def __init__(self, model: Message, reader: tensors.TensorReader, load_domain: Callable[[str], None]) -> None:
-        self._model, self._reader, self._load_domain = model, reader, load_domain
+        self._model = model
+        self._reader = reader
+        self._load_domain = load_domain
         self._functions = {
             (_domain(f.text(FunctionField.DOMAIN)), f.text(FunctionField.NAME), f.text(FunctionField.OVERLOAD)): f
             for f in model.messages(ModelField.FUNCTIONS)
@@ -97,7 +99,8 @@ class Importer:
         self._node_count = 0
 
     def run(self, source: str) -> Model:
-        model, main = self._model, self._model.message(ModelField.GRAPH)
+        model = self._model
+        main = self._model.message(ModelField.GRAPH)
         scope = Scope(_opsets(model, ModelField.OPSET_IMPORT))
         for domain, version in scope.opsets.items():
             if version > OPSETS.get(domain, version):
@@ -172,7 +175,8 @@ class Importer:
             raise InvalidGraph(f"the model has more than {MAX_NODES:,} nodes, counting those of each function call")
 
     def _node(self, message: Message, outputs: list[Value], scope: Scope, position: int) -> list[Node]:
-        op_type, domain = message.text(NodeField.OP_TYPE), _domain(message.text(NodeField.DOMAIN))
+        op_type = message.text(NodeField.OP_TYPE)
+        domain = _domain(message.text(NodeField.DOMAIN))
         op = f"{domain}.{op_type}" if domain else op_type
         name = scope.prefix + (message.text(NodeField.NAME) or f"{op_type}_{position}")
         subject = f"node '{name}' ({op})"
@@ -185,7 +189,8 @@ class Importer:
             outputs.pop()
         if not outputs:
             raise InvalidGraph(f"{subject} has no output")
-        attributes, bodies = {}, {}
+        attributes = {}
+        bodies = {}
         for key, (attribute, home) in given.items():
             number = _value_field(attribute, f"the attribute '{key}' of {subject}")
             if number == AttributeField.G:
@@ -248,7 +253,8 @@ class Importer:
         """Counted before inlining, since a few functions that each call the next twice make billions of nodes."""
         self._count(0, depth)
         if function not in self._function_sizes:
-            size, pending = 0, function.messages(FunctionField.NODE)
+            size = 0
+            pending = function.messages(FunctionField.NODE)
             while pending:
                 node = pending.pop()
                 callee = self._function_for(node)
@@ -271,7 +277,8 @@ class Importer:
         caller: Scope,
     ) -> list[Node]:
         self._count(self._inlined_size(function, caller.depth + 1), caller.depth + 1)
-        parameters, results = function.texts(FunctionField.INPUT), function.texts(FunctionField.OUTPUT)
+        parameters = function.texts(FunctionField.INPUT)
+        results = function.texts(FunctionField.OUTPUT)
         if len(inputs) > len(parameters) or len(outputs) > len(results):
             raise InvalidGraph(
                 f"node '{name}' has more inputs or outputs than the function '{function.text(FunctionField.NAME)}'"
@@ -356,9 +363,12 @@ def _close_over(
         for outer, inner in scope.captures.items():
             if outer.constant is None:
                 raise Unsupported(f"{subject}: its graph '{key}' reads '{outer.name}', and may read only initializers")
-            inner.type, inner.constant = outer.type, outer.constant
+            inner.type = outer.type
+            inner.constant = outer.constant
     if op in CONTROL_FLOW:
-        inputs += [None] * (2 - len(inputs) if op == "Loop" else 0) + captured
+        if op == "Loop":  # Its count and its condition may both be left out.
+            inputs += [None] * (2 - len(inputs))
+        inputs += captured
         attributes["captures"] = len(captured)
 
 

@@ -109,7 +109,9 @@ def describe(found: Type) -> str:
 
 def listing(names: Iterable[object], most: int = 8) -> str:
     shown = [repr(name) for name in names]
-    return ", ".join(shown[:most]) + f" and {len(shown) - most} more" * (len(shown) > most) or "none"
+    if len(shown) > most:
+        return f"{', '.join(shown[:most])} and {len(shown) - most} more"
+    return ", ".join(shown) or "none"
 
 
 def suggestion(name: object, known: Iterable[str]) -> str:

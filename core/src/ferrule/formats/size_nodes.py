@@ -50,7 +50,10 @@ class SizeNodes:
             return []
         broken = functools.reduce(functools.partial(self._emit, "Add"), map(self._distance, assumed))
         original = outputs[position]
-        zero, shape, same, outputs[position] = Value("sizes"), Value("sizes"), Value("sizes"), Value("", original.type)
+        zero = Value("sizes")
+        shape = Value("sizes")
+        same = Value("sizes")
+        outputs[position] = Value("", original.type)
         nodes = [
             Node("Gather", [_numbers(0), broken], [zero], {}, _GUARD),  # Any index but 0 is out of range.
             Node("Shape", [original], [shape], {}, "sizes/Shape"),
@@ -84,7 +87,9 @@ class SizeNodes:
             return _numbers(dim)
         terms = []
         for atoms, factor in dim.terms:
-            factors = [self._atom(atom) for atom in atoms] + [_numbers(factor)] * (factor != 1 or not atoms)
+            factors = [self._atom(atom) for atom in atoms]
+            if factor != 1 or not atoms:
+                factors.append(_numbers(factor))
             terms.append(functools.reduce(functools.partial(self._emit, "Mul"), factors))
         return functools.reduce(functools.partial(self._emit, "Add"), terms)
 
@@ -94,7 +99,8 @@ class SizeNodes:
         return self._made[atom]
 
     def _call(self, call: Call) -> Value:
-        left, right = self._dim(call.left), self._dim(call.right)
+        left = self._dim(call.left)
+        right = self._dim(call.right)
         if call.function != "floordiv":
             return self._emit(call.function.title(), left, right)
         if isinstance(call.right, Expr):  # Dividing by 0 gives 0.

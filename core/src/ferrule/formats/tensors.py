@@ -61,10 +61,8 @@ class TensorReader:
         return constant
 
     def dense(self, tensor: Message, subject: str) -> Constant:
-        dtype, shape = (
-            element_type(tensor.integer(TensorField.DATA_TYPE), subject),
-            _shape(tensor.integers(TensorField.DIMS), subject),
-        )
+        dtype = element_type(tensor.integer(TensorField.DATA_TYPE), subject)
+        shape = _shape(tensor.integers(TensorField.DIMS), subject)
         count = math.prod(shape)
         if dtype is DType.STRING:
             texts = tensor.texts(TensorField.STRING_DATA, "surrogateescape")
@@ -92,7 +90,8 @@ class TensorReader:
             numbers = entries.get("offset") or "0", entries.get("length") or str(needed)
             if not all(number.isdecimal() and len(number) < 20 for number in numbers):
                 raise InvalidGraph(f"{subject} has the offset {numbers[0]!r} and the length {numbers[1]!r}")
-            offset, length = int(numbers[0]), int(numbers[1]) or needed
+            offset = int(numbers[0])
+            length = int(numbers[1]) or needed
             if offset + length > file.size:
                 raise InvalidGraph(
                     f"{subject} lies at bytes {offset} to {offset + length} of '{file.path}', which has only "
@@ -167,7 +166,8 @@ def _decode(data: Array, dtype: DType, bits: int, count: int) -> Array:
         digits = np.unpackbits(data, bitorder="little")[: 6 * count].reshape(count, 6)
         data = np.packbits(digits, axis=1, bitorder="little").reshape(count)
     elif bits < 8:
-        packed, per_byte = data, 8 // bits
+        packed = data
+        per_byte = 8 // bits
         data = np.empty(packed.size * per_byte, np.uint8)
         for position in range(per_byte):
             data[position::per_byte] = packed >> (position * bits) & (2**bits - 1)

@@ -15,7 +15,10 @@ from ferrule.graph import Array
 Source: TypeAlias = bytes | mmap.mmap
 Span: TypeAlias = tuple[int, int]
 
-_VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
+_VARINT = 0
+_FIXED64 = 1
+_DELIMITED = 2
+_FIXED32 = 5
 # A field that has come this often is a long list, such as a forest's thresholds. NumPy decodes the rest of it.
 _LONG_LIST = 64
 
@@ -38,7 +41,8 @@ class Message:
             raise Malformed("it ends in the middle of a field") from None
 
     def _scan(self, at: int, end: int) -> None:
-        source, fields = self.source, self.fields
+        source = self.source
+        fields = self.fields
         item: Any
         while at < end:
             tag = source[at]

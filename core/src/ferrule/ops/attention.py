@@ -79,7 +79,8 @@ def attention_type(
         _by_head(check, x, heads) if q.rank == 3 else check.rank(x, 4)
         for x, heads in ((q, q_num_heads), (k, kv_num_heads), (v, kv_num_heads))
     )
-    (batch, heads, length, size), (_, kv_heads, total, _) = query, key
+    batch, heads, length, size = query
+    _, kv_heads, total, _ = key
     for a, b in ((batch, key[0]), (size, key[3]), *zip(key[:3], value[:3], strict=True)):
         check.equal(a, b, "the query {}, key {} and value {} do not fit together", q.shape, k.shape, v.shape)
     if heads != kv_heads:
@@ -111,7 +112,8 @@ def attention_type(
 
 def grouped_product(g: Builder, a: Value, b: Value) -> Value:
     """`a @ b`, where neighbouring heads of `a` share one of `b`."""
-    (batch, heads, rows, depth), shared = a.shape, b.shape[1]
+    batch, heads, rows, depth = a.shape
+    shared = b.shape[1]
     stacked = reshape(g, a, [batch, shared, rows if heads == shared else dims.floordiv(heads, shared) * rows, depth])
     return reshape(g, stacked @ b, [batch, heads, rows, b.shape[3]])
 
@@ -137,18 +139,23 @@ def attention(
     **options: Any,
 ) -> list[Value]:
     if q.rank == 3:
-        q, k, v = split_heads(g, q, q_num_heads), split_heads(g, k, kv_num_heads), split_heads(g, v, kv_num_heads)
+        q = split_heads(g, q, q_num_heads)
+        k = split_heads(g, k, kv_num_heads)
+        v = split_heads(g, v, kv_num_heads)
         y, *others = g.emit(
             "Attention", q, k, v, mask, past_key, past_value, lengths, outputs=len(g.results), **options
         )
         return [merge_heads(g, y), *others]
     offset: Value | Dim = 0 if lengths is None else along(g, lengths, 0, 4) - q.shape[2]
     if past_key is not None:
-        k, v, offset = g.Concat(past_key, k, axis=2), g.Concat(past_value, v, axis=2), past_key.shape[2]
+        k = g.Concat(past_key, k, axis=2)
+        v = g.Concat(past_value, v, axis=2)
+        offset = past_key.shape[2]
     real = DType.DOUBLE if DType.DOUBLE in (q.dtype, options["softmax_precision"]) else DType.FLOAT
     raw = scaled_scores(g, cast(g, q, real), cast(g, k, real), options["scale"])
     capped = g.Tanh(raw / options["softcap"]) * options["softcap"] if options["softcap"] else raw
-    visible, scores = visibility(g, q.shape[2], k.shape[2], offset, lengths, **options), capped
+    visible = visibility(g, q.shape[2], k.shape[2], offset, lengths, **options)
+    scores = capped
     if mask is not None:
         mask = mask if mask.dtype is DType.BOOL else cast(g, mask, real)
         width, total = map(g.graph.constraints.resolve, (mask.shape[-1] if mask.rank else 1, k.shape[2]))
@@ -216,7 +223,8 @@ def _modified(g: Builder, body: Graph | None, x: Value, captured: tuple[Value, .
     """The nodes of `body`, built in place."""
     if body is None:
         return x
-    typed, unknown = dict(zip(body.inputs, (x, *captured), strict=True)), len(g.graph.constraints.unknown)
+    typed = dict(zip(body.inputs, (x, *captured), strict=True))
+    unknown = len(g.graph.constraints.unknown)
 
     def lookup(value: Value) -> Value:
         return typed.get(value) or g.constant(value.constant)
@@ -249,10 +257,12 @@ def rotary_embedding(
 ) -> Value:
     g.check.dtype(x, cos, sin, among=FLOATS)
     g.check.shape(sin, *g.check.rank(cos, 3 if position_ids is None else 2))
-    heads, head_axis = widen(g, x), 1
+    heads = widen(g, x)
+    head_axis = 1
     if len(g.check.rank(x, 3, 4)) == 3:
         batch, count, length, size = _by_head(g.check, x, num_heads)
-        heads, head_axis = reshape(g, heads, [batch, length, count, size]), 2
+        heads = reshape(g, heads, [batch, length, count, size])
+        head_axis = 2
     *outer, size = heads.shape
     half = g.check.quotient(rotary_embedding_dim or size, 2, "the rotated size")
     g.check.require(le(2 * half, size), "it rotates {} elements of heads of size {}", 2 * half, size)
@@ -293,7 +303,8 @@ def linear_attention(
     update_rule: str = "gated_delta",
     chunk_size: int = 64,
 ) -> list[Value]:
-    check, heads = g.check, v_num_heads or kv_num_heads
+    check = g.check
+    heads = v_num_heads or kv_num_heads
     check.choice("update_rule", update_rule, "linear", "gated", "delta", "gated_delta")
     check.dtype(query, key, value, decay, beta, among=FLOATS)
     if ("gated" in update_rule) != (decay is not None) or ("delta" in update_rule) != (beta is not None):
@@ -302,7 +313,9 @@ def linear_attention(
     def by_head(x: Value, count: int) -> Value:
         return split_heads(g, cast(g, x, DType.FLOAT), count)
 
-    q, k, v = by_head(query, q_num_heads), by_head(key, kv_num_heads), by_head(value, heads)
+    q = by_head(query, q_num_heads)
+    k = by_head(key, kv_num_heads)
+    v = by_head(value, heads)
     k = repeat(g, k, 1, check.quotient(heads, kv_num_heads, "v_num_heads"))
     if v_num_heads:
         check.equal(q_num_heads, kv_num_heads, "with v_num_heads, q_num_heads must equal kv_num_heads")
@@ -328,7 +341,8 @@ def linear_attention_scan_type(
 ) -> list[TensorType]:
     """The recurrence of LinearAttention, unscaled, on [batch, heads, length, size]. `keep` is exp(decay)."""
     dtype = check.dtype(q, k, v, state, keep, beta, among=[DType.FLOAT])
-    (batch, heads, length, size), width = check.rank(k, 4), check.rank(v, 4)[3]
+    batch, heads, length, size = check.rank(k, 4)
+    width = check.rank(v, 4)[3]
     check.shape(q, batch, check.quotient(check.rank(q, 4)[1], heads, "q_num_heads") * heads, length, size)
     check.shape(v, batch, heads, length, width)
     check.shape(state, batch, heads, size, width)

@@ -38,7 +38,9 @@ def _geometry(
     auto_pad: str,
 ) -> tuple[Ints, Ints, Ints, Ints]:
     check.choice("auto_pad", auto_pad or "NOTSET", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
-    taps, strides, dilations = tuple(map(check.concrete, kernel)), strides or (1,) * count, dilations or (1,) * count
+    taps = tuple(map(check.concrete, kernel))
+    strides = strides or (1,) * count
+    dilations = dilations or (1,) * count
     pads = pads if pads and auto_pad != "VALID" else (0,) * 2 * count
     if count < 1 or not len(taps) == len(strides) == len(dilations) == count or len(pads) != 2 * count:
         check.fail(f"the kernel, strides, dilations and pads must each cover the input's {count} spatial axes")
@@ -64,7 +66,8 @@ def window(
     taps, strides, dilations, pads = _geometry(check, count, kernel, strides, dilations, pads, auto_pad)
     axes: list[tuple[Dim, Dim, Dim]] = []
     for i, size in enumerate(map(check.constraints.resolve, spatial_shape)):
-        reach, stride = (taps[i] - 1) * dilations[i] + 1, strides[i]
+        reach = (taps[i] - 1) * dilations[i] + 1
+        stride = strides[i]
         if auto_pad.startswith("SAME"):
             output = dims.ceildiv(size, stride)
             padding = dims.maximum((output - 1) * stride + reach - size, 0)
@@ -346,15 +349,18 @@ def col2im(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Value:
-    image, (batch, depth, blocks) = sizes(g.check, image_shape), g.check.rank(x, 3)
+    image = sizes(g.check, image_shape)
+    batch, depth, blocks = g.check.rank(x, 3)
     found = window(g.check, image, g.check.ints(block_shape), dilations=dilations, pads=pads, strides=strides)
-    count, taps = len(image), math.prod(found.kernel)
+    count = len(image)
+    taps = math.prod(found.kernel)
     channels = g.check.quotient(depth, taps, "the size of axis 1")
     g.check.equal(blocks, dims.product(found.output), "it has {} blocks, but the image has {}", blocks, found.output)
     padded = [size + a + b for size, a, b in zip(image, found.pads_begin, found.pads_end, strict=True)]
     target = g.constant(0)
     for i, stride in enumerate(dims.strides(padded)):
-        tap, block = positions(g, found.kernel[i], i, 2 * count), positions(g, found.output[i], count + i, 2 * count)
+        tap = positions(g, found.kernel[i], i, 2 * count)
+        block = positions(g, found.output[i], count + i, 2 * count)
         target = target + (tap * found.dilations[i] + block * found.strides[i]) * stride
     columns = reshape(g, x, [batch, channels, taps * blocks])
     target = expand(g, reshape(g, target, [taps * blocks]), columns.shape)
@@ -376,7 +382,8 @@ def causal_conv(
 ) -> tuple[Value, Value]:
     g.check.choice("activation", activation, "none", "silu", "swish")
     g.check.positive(dilation=dilation)
-    (batch, channels, length), taps = g.check.rank(x, 3), g.check.rank(w, 3)[2]
+    batch, channels, length = g.check.rank(x, 3)
+    taps = g.check.rank(w, 3)[2]
     history = (taps - 1) * dilation
     if past is not None:
         g.check.shape(past, batch, channels, history)

@@ -192,7 +192,8 @@ def tan(g: Builder, x: Value) -> Value:
 @in_float32("Sinh")
 def sinh(g: Builder, x: Value) -> Value:
     """2 sinh(x/2) cosh(x/2), which neither cancels near 0 nor overflows before the result does."""
-    up, down = g.Expm1(x * 0.5), g.Expm1(x * -0.5)
+    up = g.Expm1(x * 0.5)
+    down = g.Expm1(x * -0.5)
     return (up - down) * ((up + down) * 0.5 + 1)
 
 

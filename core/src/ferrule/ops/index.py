@@ -20,7 +20,8 @@ def gather_value(check: Checker, x: Value, indices: Value, *, axis: int) -> Arra
     contents = check.contents(x)
     if contents is None or indices.constant is None:
         return None
-    chosen, size = indices.constant.read(), contents.shape[axis]
+    chosen = indices.constant.read()
+    size = contents.shape[axis]
     return np.take(contents, chosen, axis) if ((-size <= chosen) & (chosen < size)).all() else None
 
 
@@ -82,7 +83,8 @@ def top_k_type(
 ) -> tuple[TensorType, TensorType]:
     """Ties go to the lower index, and NaN counts as the largest value."""
     check.single(k)
-    (count,), size = check.dims(k), x.shape[check.axis(axis, x.rank)]
+    (count,) = check.dims(k)
+    size = x.shape[check.axis(axis, x.rank)]
     for condition in (le(0, count), le(count, size)):
         check.require(condition, "k is {}, but the axis has {} elements", count, size)
     shape = with_size(x.shape, axis, count)
@@ -116,7 +118,8 @@ def one_hot(g: Builder, indices: Value, depth: Value, values: Value, *, axis: in
     g.check.shape(values, 2)
     count = g.check.dims(depth)[0] if depth.dtype.is_integer else int(g.check.array(depth).reshape(()))
     g.check.require(le(0, count), "the depth is {}, but must not be negative", count)
-    axis, shape = g.check.axis(axis, indices.rank + 1), indices.shape
+    axis = g.check.axis(axis, indices.rank + 1)
+    shape = indices.shape
     chosen = reshape(g, cast(g, indices, DType.INT64), [*shape[:axis], 1, *shape[axis:]])
     hit = g.Equal(g.Where(g.Less(chosen, 0), chosen + count, chosen), positions(g, count, axis, chosen.rank))
     return g.Where(hit, g.Gather(values, 1), g.Gather(values, 0))

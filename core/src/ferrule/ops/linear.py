@@ -43,7 +43,8 @@ def matmul_integer_type(
     check.dtype(b, b_zero_point, among=BYTES)
     shape = product_shape(check, a.shape, b.shape)
     if a_zero_point is not None and a_zero_point.size != 1:
-        check.broadcasts(a_zero_point.shape + (1,) * (a_zero_point.rank == 1), with_size(a.shape, -1, 1))
+        column = (*a_zero_point.shape, 1) if a_zero_point.rank == 1 else a_zero_point.shape
+        check.broadcasts(column, with_size(a.shape, -1, 1))
     if b_zero_point is not None and b_zero_point.size != 1:
         check.broadcasts(b_zero_point.shape, with_size(b.shape, -2, 1))
     return TensorType(DType.INT32, shape)
@@ -89,7 +90,8 @@ def gemm(
 def grouped_matmul(
     g: Builder, x: Value, weights: Value, groups: Value, bias: Value | None = None, *, transB: int = 0
 ) -> Value:
-    (rows, depth), (_, picks) = g.check.rank(x, 2), g.check.rank(groups, 2)
+    rows, depth = g.check.rank(x, 2)
+    _, picks = g.check.rank(groups, 2)
     g.check.shape(groups, rows, picks)
     g.check.rank(weights, 3)
     weights = transpose(g, weights, 0, 2, 1) if transB else weights
@@ -152,8 +154,10 @@ def _contract(
 ) -> tuple[Value, list[str]]:
     batch = [label for label in left if label in right and label in needed]
     summed = [label for label in left if label in right and label not in needed]
-    rows, columns = [label for label in left if label not in right], [label for label in right if label not in left]
-    of_a, of_b = dict(zip(left, a.shape, strict=True)), dict(zip(right, b.shape, strict=True))
+    rows = [label for label in left if label not in right]
+    columns = [label for label in right if label not in left]
+    of_a = dict(zip(left, a.shape, strict=True))
+    of_b = dict(zip(right, b.shape, strict=True))
     depth = {label: g.check.broadcast([of_a[label]], [of_b[label]])[0] for label in summed}
 
     def matrices(x: Value, labels: list[str], size: dict[str, Dim], first: list[str], second: list[str]) -> Value:
@@ -161,7 +165,8 @@ def _contract(
         sides = [dims.product(size[label] for label in group) for group in (first, second)]
         return reshape(g, x, [*x.shape[: len(batch)], *sides])
 
-    a, b = matrices(a, left, of_a | depth, rows, summed), matrices(b, right, of_b | depth, summed, columns)
+    a = matrices(a, left, of_a | depth, rows, summed)
+    b = matrices(b, right, of_b | depth, summed, columns)
     product = a @ b if summed else a * b
     shape = [*product.shape[:-2], *(of_a[label] for label in rows), *(of_b[label] for label in columns)]
     return reshape(g, product, shape), batch + rows + columns
@@ -184,5 +189,6 @@ def einsum(g: Builder, first: Value, *others: Value, equation: str) -> Value:
 def squared_distances(g: Builder, a: Value, b: Value) -> Value:
     """Between each row of `a` and each row of `b`. In float64, since the three terms cancel for near points."""
     g.check.shape(b, g.check.rank(b, 2)[0], g.check.rank(a, 2)[1])
-    a, b = cast(g, a, DType.DOUBLE), transpose(g, cast(g, b, DType.DOUBLE), 1, 0)
+    a = cast(g, a, DType.DOUBLE)
+    b = transpose(g, cast(g, b, DType.DOUBLE), 1, 0)
     return g.Max(g.ReduceSumSquare(a, [1]) + g.ReduceSumSquare(b, [0]) - (a @ b) * 2, 0)

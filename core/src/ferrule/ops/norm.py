@@ -106,7 +106,8 @@ def batch_norm_type(
     for vector in (scale, bias, mean, variance):
         check.dtype(vector, among=FLOATS)
         check.shape(vector, x.shape[1] if x.rank > 1 else 1)
-    return [TensorType(check.dtype(x, among=FLOATS), x.shape), *[mean.tensor, variance.tensor] * bool(training_mode)]
+    y = TensorType(check.dtype(x, among=FLOATS), x.shape)
+    return [y, mean.tensor, variance.tensor] if training_mode else [y]
 
 
 @decomposition("BatchNormalization")
@@ -132,7 +133,8 @@ def group_norm(
     g.check.positive(num_groups=num_groups)
     g.check.dtype(x, scale, bias, among=FLOATS)
     width = g.check.quotient(x.shape[g.check.axis(1, x.rank)], num_groups, "the number of channels")
-    wide, area = _stashed(g, x, stash_type), dims.product(x.shape[2:])
+    wide = _stashed(g, x, stash_type)
+    area = dims.product(x.shape[2:])
     rows = reshape(g, wide, [x.shape[0], num_groups, width * area])
     y = g.LayerNormalization(rows, g.constant(1, wide.dtype), epsilon=epsilon)
     per_group = not g.check.assume_equal(g.check.rank(scale, 1)[0], x.shape[1])
@@ -192,7 +194,8 @@ def nll_loss(
     ignored = None if ignore_index is None else g.Equal(cast(g, target, DType.INT64), ignore_index)
     classes = target if ignored is None else g.Where(ignored, 0, target)
     picked = g.GatherElements(x, reshape(g, classes, with_size(x.shape, 1, 1)), axis=1)
-    loss, weights = -reshape(g, widen(g, picked), target.shape), None
+    loss = -reshape(g, widen(g, picked), target.shape)
+    weights = None
     if weight is not None:
         g.check.shape(weight, x.shape[1])
         weights = g.Gather(widen(g, weight), classes)

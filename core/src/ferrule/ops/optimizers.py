@@ -74,7 +74,8 @@ def adam(
 ) -> list[Value]:
     def step(r: Value, t: Value, x: Value, gradient: Value, mean: Value, squares: Value) -> list[Value]:
         gradient = x * norm_coefficient + gradient
-        mean, squares = mean * alpha + gradient * (1 - alpha), squares * beta + gradient * gradient * (1 - beta)
+        mean = mean * alpha + gradient * (1 - alpha)
+        squares = squares * beta + gradient * gradient * (1 - beta)
         r = g.Where(g.Less(0, t), r * g.Sqrt(1 - g.Pow(beta, t)) / (1 - g.Pow(alpha, t)), r)
         return [(x - r * mean / (g.Sqrt(squares) + epsilon)) * (1 - norm_coefficient_post), mean, squares]
 

@@ -79,7 +79,8 @@ def unpack(
     word = 8 * g.check.dtype(x, among=[DType.UINT8, DType.UINT32]).itemsize
     radix, size, width = _grouping(g.check, bits, radix, group_size)
     g.check.single(count)
-    (length,), words = g.check.dims(count), x.shape[g.check.axis(axis, x.rank)]
+    (length,) = g.check.dims(count)
+    words = x.shape[g.check.axis(axis, x.rank)]
     g.check.require(le(0, length), "the count is {}, but must not be negative", length)
     used = dims.ceildiv(length, size) * width
     g.check.equal(dims.ceildiv(used, word), words, "{} codes do not take {} words", length, words)
@@ -92,7 +93,8 @@ class _Blocks:
     """Reads the fields of GGUF blocks, one block a row."""
 
     def __init__(self, g: Builder, rows: Value) -> None:
-        self.g, self.rows = g, rows
+        self.g = g
+        self.rows = rows
 
     def bytes(self, start: int, count: int) -> Value:
         return section(self.g, self.rows, 1, start, start + count)
@@ -106,7 +108,8 @@ class _Blocks:
 
     def planes(self, start: int, count: int, bits: int, run: int) -> Value:
         """Each `run` bytes hold the lowest `bits` of that many codes, then the next `bits`, and so on."""
-        g, blocks = self.g, self.rows.shape[0]
+        g = self.g
+        blocks = self.rows.shape[0]
         codes = reshape(g, unpack_bits(g, self.bytes(start, count), bits), [blocks, count // run, run, 8 // bits])
         return self.real(reshape(g, move_axis(g, codes, 3, 2), [blocks, count * 8 // bits]))
 
@@ -124,9 +127,11 @@ class _Blocks:
 
     def affine(self, codes: Value) -> Value:
         """Q4_K and Q5_K: eight groups, with a 6-bit scale and a 6-bit minimum each."""
-        g, factors = self.g, []
+        g = self.g
+        factors = []
         for i in (0, 1):
-            head, tail = self.real(self.bytes(4 + 4 * i, 4)), section(g, self.planes(12, 4, 4, 4), 1, 4 * i, 4 * i + 4)
+            head = self.real(self.bytes(4 + 4 * i, 4))
+            tail = section(g, self.planes(12, 4, 4, 4), 1, 4 * i, 4 * i + 4)
             six_bits = g.Concat(g.Mod(head, 64, fmod=1), tail + g.Floor(head / 64) * 16, axis=1)
             factors.append(self.per_group(self.half(2 * i) * six_bits))
         return factors[0] * codes - factors[1]

@@ -137,7 +137,8 @@ def dequantize(
 @composite("DynamicQuantizeLinear")
 def dynamic_quantize(g: Builder, x: Value) -> list[Value]:
     g.check.dtype(x, among=[DType.FLOAT])
-    low, high = g.Min(g.ReduceMin(x, keepdims=0), 0), g.Max(g.ReduceMax(x, keepdims=0), 0)
+    low = g.Min(g.ReduceMin(x, keepdims=0), 0)
+    high = g.Max(g.ReduceMax(x, keepdims=0), 0)
     scale = g.Where(g.Equal(low, high), 1, (high - low) / 255)
     zero_point = g.QuantizeLinear(-low, scale)
     return [g.QuantizeLinear(x, scale, zero_point), scale, zero_point]
@@ -195,11 +196,13 @@ def conv_integer(
     if x_zero_point is not None:
         check.single(x_zero_point)
     geometry: dict[str, Any] = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
-    channels, depth = check_filter(check, x, w, None, kernel_shape, group, transposed=False), dims.product(w.shape[1:])
+    channels = check_filter(check, x, w, None, kernel_shape, group, transposed=False)
+    depth = dims.product(w.shape[1:])
     if group > 1:
         is_exact = isinstance(depth, int) and depth * 255 * 255 <= 2**24
         one = g.constant(1, DType.FLOAT if is_exact else DType.DOUBLE)
-        x, w = g.DequantizeLinear(x, one, x_zero_point), g.DequantizeLinear(w, one, w_zero_point, axis=0)
+        x = g.DequantizeLinear(x, one, x_zero_point)
+        w = g.DequantizeLinear(w, one, w_zero_point, axis=0)
         return cast(g, g.Round(g.Conv(x, w, group=group, **geometry)), DType.INT32)
     found = window(check, x.shape[2:], w.shape[2:], **geometry)
     rows = reshape(g, _patches(g, x, found, x_zero_point), [x.shape[0], dims.product(found.output), depth])
@@ -216,7 +219,8 @@ def _patches(g: Builder, x: Value, found: Window, fill: Value | None) -> Value:
         return padded
     place = g.constant(0)
     for i, stride in enumerate(dims.strides(padded.shape[1:-1])):
-        output, tap = positions(g, found.output[i], i, 2 * count), positions(g, found.kernel[i], count + i, 2 * count)
+        output = positions(g, found.output[i], i, 2 * count)
+        tap = positions(g, found.kernel[i], count + i, 2 * count)
         place = place + (output * found.strides[i] + tap * found.dilations[i]) * stride
     return g.Gather(reshape(g, padded, [x.shape[0], dims.product(padded.shape[1:-1]), x.shape[1]]), place, axis=1)
 

@@ -36,7 +36,8 @@ def _scan_types(
     `activations` are in lower case, with one alpha and one beta each. A `clip` bounds the gates before them.
     """
     dtype = check.dtype(gates, r, h, among=[DType.FLOAT, DType.DOUBLE])
-    steps, (batch, hidden) = check.rank(gates, 3)[0], check.rank(h, 2)
+    steps = check.rank(gates, 3)[0]
+    batch, hidden = check.rank(h, 2)
     check.shape(gates, steps, batch, count * hidden)
     check.shape(r, count * hidden, hidden)
     if lengths is not None:
@@ -138,12 +139,15 @@ def _layer(
     activation_beta: Floats = (),
     **options: Any,
 ) -> list[Value]:
-    check, (count, usual), ways = g.check, _CELLS[cell], 1 + (direction == "bidirectional")
+    check = g.check
+    count, usual = _CELLS[cell]
+    ways = 1 + (direction == "bidirectional")
     check.choice("direction", direction, "forward", "reverse", "bidirectional")
     dtype = check.dtype(x, w, r, bias, peepholes, *states, among=FLOATS)
     check.rank(x, 3)
     x = widen(g, transpose(g, x, 1, 0, 2) if layout else x)
-    (steps, batch, width), hidden = x.shape, hidden_size or check.rank(r, 3)[2]
+    steps, batch, width = x.shape
+    hidden = hidden_size or check.rank(r, 3)[2]
     size = count * hidden
     expected = [(w, (ways, size, width)), (r, (ways, size, hidden)), (bias, (ways, 2 * size))]
     expected += [(s, (batch, ways, hidden) if layout else (ways, batch, hidden)) for s in states]
@@ -158,7 +162,8 @@ def _layer(
 
     runs = []
     for way in range(ways):
-        gates, extra = x @ transpose(g, part(w, way), 1, 0), peepholes and part(peepholes, way)
+        gates = x @ transpose(g, part(w, way), 1, 0)
+        extra = peepholes and part(peepholes, way)
         if bias is not None:
             outer, inner = (section(g, part(bias, way), 0, i * size, (i + 1) * size) for i in (0, 1))
             if options.get("linear_before_reset"):
@@ -188,7 +193,8 @@ def _layer(
         runs.append([reshape(g, y, [steps, 1, batch, hidden]), *(reshape(g, s, [1, batch, hidden]) for s in last)])
     y, *last = (g.Concat(*parts, axis=-3) if ways == 2 else parts[0] for parts in zip(*runs, strict=True))
     if layout:
-        y, last = transpose(g, y, 2, 0, 1, 3), [transpose(g, s, 1, 0, 2) for s in last]
+        y = transpose(g, y, 2, 0, 1, 3)
+        last = [transpose(g, s, 1, 0, 2) for s in last]
     return [cast(g, value, dtype) for value in (y, *last)]
 
 

@@ -35,7 +35,8 @@ def reduce_type(
 def _on_sizes(op: str, combine: Callable[[Dim, Dim], Dim]) -> None:
     @value_rule(op)
     def rule(check: Checker, x: Value, axes: Value | None = None, **attributes: int) -> Array | None:
-        contents, gone = check.contents(x), reduced_axes(check, x, axes, attributes["noop_with_empty_axes"])
+        contents = check.contents(x)
+        gone = reduced_axes(check, x, axes, attributes["noop_with_empty_axes"])
         if contents is None or x.dtype is not DType.INT64 or contents.size == 0 or len(gone) != x.rank:
             return None
         return np.array(functools.reduce(combine, contents.flat), object)
@@ -108,7 +109,8 @@ def reduce_log_sum_exp(g: Builder, x: Value, axes: Ints) -> Value:
 def arg_type(check: Checker, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> TensorType:
     """A NaN wins, in both."""
     check.dtype(x, among=NUMBERS)
-    size, others = x.shape[check.axis(axis, x.rank)], with_size(x.shape, axis)
+    size = x.shape[check.axis(axis, x.rank)]
+    others = with_size(x.shape, axis)
     check.require(le(dims.minimum(dims.product(others), 1), size), "axis {} of the shape {} is empty", axis, x.shape)
     return TensorType(DType.INT64, with_size(x.shape, axis, 1) if keepdims else others)
 

@@ -93,10 +93,12 @@ def _plan(g: Builder, x: Value, axes: Ints, scales: Value | None, lengths: Value
     wanted = sizes(check, given[0])
     if policy == "stretch":
         return [_Axis(axis, size, n, n, size) for axis, size, n in zip(axes, have, wanted, strict=True)]
-    over, under = wanted[0], have[0]
+    over = wanted[0]
+    under = have[0]
     for n, size in zip(wanted[1:], have[1:], strict=True):
         if check.assume(le(n * under, over * size)) == (policy == "not_larger"):
-            over, under = n, size
+            over = n
+            under = size
     return [
         _Axis(axis, size, dims.floordiv(2 * size * over + under, 2 * under), over, under)
         for axis, size in zip(axes, have, strict=True)
@@ -107,7 +109,8 @@ def _source(g: Builder, axis: _Axis, transform: str, roi: tuple[Value, ...], rea
     """Where each output lies in the input."""
     out = cast(g, positions(g, axis.length), real)
     scale = g.constant(axis.over, real) / axis.under
-    steps, several = dims.maximum(axis.length - 1, 1), g.Less(1, g.constant(axis.length))
+    steps = dims.maximum(axis.length - 1, 1)
+    several = g.Less(1, g.constant(axis.length))
     if transform == "asymmetric":
         return out / scale
     if transform == "align_corners":
@@ -137,7 +140,8 @@ def _weight(g: Builder, distance: Value, mode: str, a: float) -> Value:
     d = g.Abs(distance)
     if mode == "linear":
         return g.Max(1 - d, 0)
-    near, far = (d * (a + 2) - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
+    near = (d * (a + 2) - (a + 3)) * d * d + 1
+    far = (((d - 5) * d + 8) * d - 4) * a
     return g.Where(g.LessOrEqual(d, 1), near, g.Where(g.Less(d, 2), far, 0))
 
 
@@ -196,13 +200,15 @@ def resize(
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
 ) -> Value:
-    check, transform = g.check, coordinate_transformation_mode
+    check = g.check
+    transform = coordinate_transformation_mode
     check.choice("mode", mode, "nearest", "linear", "cubic")
     if mode == "nearest":
         check.choice("nearest_mode", nearest_mode, *_ROUNDINGS)
     check.choice("coordinate_transformation_mode", transform, *_TRANSFORMS)
     check.choice("keep_aspect_ratio_policy", keep_aspect_ratio_policy, "stretch", "not_larger", "not_smaller")
-    axes, crops = check.axes(axes or range(x.rank), x.rank), transform == "tf_crop_and_resize"
+    axes = check.axes(axes or range(x.rank), x.rank)
+    crops = transform == "tf_crop_and_resize"
     if crops:
         roi = roi if roi is not None and roi.size != 0 else g.constant([0.0] * len(axes) + [1.0] * len(axes))
         check.shape(roi, 2 * len(axes))
@@ -238,12 +244,14 @@ def _reflect(g: Builder, place: Value, size: Dim, align_corners: int) -> Value:
 def grid_sample(
     g: Builder, x: Value, grid: Value, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
 ) -> Value:
-    check, count = g.check, x.rank - 2
+    check = g.check
+    count = x.rank - 2
     check.choice("mode", mode, "linear", "nearest", "cubic")
     check.choice("padding_mode", padding_mode, "zeros", "border", "reflection")
     check.dtype(grid, among=FLOATS)
     check.axis(2, x.rank)
-    (batch, channels, *spatial), output = x.shape, check.rank(grid, x.rank)[1:-1]
+    batch, channels, *spatial = x.shape
+    output = check.rank(grid, x.rank)[1:-1]
     check.shape(grid, batch, *output, count)
     area = dims.product(output)
     planes = reshape(g, x, [batch, channels, dims.product(spatial)])
@@ -253,7 +261,8 @@ def grid_sample(
 
     def taps(axis: int) -> list[tuple[Value, Value, Value]]:
         """The offset of each neighbour along one axis, its weight, and whether it exists."""
-        size, unit = spatial[axis], g.Gather(points, count - 1 - axis, axis=3) + 1
+        size = spatial[axis]
+        unit = g.Gather(points, count - 1 - axis, axis=3) + 1
         place = unit / 2 * (size - 1) if align_corners else (unit * size - 1) / 2
         if mode != "cubic" and padding_mode != "zeros":
             place = _reflect(g, place, size, align_corners) if padding_mode == "reflection" else place

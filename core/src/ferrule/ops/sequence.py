@@ -99,15 +99,18 @@ def _listed(sequence: Value) -> list[Value] | None:
 def _piece(g: Builder, index: int, x: Value, split: Value | None = None, *, axis: int, keepdims: int) -> Value | None:
     if split is not None and not split.is_known:
         return None
-    size, lengths = x.shape[axis], (1,) if split is None else sizes(g.check, split)
+    size = x.shape[axis]
+    lengths = (1,) if split is None else sizes(g.check, split)
     start: Dim
     if split is not None and split.rank == 1:
         if not -len(lengths) <= index < len(lengths):
             return None
         g.check.equal(sum(lengths), size, "the lengths {} do not add up to {}", lengths, size)
-        start, length = sum(lengths[:index]), lengths[index]
+        start = sum(lengths[:index])
+        length = lengths[index]
     else:
-        start, length = index * lengths[0], lengths[0]
+        start = index * lengths[0]
+        length = lengths[0]
         if index < 0 or not g.check.assume(le(1, length)) or not g.check.assume(le(start + 1, size)):
             return None
         length = length if g.check.assume(le(start + length, size)) else size - start

@@ -96,9 +96,11 @@ def infer_size(shape: Sequence[int], known: Sequence[int]) -> int:
 
 @type_rule("Reshape")
 def reshape_type(check: Checker, x: Value, shape: Value, *, allowzero: int = 0) -> TensorType:
-    asked, have = check.dims(shape), tuple(map(check.constraints.resolve, x.shape))
+    asked = check.dims(shape)
+    have = tuple(map(check.constraints.resolve, x.shape))
     problem = ("a tensor of shape {} cannot be reshaped to {}", have, asked)
-    result, free = list(asked), []
+    result = list(asked)
+    free = []
     for axis, dim in enumerate(asked):
         if axis < len(have) and dim == have[axis]:
             continue
@@ -155,7 +157,8 @@ def squeeze(g: Builder, x: Value, axes: Value | None) -> Value:
 
 @type_rule("Unsqueeze")
 def unsqueeze_type(check: Checker, x: Value, axes: Value) -> TensorType:
-    new, shape = check.ints(axes), list(x.shape)
+    new = check.ints(axes)
+    shape = list(x.shape)
     for axis in sorted(check.axes(new, x.rank + len(new))):
         shape.insert(axis, 1)
     return TensorType(x.dtype, shape)
@@ -213,7 +216,8 @@ def slice_ranges(
     check: Checker, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
 ) -> list[tuple[Dim, int, Dim]]:
     """(first, step, length) for each axis of `x`."""
-    first, last = check.dims(starts), check.dims(ends)
+    first = check.dims(starts)
+    last = check.dims(ends)
     chosen = check.axes(range(len(first)) if axes is None else check.ints(axes), x.rank)
     strides = (1,) * len(first) if steps is None else check.ints(steps)
     if not len(first) == len(last) == len(chosen) == len(strides):
@@ -224,9 +228,11 @@ def slice_ranges(
         check.require(ne(step, 0), "a step is 0")
         step = max(-dims.LARGEST_SIZE, min(step, dims.LARGEST_SIZE))
         if step > 0:
-            start, end = _bound(check, start, size, 0, size), _bound(check, end, size, 0, size)
+            start = _bound(check, start, size, 0, size)
+            end = _bound(check, end, size, 0, size)
         else:
-            start, end = _bound(check, start, size, 0, size - 1), _bound(check, end, size, -1, size - 1)
+            start = _bound(check, start, size, 0, size - 1)
+            end = _bound(check, end, size, -1, size - 1)
         span = dims.maximum(end - start if step > 0 else start - end, 0)
         ranges[axis] = (start, step, check.constraints.resolve(dims.ceildiv(span, abs(step))))
     return ranges
@@ -252,7 +258,8 @@ def slice_type(
 
 @value_rule("Slice")
 def slice_value(check: Checker, x: Value, *bounds: Value) -> Array | None:
-    contents, index = check.contents(x), as_slices(slice_ranges(check, x, *bounds))
+    contents = check.contents(x)
+    index = as_slices(slice_ranges(check, x, *bounds))
     return None if contents is None or index is None else contents[index]
 
 
@@ -260,7 +267,8 @@ def slice_value(check: Checker, x: Value, *bounds: Value) -> Array | None:
 def split(
     g: Builder, x: Value, split: Value | None = None, *, axis: int = 0, num_outputs: int | None = None
 ) -> list[Value]:
-    check, count = g.check, g.check.output_count
+    check = g.check
+    count = g.check.output_count
     axis = check.axis(axis, x.rank)
     size = x.shape[axis]
     if split is not None and (lengths := sizes(check, split)):
@@ -284,7 +292,8 @@ def split(
 
 @type_rule("Concat")
 def concat_type(check: Checker, first: Value, *others: Value, axis: int) -> TensorType:
-    axis, shape = check.axis(axis, first.rank), list(first.shape)
+    axis = check.axis(axis, first.rank)
+    shape = list(first.shape)
     problem = "the shapes {} and {} cannot be joined along axis {}"
     for other in others:
         for i, dim in enumerate(check.rank(other, first.rank)):
@@ -405,7 +414,8 @@ def trilu(g: Builder, x: Value, k: Value | None = None, *, upper: int = 1) -> Va
 def depth_to_space(g: Builder, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     g.check.choice("mode", mode, "DCR", "CRD")
     g.check.positive(blocksize=blocksize)
-    (n, depth, h, w), b = g.check.rank(x, 4), blocksize
+    n, depth, h, w = g.check.rank(x, 4)
+    b = blocksize
     c = g.check.quotient(depth, b * b, "the number of channels")
     if mode == "DCR":
         blocks = transpose(g, reshape(g, x, [n, b, b, c, h, w]), 0, 3, 4, 1, 5, 2)
@@ -418,8 +428,10 @@ def depth_to_space(g: Builder, x: Value, *, blocksize: int, mode: str = "DCR") -
 def space_to_depth(g: Builder, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     g.check.choice("mode", mode, "DCR", "CRD")
     g.check.positive(blocksize=blocksize)
-    (n, c, height, width), b = g.check.rank(x, 4), blocksize
-    h, w = g.check.quotient(height, b, "the height"), g.check.quotient(width, b, "the width")
+    n, c, height, width = g.check.rank(x, 4)
+    b = blocksize
+    h = g.check.quotient(height, b, "the height")
+    w = g.check.quotient(width, b, "the width")
     perm = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
     return reshape(g, transpose(g, reshape(g, x, [n, c, h, b, w, b]), *perm), [n, c * b * b, h, w])
 

@@ -37,7 +37,8 @@ def dft_type(
     if axis is not None:
         check.single(axis)
     index = check.axis(-2 if axis is None else check.ints(axis)[0], x.rank)
-    parts, to_real = check.concrete(x.shape[-1]), inverse and onesided
+    parts = check.concrete(x.shape[-1])
+    to_real = inverse and onesided
     if index == x.rank - 1 or parts not in (1, 2):
         check.fail("the last axis must hold a real part, or a real and an imaginary one, and cannot be transformed")
     usual = 2 * (x.shape[index] - 1) if to_real else x.shape[index]
@@ -60,7 +61,8 @@ def stft(
     check = g.check
     check.dtype(signal, window, among=FLOATS)
     batch, samples, *last = check.rank(signal, 2, 3)  # PyTorch's exporter leaves out the last axis of a real signal.
-    x, step = reshape(g, widen(g, signal), [batch, samples, *(last or [1])]), _size(check, frame_step, 1)
+    x = reshape(g, widen(g, signal), [batch, samples, *(last or [1])])
+    step = _size(check, frame_step, 1)
     length = samples if window is None else check.rank(window, 1)[0]
     length = length if frame_length is None else _size(check, frame_length, 1)
     check.require(le(length, samples), "a frame of {} does not fit in a signal of {}", length, samples)

@@ -40,7 +40,9 @@ def merge_casts(g: Builder, node: Node) -> Value | None:
     first = node.operands[0].made_by("Cast")
     if first is None:
         return None
-    x, middle, last = first.operands[0], first.output.dtype, node.output.dtype
+    x = first.operands[0]
+    middle = first.output.dtype
+    last = node.output.dtype
     keeps_all = middle in _WIDER_FLOATS.get(x.dtype, ()) or (x.dtype is DType.BOOL and middle in _ORDINARY)
     if x.dtype in _WHOLE and middle in _WHOLE:
         keeps_all = np.can_cast(x.dtype.numpy, middle.numpy)
@@ -59,9 +61,11 @@ def merge_reshapes(g: Builder, node: Node) -> Value | None:
 
 @cleanup("Transpose")
 def merge_transposes(g: Builder, node: Node) -> Value | None:
-    x, perm = node.operands[0], permutation(node)
+    x = node.operands[0]
+    perm = permutation(node)
     if (first := x.made_by("Transpose")) is not None:
-        x, perm = first.operands[0], tuple(permutation(first)[axis] for axis in perm)
+        x = first.operands[0]
+        perm = tuple(permutation(first)[axis] for axis in perm)
     if perm == tuple(range(x.rank)):
         return x
     return None if first is None else g.Transpose(x, perm=perm)
@@ -74,7 +78,8 @@ def transpose_through_reshapes(g: Builder, node: Node) -> Value | None:
     merge = swap and swap.operands[0].made_by("Reshape")
     if swap is None or merge is None or merge.output.rank < 2:
         return None
-    x, rank = merge.operands[0], merge.output.rank
+    x = merge.operands[0]
+    rank = merge.output.rank
     if permutation(swap) != (*range(rank - 2), rank - 1, rank - 2) or x.shape[-2:] != merge.output.shape[-2:]:
         return None
     if node.output.shape != (*x.shape[:-2], x.shape[-1], x.shape[-2]):
@@ -84,7 +89,8 @@ def transpose_through_reshapes(g: Builder, node: Node) -> Value | None:
 
 @cleanup("Slice")
 def drop_whole_slice(g: Builder, node: Node) -> Value | None:
-    x, steps = node.operands[0], node.input(4)
+    x = node.operands[0]
+    steps = node.input(4)
     return x if x.type == node.output.type and (steps is None or steps.scalar() == 1) else None
 
 

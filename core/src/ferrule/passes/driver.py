@@ -167,7 +167,8 @@ def _inherit_names(made: list[Node], removed: list[Node], results: list[Value]) 
     taken: set[str] = set()
     heirs = {node: twins.pop(node.op) for node in reversed(made) if node.op in twins}
     for node, twin in heirs.items():
-        node.name, node.metadata = twin.name, twin.metadata
+        node.name = twin.name
+        node.metadata = twin.metadata
         taken.add(twin.name)
     for node in reversed(made):
         node.origins = origins or node.origins

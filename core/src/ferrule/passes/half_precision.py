@@ -48,11 +48,12 @@ def widen_halves(graph: Graph, should: Callable[[Node], bool]) -> int:
             results = g.add(node.op, inputs, node.attributes, len(node.outputs))
         node.detach()
         for old, result in zip(node.outputs, results, strict=True):
-            result.name = result.name or old.name + "/float" * (result.dtype != old.dtype)
+            result.name = result.name or (old.name if result.dtype == old.dtype else f"{old.name}/float")
             new = result
             if result.dtype != old.dtype:
                 new = _cast(g, result, old.dtype)
-                new.name, wide[new] = old.name, result
+                new.name = old.name
+                wide[new] = result
                 exact.add(new)
             graph.replace(old, new)
         placed += g.nodes

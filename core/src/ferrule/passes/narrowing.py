@@ -17,7 +17,8 @@ MAX_CLIMB = 24
 @narrowing("Gather")
 def narrow_before_gather(g: Builder, node: Node) -> Value | None:
     x, indices = node.operands
-    index, axis = indices.scalar(), node.attributes["axis"] % x.rank
+    index = indices.scalar()
+    axis = node.attributes["axis"] % x.rank
     if index is None or indices.size != 1 or x.shape[axis] == 1 or not _saves_a_product(x, axis):
         return None
     first = index if index >= 0 else x.shape[axis] + index
@@ -87,7 +88,8 @@ def _saves_a_product(x: Value, axis: int) -> bool:
 
 def _narrow(g: Builder, x: Value, axis: int, first: Dim, length: Dim, climb: int) -> Value:
     shape = (*x.shape[:axis], length, *x.shape[axis + 1 :])
-    axes, node = _source_axes(x, axis), x.producer
+    axes = _source_axes(x, axis)
+    node = x.producer
     if axes is None or node is None or climb == 0:
         piece = g.Slice(x, [first], [first + length], [axis])
         g.check.assume_equal(piece.shape[axis], length)

@@ -24,7 +24,8 @@ _INT8_ACCURACY = 4  # Of MatMulNBits.
 
 def save_optimized(engine: Engine, original: str | bytes, path: str | os.PathLike[str]) -> None:
     """Nothing that suits only one provider is saved, and an initializer that a feed may override stays one."""
-    model, compiler = engine.model, engine.compiler
+    model = engine.model
+    compiler = engine.compiler
     source = engine.extract(parameters=[found.name for found in model.overridable])
     is_exact = any(map(_rounds_activations, all_nodes(source.nodes)))
 

@@ -120,7 +120,8 @@ class ProviderSuite:
         assert session.compilations == 1
 
     def test_inputs_stay_and_results_belong_to_the_caller(self, sample: Any) -> None:
-        session, x = self.session(sample[0]), _matrix(4)
+        session = self.session(sample[0])
+        x = _matrix(4)
         (first,) = session.run(None, {"x": x})
         session.run(None, {"x": x + 1})
         assert_array_equal(x, _matrix(4))
@@ -128,7 +129,8 @@ class ProviderSuite:
         assert first.flags.carray and not np.shares_memory(first, x)
 
     def test_read_only_and_strided_inputs(self, sample: Any) -> None:
-        session, frozen = self.session(sample[0]), _matrix(6)
+        session = self.session(sample[0])
+        frozen = _matrix(6)
         frozen.flags.writeable = False
         for x in (frozen, frozen[::-2], np.asfortranarray(frozen)):
             _assert_right(session.run(None, {"x": x})[0], sample[1](x))
@@ -146,7 +148,9 @@ class ProviderSuite:
             assert not device.download(buffer).any()
 
     def test_writes_into_the_callers_output(self, sample: Any) -> None:
-        session, x, name = self.session(sample[0]), _matrix(3), ferrule.get_manifest(self.provider).name
+        session = self.session(sample[0])
+        x = _matrix(3)
+        name = ferrule.get_manifest(self.provider).name
         y = ferrule.OrtValue.ortvalue_from_numpy(np.full(sample[1](x).shape, np.nan, np.float32), name)
         binding = session.io_binding()
         binding.bind_ortvalue_input("x", ferrule.OrtValue.ortvalue_from_numpy(x, name))
@@ -183,10 +187,12 @@ class ProviderSuite:
             with pytest.raises(errors.NotImplemented, match="capture"):
                 self.session(sample[0], **entries)
             return
-        session, kept = self.session(sample[0], **entries), []
+        session = self.session(sample[0], **entries)
+        kept = []
         for shift in range(3):
             for number in (1, 2):
-                options, x = ferrule.RunOptions(), _matrix(number) + shift
+                options = ferrule.RunOptions()
+                x = _matrix(number) + shift
                 options.add_run_config_entry("gpu_graph_id", str(number))
                 kept.append((session.run(None, {"x": x}, options)[0], sample[1](x)))
         for y, expected in kept:

@@ -27,7 +27,8 @@ def _key_bias(g: Builder, mask: Value | None, bias: Value | None, q: Value, keys
         return bias
     batch, _, length, _ = q.shape
     if mask.rank == 1:
-        key, bounds = positions(g, keys), along(g, cast(g, mask, DType.INT64), 0, 4)
+        key = positions(g, keys)
+        bounds = along(g, cast(g, mask, DType.INT64), 0, 4)
         visible = g.Less(key, section(g, bounds, 0, 0, batch))
         if not g.check.assume_equal(mask.shape[0], batch) and g.check.assume_equal(mask.shape[0], 2 * batch):
             visible = g.And(visible, g.LessOrEqual(section(g, bounds, 0, batch, 2 * batch), key))
@@ -213,7 +214,9 @@ def group_query_attention(
     if key is None or value is None:
         size = check.quotient(width, num_heads + 2 * kv_num_heads, "the width of the packed input")
         query, key, value = _pieces(g, query, num_heads * size, kv_num_heads * size, kv_num_heads * size)
-    q, k, v = split_heads(g, query, num_heads), split_heads(g, key, kv_num_heads), split_heads(g, value, kv_num_heads)
+    q = split_heads(g, query, num_heads)
+    k = split_heads(g, key, kv_num_heads)
+    v = split_heads(g, value, kv_num_heads)
     if q_norm_weight is not None:
         q = g.RMSNormalization(q, q_norm_weight, epsilon=q_norm_epsilon or qk_norm_epsilon)
     if k_norm_weight is not None:
@@ -250,18 +253,23 @@ def group_query_attention(
         bias = bias and _run_of(g, expand(g, bias, [batch, *bias.shape[1:]]), 3, first, capacity)
     else:
         capacity = total if check.assume(le(held, total)) else held
-    k, v = _write_cache(g, past_key, k, places, capacity), _write_cache(g, past_value, v, places, capacity)
+    k = _write_cache(g, past_key, k, places, capacity)
+    v = _write_cache(g, past_value, v, places, capacity)
 
-    keys, values, left = k, v, max(local_window_size - 1, -1)
+    keys = k
+    values = v
+    left = max(local_window_size - 1, -1)
     if head_sink is not None or smooth_softmax == 1:
         # A sink is one more key, with a fixed score and no value. It goes first, where every query sees it.
         scores = full(g, [batch, num_heads, length, capacity], 0, q.dtype)
         scores = scores if bias is None else scores + g.Pad(bias, [0, capacity - bias.shape[-1]], None, [-1])
         if left >= 0:
             oldest = reshape(g, places, [batch, 1, length, 1]) - left
-            scores, left = g.Where(g.Less(positions(g, capacity), oldest), -INFINITY, scores), -1
+            scores = g.Where(g.Less(positions(g, capacity), oldest), -INFINITY, scores)
+            left = -1
         sink = g.constant(0, q.dtype) if head_sink is None else along(g, head_sink, 1, 4)
-        bias, ends = g.Concat(expand(g, sink, [batch, num_heads, length, 1]), scores, axis=3), ends + 1
+        bias = g.Concat(expand(g, sink, [batch, num_heads, length, 1]), scores, axis=3)
+        ends = ends + 1
         keys, values = (g.Pad(x, [1, 0], None, [2]) for x in (k, v))
     y = g.Attention(
         q,

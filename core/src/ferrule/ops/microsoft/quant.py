@@ -53,7 +53,8 @@ def matmul_n_bits_type(
     check.positive(K=K, N=N, block_size=block_size)
     if weight_prepacked:
         raise Unsupported(f"{check.subject}: its weights are packed for one GPU kernel; export them unpacked")
-    dtype, blocks = check.dtype(a, scales, bias, among=FLOATS), dims.ceildiv(K, block_size)
+    dtype = check.dtype(a, scales, bias, among=FLOATS)
+    blocks = dims.ceildiv(K, block_size)
     check.dtype(b, among=[DType.UINT8])
     check.equal(a.shape[check.axis(-1, a.rank)], K, "the input has the shape {}, but K is {}", a.shape, K)
     expected = [(b, N * blocks * check.quotient(block_size * bits, 8, "a block's bits")), (scales, N * blocks)]
@@ -86,7 +87,8 @@ def matmul_n_bits(
     bits: int,
     **_: object,
 ) -> Value:
-    x, blocks = widen(g, a), dims.ceildiv(K, block_size)
+    x = widen(g, a)
+    blocks = dims.ceildiv(K, block_size)
     codes = cast(g, unpack_bits(g, reshape(g, b, [N, blocks, block_size * bits // 8]), bits), x.dtype)
     if zero_points is not None and zero_points.dtype is DType.UINT8:
         rows = reshape(g, zero_points, [N, dims.ceildiv(blocks * bits, 8)])
@@ -122,14 +124,17 @@ def gather_block_quantized(
     check.choice("bits", bits, 2, 4, 8)
     check.positive(block_size=block_size)
     is_packed = check.dtype(data, zero_points, among=[DType.UINT8, DType.INT4, DType.UINT4]) is DType.UINT8
-    axis, blocked = check.axis(gather_axis, data.rank), check.axis(quantize_axis, data.rank)
+    axis = check.axis(gather_axis, data.rank)
+    blocked = check.axis(quantize_axis, data.rank)
     check.rank(scales, data.rank)
     if is_packed and axis == data.rank - 1:
         check.fail("packed codes cannot be gathered along the last axis")
-    codes, blocks = g.Gather(data, indices, axis=axis), indices
+    codes = g.Gather(data, indices, axis=axis)
+    blocks = indices
     if axis == blocked:
         blocks = g.Where(g.Less(indices, 0), indices + data.shape[axis], indices) / block_size
-    scale, zero = g.Gather(scales, blocks, axis=axis), zero_points and g.Gather(zero_points, blocks, axis=axis)
+    scale = g.Gather(scales, blocks, axis=axis)
+    zero = zero_points and g.Gather(zero_points, blocks, axis=axis)
     if is_packed:
         codes = unpack_bits(g, codes, bits)
         usual = g.constant(2 ** (bits - 1), DType.UINT8)
@@ -187,7 +192,10 @@ def quantized_embed_layer_norm(
     g: Builder, ids: Value, segments: Value | None = None, *others: Value, epsilon: float = 1e-12
 ) -> list[Value]:
     """`others` are the three tables, gamma and beta; the mask; their five scales; and their five zero points."""
-    tables, mask, scales, zero_points = others[:5], others[5], others[6:11], others[11:]
+    tables = others[:5]
+    mask = others[5]
+    scales = others[6:11]
+    zero_points = others[11:]
     words, places, kinds, gamma, beta = zip(tables, scales, zero_points, strict=True)
 
     def rows(table: tuple[Value, ...], indices: Value) -> Value:
@@ -209,7 +217,8 @@ def quantized_lstm(g: Builder, x: Value, w: Value, r: Value, *others: Value, **a
         centred = cast(g, transpose(g, codes, 0, 2, 1), x.dtype) - reshape(g, cast(g, zero_point, x.dtype), shape)
         return centred * reshape(g, scale, shape)
 
-    w, r = decoded(w, w_scale, w_zero_point), decoded(r, r_scale, r_zero_point)
+    w = decoded(w, w_scale, w_zero_point)
+    r = decoded(r, r_scale, r_zero_point)
     return g.emit("LSTM", x, w, r, *usual, outputs=g.check.output_count, **attributes)
 
 
@@ -230,7 +239,8 @@ def quantized_gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    a, b = transpose(g, a, 1, 0) if transA else a, transpose(g, b, 1, 0) if transB else b
+    a = transpose(g, a, 1, 0) if transA else a
+    b = transpose(g, b, 1, 0) if transB else b
     total = g.MatMulInteger(a, b, a_zero_point, b_zero_point)
     y = cast(g, total if c is None else total + c, DType.FLOAT) * (a_scale * b_scale * alpha)
     return y if y_scale is None else g.QuantizeLinear(y, y_scale, y_zero_point)

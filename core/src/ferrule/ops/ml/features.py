@@ -37,7 +37,8 @@ def imputer(
     replaced_value_int64: int = 0,
 ) -> Value:
     if g.check.dtype(x, among=NUMBERS).is_integer:
-        missing, fill = g.Equal(x, replaced_value_int64), _per_feature(g, x, "imputed_value", imputed_value_int64s)
+        missing = g.Equal(x, replaced_value_int64)
+        fill = _per_feature(g, x, "imputed_value", imputed_value_int64s)
     else:
         missing = g.IsNaN(x) if math.isnan(replaced_value_float) else g.Equal(x, replaced_value_float)
         fill = _per_feature(g, x, "imputed_value", imputed_value_floats)
@@ -85,7 +86,8 @@ def label_table(check: Checker, attributes: dict[str, Any]) -> tuple[Array, Arra
             check.fail(f"it must have exactly one of the attributes {name}_*")
         return given[0].read().reshape(-1)
 
-    keys, values = column("keys"), column("values")
+    keys = column("keys")
+    values = column("values")
     if len(keys) != len(values):
         check.fail(f"it has {len(keys)} keys and {len(values)} values")
     default = attributes["default_" + {"O": "string", "f": "float"}.get(values.dtype.kind, "int64")]

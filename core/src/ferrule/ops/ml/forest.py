@@ -40,9 +40,11 @@ def forest_type(
     Leaf `i` gives `leaf_values[i]` ([leaves, width], of `x`'s type) to the `width` columns from `leaf_columns[i]`
     (int32[leaves]). "sum" starts from 0, "min" from +inf and "max" from -inf. This rule checks every index.
     """
-    dtype, (rows, width) = check.dtype(x, among=[DType.FLOAT, DType.DOUBLE]), check.rank(x, 2)
+    dtype = check.dtype(x, among=[DType.FLOAT, DType.DOUBLE])
+    rows, width = check.rank(x, 2)
     check.choice("aggregate", aggregate, "sum", "min", "max")
-    nodes, (leaves, columns) = features.size, leaf_values.shape
+    nodes = features.size
+    leaves, columns = leaf_values.shape
     expected = [
         (roots, DType.INT32, [roots.size]),
         (features, DType.INT32, [nodes]),
@@ -113,30 +115,37 @@ def _expand_sets(check: Checker, splits: Splits, members: Array) -> Splits:
     if is_end.sum() != len(heads):
         check.fail(f"membership_values has {is_end.sum()} sets for {len(heads)} nodes")
     # A node for each entry. That of a NaN equals nothing, and leads on to the false branch.
-    first, owner = len(splits.modes), np.cumsum(is_end) - is_end
+    first = len(splits.modes)
+    owner = np.cumsum(is_end) - is_end
     result = splits.with_copies(heads[owner])
     result.thresholds[first:] = members
     result.on_false[first:][~is_end] = first + np.flatnonzero(~is_end) + 1
-    result.on_false[heads], result.thresholds[heads] = first + np.searchsorted(owner, np.arange(len(heads))), np.nan
+    result.on_false[heads] = first + np.searchsorted(owner, np.arange(len(heads)))
+    result.thresholds[heads] = np.nan
     return replace(result, modes=np.where(result.modes == Mode.MEMBER, Mode.EQ, result.modes))
 
 
 def _as_upper_bounds(splits: Splits, dtype: DType) -> tuple[Array, Array, Array, Array]:
     """The features, thresholds, children and `nan_goes_high` that choose exactly as `splits` do."""
     # Equality is "at most", and then "not less".
-    equal, count = np.flatnonzero((splits.modes == Mode.EQ) | (splits.modes == Mode.NEQ)), len(splits.modes)
+    equal = np.flatnonzero((splits.modes == Mode.EQ) | (splits.modes == Mode.NEQ))
+    count = len(splits.modes)
     s = splits.with_copies(equal)
     differ = np.flatnonzero(s.modes == Mode.NEQ)
     s.on_true[differ], s.on_false[differ], s.nan_is_true[differ] = s.on_false[differ], s.on_true[differ], False
-    s.modes[equal], s.on_true[equal], s.modes[count:] = Mode.LEQ, count + np.arange(len(equal)), Mode.GTE
+    s.modes[equal] = Mode.LEQ
+    s.on_true[equal] = count + np.arange(len(equal))
+    s.modes[count:] = Mode.GTE
 
-    strict, true_is_high = np.isin(s.modes, (Mode.LT, Mode.GTE)), np.isin(s.modes, (Mode.GT, Mode.GTE))
+    strict = np.isin(s.modes, (Mode.LT, Mode.GTE))
+    true_is_high = np.isin(s.modes, (Mode.GT, Mode.GTE))
     with np.errstate(all="ignore"):
         bounds = s.thresholds.astype(dtype.numpy)
         too_high = np.where(strict, bounds >= s.thresholds, bounds > s.thresholds)
         bounds = np.where(too_high, np.nextafter(bounds, dtype.numpy.type(-np.inf)), bounds)
     # Where every number goes one way, that way becomes the low one, under a bound of infinity.
-    never, below_all = np.isnan(s.thresholds), strict & (s.thresholds == -np.inf)
+    never = np.isnan(s.thresholds)
+    below_all = strict & (s.thresholds == -np.inf)
     true_is_high = (true_is_high ^ below_all) | never
     bounds[never | below_all] = np.inf
     children = np.stack([s.on_true, s.on_false], 1)
@@ -151,11 +160,14 @@ def _as_upper_bounds(splits: Splits, dtype: DType) -> tuple[Array, Array, Array,
 def _parents_first(check: Checker, roots: Array, children: Array) -> Array:
     """An order of the nodes: tree by tree, and level by level."""
     waiting = np.bincount(children[children >= 0], minlength=len(children))
-    tree, level = np.full(len(children), -1), np.zeros(len(children), np.intp)
+    tree = np.full(len(children), -1)
+    level = np.zeros(len(children), np.intp)
     tree[roots[roots >= 0]] = np.flatnonzero(roots >= 0)
-    ready, depth = np.flatnonzero(waiting == 0), 0
+    ready = np.flatnonzero(waiting == 0)
+    depth = 0
     while len(ready):
-        level[ready], depth = depth, depth + 1
+        level[ready] = depth
+        depth = depth + 1
         parent, side = np.nonzero(children[ready] >= 0)
         reached = children[ready[parent], side]
         np.maximum.at(tree, reached, tree[ready[parent]])

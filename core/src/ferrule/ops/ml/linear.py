@@ -115,8 +115,10 @@ def svm_classifier(
     vectors_per_class: Ints = (),
 ) -> list[Value]:
     """With support vectors, each pair of classes has a score and a vote."""
-    x, labels = as_rows(g, x), class_labels(g.check, classlabels_ints, classlabels_strings)
-    classes, vectors = len(labels), sum(vectors_per_class)
+    x = as_rows(g, x)
+    labels = class_labels(g.check, classlabels_ints, classlabels_strings)
+    classes = len(labels)
+    vectors = sum(vectors_per_class)
     if not vectors:
         return classified(g, _affine(g, x, coefficients, rho[:1] * classes, classes), labels, post_transform)
     count = classes * (classes - 1) // 2

@@ -37,7 +37,8 @@ def transformed(g: Builder, scores: Value, transform: str) -> Value:
 
 def _probit(g: Builder, p: Value) -> Value:
     """Winitzki's approximation of the inverse of erf, which is what the other runtimes compute."""
-    x, a = p * 2 - 1, 0.147
+    x = p * 2 - 1
+    a = 0.147
     log = g.Log((1 - x) * (1 + x))
     middle = 2 / (math.pi * a) + log * 0.5
     return g.Sign(x) * g.Sqrt(g.Max(g.Sqrt(middle * middle - log / a) - middle, 0)) * math.sqrt(2)

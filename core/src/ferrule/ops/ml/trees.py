@@ -51,12 +51,15 @@ class _Columns:
 
 def _by_ids(columns: _Columns, prefix: str) -> tuple[Array, Splits, Leaves]:
     """Before version 5, leaves are among the nodes, and a node is known by the ids of its tree and itself."""
-    check, read = columns.check, columns.read
+    check = columns.check
+    read = columns.read
     names = columns.attributes.get("nodes_modes", ())
     for name in set(names):
         check.choice("nodes_modes", name, *_MODES)
-    modes, count = np.array([_MODES[name] for name in names], np.int64), len(names)
-    trees, ids = read("nodes_treeids", length=count), read("nodes_nodeids", length=count)
+    modes = np.array([_MODES[name] for name in names], np.int64)
+    count = len(names)
+    trees = read("nodes_treeids", length=count)
+    ids = read("nodes_nodeids", length=count)
     inner = modes != _LEAF
     links = np.where(inner, np.cumsum(inner) - 1, ~(np.cumsum(~inner) - 1))
 
@@ -86,7 +89,8 @@ def _by_ids(columns: _Columns, prefix: str) -> tuple[Array, Splits, Leaves]:
     )
     targets = read(f"{prefix}_ids")
     owners = find(read(f"{prefix}_treeids", length=len(targets)), read(f"{prefix}_nodeids", length=len(targets)))
-    weights, at_leaf = read(f"{prefix}_weights", np.float64, len(targets)), owners < 0
+    weights = read(f"{prefix}_weights", np.float64, len(targets))
+    at_leaf = owners < 0
     leaves = Leaves(int((~inner).sum()), ~owners[at_leaf], targets[at_leaf], weights[at_leaf])
     # A tree's root is its first node that is no other's child. A tree with none has a cycle, which is found later.
     is_child = np.isin(links, np.concatenate([splits.on_true, splits.on_false]))
@@ -131,7 +135,8 @@ def tree_classifier(
     x = as_rows(g, x)
     columns = _Columns(g.check, tables, _OF_CLASSIFIER)
     labels = class_labels(g.check, classlabels_int64s, classlabels_strings)
-    (roots, splits, leaves), base = _by_ids(columns, "class"), columns.read("base_values", np.float64)
+    roots, splits, leaves = _by_ids(columns, "class")
+    base = columns.read("base_values", np.float64)
     if len(labels) != 2 or len(np.unique(leaves.targets)) != 1:
         scores = _plus_base(g, evaluate_forest(g, x, roots, splits, leaves, len(labels), "sum"), base)
         return classified(g, scores, labels, post_transform)
@@ -149,7 +154,9 @@ def tree_ensemble(
     g.check.choice("aggregate_function", aggregate_function, 0, 1, 2, 3)
     g.check.choice("post_transform", post_transform, *range(len(TRANSFORMS)))
     read = _Columns(g.check, tables, _OF_ENSEMBLE).read
-    modes, targets, roots = read("nodes_modes"), read("leaf_targetids"), read("tree_roots")
+    modes = read("nodes_modes")
+    targets = read("leaf_targetids")
+    roots = read("tree_roots")
     count = len(modes)
     ids = [read(f"nodes_{side}nodeids", length=count) for side in ("true", "false")]
     if min(numbers.min(initial=0) for numbers in (*ids, roots)) < 0:

@@ -17,7 +17,9 @@ def fuse_batch_norm(g: Builder, node: Node) -> Value | None:
     conv = private_producer(y, "Conv")
     if conv is None or node.attributes["training_mode"] or len(node.outputs) != 1 or scale.rank != 1:
         return None
-    x, weight, bias = conv.operands[0], conv.operands[1], conv.input(2)
+    x = conv.operands[0]
+    weight = conv.operands[1]
+    bias = conv.input(2)
     if any(v.constant is None or v.dtype is not DType.FLOAT for v in (*conv.operands[1:], *node.operands[1:])):
         return None
     factor = scale / g.Sqrt(variance + node.attributes["epsilon"])

@@ -39,7 +39,8 @@ def fuse_rms_norm(g: Builder, node: Node) -> Value | None:
 def fuse_centring(g: Builder, node: Node) -> Value | None:
     """RMSNormalization(x - ReduceMean(x)) -> LayerNormalization(x)"""
     centred, scale = node.operands
-    sub, axis = centred.made_by("Sub"), node.attributes["axis"]
+    sub = centred.made_by("Sub")
+    axis = node.attributes["axis"]
     if sub is None or {centred.dtype, scale.dtype} != {DType.FLOAT}:
         return None
     x, mean = sub.operands

@@ -18,12 +18,15 @@ def _taps(found: Any, dense: tuple[int, ...], strided: tuple[int, ...]) -> Itera
     """For each tap that meets data: its position, and matching indices into the output and the input of a Conv."""
     per_axis = []
     for i, (count, size) in enumerate(zip(dense, strided, strict=True)):
-        stride, dilation, begin = found.strides[i], found.dilations[i], found.pads_begin[i]
+        stride = found.strides[i]
+        dilation = found.dilations[i]
+        begin = found.pads_begin[i]
         entries = []
         lowest = max(0, (begin - (count - 1) * stride) // dilation)
         for tap in range(lowest, min(found.kernel[i], (size + begin) // dilation + 1)):
             offset = tap * dilation - begin
-            first, last = max(0, -(offset // stride)), min(count - 1, (size - 1 - offset) // stride)
+            first = max(0, -(offset // stride))
+            last = min(count - 1, (size - 1 - offset) // stride)
             if first <= last:
                 source = slice(first * stride + offset, last * stride + offset + 1, stride)
                 entries.append((tap, slice(first, last + 1), source))
@@ -63,7 +66,9 @@ def conv_transpose(
     node: Node, x: Array, w: Array, bias: Array | None = None, *, group: int, **attributes: Any
 ) -> Array:
     found: Any = transposed_window(checker(node), x.shape[2:], w.shape[2:], **attributes)
-    x, w, depth = wide(x), wide(w), len(w) // group
+    x = wide(x)
+    w = wide(w)
+    depth = len(w) // group
     y = np.zeros((len(x), w.shape[1] * group, *found.output), x.dtype)
     matrix = x.reshape(len(x), group, depth, math.prod(x.shape[2:]))
     for tap, source, output in _taps(found, x.shape[2:], found.output):
@@ -86,8 +91,12 @@ def deform_conv(
     **attributes: Any,
 ) -> Array:
     found: Any = window(checker(node), x.shape[2:], w.shape[2:], **attributes)
-    batch, count, taps, area = len(x), x.ndim - 2, math.prod(found.kernel), math.prod(found.output)
-    tap, place = np.indices(found.kernel).reshape(count, taps, 1), np.indices(found.output).reshape(count, 1, area)
+    batch = len(x)
+    count = x.ndim - 2
+    taps = math.prod(found.kernel)
+    area = math.prod(found.output)
+    tap = np.indices(found.kernel).reshape(count, taps, 1)
+    place = np.indices(found.output).reshape(count, 1, area)
     shifts = wide(offset).reshape(batch, offset_group, taps, count, area)
     points = [
         shifts[:, :, :, i] + (tap[i] * found.dilations[i] + place[i] * found.strides[i] - found.pads_begin[i])
@@ -111,7 +120,8 @@ def deform_conv(
 @kernel("MaxPool")
 def max_pool(node: Node, x: Array, *, kernel_shape: Any, storage_order: int, **attributes: Any) -> tuple[Array, ...]:
     found: Any = window(checker(node), x.shape[2:], kernel_shape, **attributes)
-    x, taps = wide(x), list(_taps(found, found.output, x.shape[2:]))
+    x = wide(x)
+    taps = list(_taps(found, found.output, x.shape[2:]))
     y = np.full((*x.shape[:2], *found.output), extreme(x.dtype, largest=False), x.dtype)
     for _, output, source in taps:
         np.maximum(y[output], x[source], out=y[output])

@@ -81,7 +81,8 @@ def bit_shift(node: Node, x: Array, count: Array, *, direction: str) -> Array:
     return np.where(valid, x << count if direction == "LEFT" else x >> count, 0)
 
 
-_ERF_STEP, _ERF_LIMIT = 1 / 64, 6.0
+_ERF_STEP = 1 / 64
+_ERF_LIMIT = 6.0
 
 
 @functools.cache
@@ -89,7 +90,8 @@ def _erf_series() -> Array:
     """Taylor coefficients around each multiple of the step. Derivatives of erf are Hermite polynomials."""
     centres = np.arange(0, _ERF_LIMIT + _ERF_STEP, _ERF_STEP)
     rows = [np.array([math.erf(c) for c in centres])]
-    previous, current = np.zeros_like(centres), 2 / math.sqrt(math.pi) * np.exp(-(centres**2))
+    previous = np.zeros_like(centres)
+    current = 2 / math.sqrt(math.pi) * np.exp(-(centres**2))
     for n in range(1, 9):
         rows.append(current / math.factorial(n))
         previous, current = current, -2 * centres * current - 2 * (n - 1) * previous
@@ -101,7 +103,8 @@ def erf(node: Node, x: Array) -> Array:
     real = x.astype(np.float64)
     size = np.minimum(np.abs(real), _ERF_LIMIT)
     nearest = np.rint(np.fmin(size, _ERF_LIMIT) / _ERF_STEP).astype(np.intp)
-    offset, total = size - nearest * _ERF_STEP, np.zeros_like(real)
+    offset = size - nearest * _ERF_STEP
+    total = np.zeros_like(real)
     for row in _erf_series()[: 9 if x.itemsize == 8 else 5][::-1]:
         total = total * offset + row[nearest]
     return np.copysign(total, real)
@@ -158,7 +161,8 @@ def cast(node: Node, x: Array, *, to: int, saturate: int, round_mode: str) -> Ar
     if target.is_float and target.itemsize == 1:
         import ml_dtypes
 
-        x, limit = x.astype(np.float64), float(ml_dtypes.finfo(target.numpy).max)  # type: ignore[no-untyped-call]
+        x = x.astype(np.float64)
+        limit = float(ml_dtypes.finfo(target.numpy).max)  # type: ignore[no-untyped-call]
         x = np.asarray(np.clip(x, -limit, limit)) if saturate else x
     elif target.is_integer and source.is_float and bit_width(target) < 8:
         low, high = integer_range(target)

@@ -52,7 +52,8 @@ def _scatter(x: Array, where: tuple[Array, ...], updates: Array, reduction: str)
     if reduction == "mean":
         # Python's integers, since a sum of int64s may not fit.
         exact: Any = np.float64 if is_float(x) else object
-        total, count = x.astype(exact), np.ones(x.shape, np.int64)
+        total = x.astype(exact)
+        count = np.ones(x.shape, np.int64)
         np.add.at(total, where, updates.astype(exact))
         np.add.at(count, where, 1)
         return total / count if is_float(x) else total // count.astype(object)
@@ -106,5 +107,7 @@ def unique(node: Node, x: Array, *, axis: int | None, sorted: int) -> tuple[Arra
     inverse = inverse.ravel()
     if not sorted:
         order = np.argsort(first)
-        first, inverse, counts = first[order], np.argsort(order)[inverse], counts[order]
+        first = first[order]
+        inverse = np.argsort(order)[inverse]
+        counts = counts[order]
     return np.take(x, first, axis), first, inverse, counts

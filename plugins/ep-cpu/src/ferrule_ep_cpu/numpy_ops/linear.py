@@ -24,7 +24,8 @@ def matmul(node: Node, a: Array, b: Array) -> Array:
 @kernel("MatMulInteger")
 def matmul_integer(node: Node, a: Array, b: Array, a_zero: Array | None = None, b_zero: Array | None = None) -> Array:
     # float64 holds these sums exactly, and has a fast product.
-    left, right = a.astype(np.float64), b.astype(np.float64)
+    left = a.astype(np.float64)
+    right = b.astype(np.float64)
     if a_zero is not None:
         left -= a_zero.reshape(()) if a_zero.size == 1 else a_zero[:, None] if a_zero.ndim == 1 else a_zero
     if b_zero is not None:

@@ -24,10 +24,12 @@ def forest(node: Node, *, targets: int, aggregate: str, **tables: Constant) -> C
     names = "roots", "features", "thresholds", "children", "nan_goes_high", "leaf_values", "leaf_columns"
     roots, features, thresholds, children, nan_goes_high, values, columns = (tables[name].read() for name in names)
     combine, start = {"sum": (np.add, 0.0), "min": (np.minimum, np.inf), "max": (np.maximum, -np.inf)}[aggregate]
-    links, block = children.ravel(), max(_WALKS // max(len(roots), 1), 1)
+    links = children.ravel()
+    block = max(_WALKS // max(len(roots), 1), 1)
 
     def walk(x: Array) -> Array:
-        at, flat = np.tile(roots, len(x)), x.ravel()
+        at = np.tile(roots, len(x))
+        flat = x.ravel()
         live = np.flatnonzero(at >= 0)
         while len(live):
             here = at[live]
@@ -50,7 +52,8 @@ def couple_pairs(node: Node, pairs: Array, *, classes: int) -> Array:
     """Method 2 of Wu, Lin and Weng (2004). Each row stops where libsvm would, which shows in the third digit."""
     first, second = np.triu_indices(classes, 1)
     r = np.zeros((len(pairs), classes, classes))
-    r[:, first, second], r[:, second, first] = pairs, 1 - pairs
+    r[:, first, second] = pairs
+    r[:, second, first] = 1 - pairs
     q = -r * r.swapaxes(1, 2) + np.eye(classes) * (r * r).sum(1)[:, None]
     p = np.full((len(pairs), classes), 1 / classes)
     for _ in range(max(100, classes)):
@@ -61,7 +64,8 @@ def couple_pairs(node: Node, pairs: Array, *, classes: int) -> Array:
         for t in range(classes):
             step = live * ((p * qp).sum(1) - qp[:, t]) / q[:, t, t]
             p[:, t] += step
-            p, qp = p / (1 + step[:, None]), (qp + step[:, None] * q[:, t]) / (1 + step[:, None])
+            p = p / (1 + step[:, None])
+            qp = (qp + step[:, None] * q[:, t]) / (1 + step[:, None])
     return p
 
 
@@ -96,7 +100,9 @@ def one_hot_encoder(node: Node, *, cats_int64s: Any, cats_strings: Any, zeros: i
     def run(x: Array) -> Array:
         places = find(x if cats_strings else x.astype(np.int64))
         if not zeros and len(unknown := x.ravel()[places.ravel() == len(categories)]):
-            shown = ", ".join(map(repr, categories[:10].tolist())) + ", ..." * (len(categories) > 10)
+            shown = ", ".join(map(repr, categories[:10].tolist()))
+            if len(categories) > 10:
+                shown += ", ..."
             raise InvalidArgument(f"{node} was not fitted on the category {unknown[:1].item()!r}; it knows {shown}")
         return places[..., None] == np.arange(len(categories))
 

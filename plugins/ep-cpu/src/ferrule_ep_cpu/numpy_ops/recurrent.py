@@ -27,7 +27,8 @@ _ACTIVATIONS: dict[str, Callable[[Array, float, float], Array]] = {
 
 def _activation(node: Node, position: int, *, clipped: bool = True) -> Callable[[Array], Array]:
     name, alpha, beta = (node.attributes[key][position] for key in ("activations", "alphas", "betas"))
-    function, clip = _ACTIVATIONS[name], node.attributes["clip"] if clipped else None
+    function = _ACTIVATIONS[name]
+    clip = node.attributes["clip"] if clipped else None
     return lambda x: function(x if clip is None else np.clip(x, -clip, clip), alpha, beta)
 
 
@@ -39,10 +40,12 @@ def _scan(
     for t in range(len(gates))[:: -1 if node.attributes["reverse"] else 1]:
         new = step(gates[t], *states)
         if lengths is None:
-            y[t], states = new[0], new
+            y[t] = new[0]
+            states = new
         else:
             live = (t < lengths)[:, None]
-            y[t], states = np.where(live, new[0], 0), [np.where(live, a, b) for a, b in zip(new, states, strict=True)]
+            y[t] = np.where(live, new[0], 0)
+            states = [np.where(live, a, b) for a, b in zip(new, states, strict=True)]
     return y, *states
 
 
@@ -64,11 +67,15 @@ def gru(
     linear_before_reset: int,
     **_: object,
 ) -> tuple[Array, ...]:
-    f, g, n, bias = _activation(node, 0), _activation(node, 1), h.shape[1], 0 if bias is None else bias
+    f = _activation(node, 0)
+    g = _activation(node, 1)
+    n = h.shape[1]
+    bias = 0 if bias is None else bias
 
     def step(x: Array, h: Array) -> list[Array]:
         both = f(x[:, : 2 * n] + h @ r[: 2 * n].T)
-        update, reset = both[:, :n], both[:, n:]
+        update = both[:, :n]
+        reset = both[:, n:]
         memory = reset * (h @ r[2 * n :].T + bias) if linear_before_reset else (reset * h) @ r[2 * n :].T + bias
         return [(1 - update) * g(x[:, 2 * n :] + memory) + update * h]
 
@@ -88,7 +95,10 @@ def lstm(
     input_forget: int,
     **_: object,
 ) -> tuple[Array, ...]:
-    f, g, squash, n = _activation(node, 0), _activation(node, 1), _activation(node, 2, clipped=False), h.shape[1]
+    f = _activation(node, 0)
+    g = _activation(node, 1)
+    squash = _activation(node, 2, clipped=False)
+    n = h.shape[1]
 
     def step(x: Array, h: Array, c: Array) -> list[Array]:
         x = x + h @ r.T
@@ -108,7 +118,8 @@ def lstm(
 def linear_attention(
     node: Node, q: Array, k: Array, v: Array, state: Array, keep: Array | None = None, beta: Array | None = None
 ) -> tuple[Array, ...]:
-    (batch, heads, length, size), width = k.shape, v.shape[3]
+    batch, heads, length, size = k.shape
+    width = v.shape[3]
     queries = q.reshape(batch, heads, q.shape[1] // heads, length, size)
     y = np.empty((*queries.shape[:4], width), np.float32)
     history = np.empty((batch, length if len(node.outputs) > 2 else 0, heads, size, width), np.float32)

@@ -12,7 +12,8 @@ from ferrule_ep_cpu.numpy_ops.table import kernel
 def dft(
     node: Node, x: Array, length: Array | None = None, axis: Array | None = None, *, inverse: int, onesided: int
 ) -> Array:
-    index, count = (-2 if axis is None else axis.item()) % x.ndim, None if length is None else length.item()
+    index = (-2 if axis is None else axis.item()) % x.ndim
+    count = None if length is None else length.item()
     signal: Array = np.ascontiguousarray(x, np.float64)
     signal = (signal.view(np.complex128) if x.shape[-1] == 2 else signal)[..., 0]
     if inverse and onesided:

@@ -27,7 +27,8 @@ def numpy_kernel(node: Node) -> Callable[[Sequence[Any]], list[Any]] | None:
     """A function from the data of `node.inputs` to that of `node.outputs`. A result may be a view of an input."""
     if node.op not in KERNELS:
         return None
-    function, attributes = KERNELS[node.op], node.attributes
+    function = KERNELS[node.op]
+    attributes = node.attributes
     ready = function(node, **attributes) if node.op in _PREPARED else None
     dtypes = [value.dtype.numpy if isinstance(value.type, TensorType) else None for value in node.outputs]
 

@@ -43,7 +43,8 @@ def normalize(
     node: Node, *, case_change_action: str, is_case_sensitive: int, stopwords: tuple[str, ...], **_: object
 ) -> Callable[[Array], Array]:
     cases: dict[str, Callable[[str], str]] = {"LOWER": str.lower, "UPPER": str.upper, "NONE": str}
-    change, fold = cases[case_change_action], cases["NONE" if is_case_sensitive else "LOWER"]
+    change = cases[case_change_action]
+    fold = cases["NONE" if is_case_sensitive else "LOWER"]
     dropped = set(map(fold, stopwords))
 
     def run(x: Array) -> Array:
@@ -97,11 +98,13 @@ def tf_idf(
 ) -> Callable[[Array], Array]:
     pool: Sequence[Any] = pool_strings or pool_int64s
     codes = {token: code for code, token in enumerate(dict.fromkeys(pool))}
-    coded, columns = np.array([codes[token] for token in pool], np.int64), np.array(ngram_indexes)
+    coded = np.array([codes[token] for token in pool], np.int64)
+    columns = np.array(ngram_indexes)
     factors = np.ones(columns.max() + 1, np.float32)
     if weights and mode != "TF":
         factors[columns] = weights
-    tables, used = [], 0
+    tables = []
+    used = 0
     for n, (start, end) in enumerate(itertools.pairwise((*ngram_counts, len(pool))), 1):
         grams = _as_keys(coded[start:end].reshape(-1, n))
         if len(grams) and min_gram_length <= n <= max_gram_length:
@@ -142,7 +145,8 @@ def murmur_hash(node: Node, x: Array, *, positive: int, seed: int) -> Array:
         data = np.ascontiguousarray(x.ravel(), x.dtype.newbyteorder("<")).view(np.uint8)
         return _murmur(data.reshape(x.size, x.itemsize), seed).reshape(x.shape)
     texts = np.array([text.encode(errors="surrogateescape") for text in x.flat], object)
-    lengths, hashes = np.array([len(text) for text in texts]), np.zeros(x.size, np.uint32)
+    lengths = np.array([len(text) for text in texts])
+    hashes = np.zeros(x.size, np.uint32)
     for length in np.unique(lengths):
         same = np.flatnonzero(lengths == length)
         hashes[same] = _murmur(np.frombuffer(b"".join(texts[same]), np.uint8).reshape(len(same), length), seed)

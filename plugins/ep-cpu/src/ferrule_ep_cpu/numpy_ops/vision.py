@@ -27,9 +27,11 @@ def non_max_suppression(
     *,
     center_point_box: int,
 ) -> Array:
-    a, b = wide(boxes[..., :2]), wide(boxes[..., 2:])
+    a = wide(boxes[..., :2])
+    b = wide(boxes[..., 2:])
     low, high = (a - b / 2, a + b / 2) if center_point_box else (np.minimum(a, b), np.maximum(a, b))
-    areas, scores = (high - low).prod(-1), wide(scores)
+    areas = (high - low).prod(-1)
+    scores = wide(scores)
     limit, overlap = (0 if setting is None else setting.item() for setting in (most, iou_threshold))
     eligible = np.ones(scores.shape, bool) if score_threshold is None else scores > score_threshold.item()
     chosen = []
@@ -37,7 +39,8 @@ def non_max_suppression(
         left = np.flatnonzero(eligible[image, kind])
         left = left[np.argsort(-scores[image, kind, left], kind="stable")]
         for _ in range(min(limit, len(left))):
-            best, left = left[0], left[1:]
+            best = left[0]
+            left = left[1:]
             chosen.append((image, kind, best))
             sides = np.minimum(high[image, left], high[image, best]) - np.maximum(low[image, left], low[image, best])
             shared = np.maximum(sides, 0).prod(-1)
@@ -54,7 +57,8 @@ def _samples(node: Node, start: float, span: float, bins: int, ratio: int, size:
         raise InvalidArgument(f"{node} has a region that starts at {start} and spans {span}, in an axis of size {size}")
     count = max(math.ceil(wanted), 0)
     place = start + (np.arange(bins)[:, None] + (np.arange(count) + 0.5) / max(count, 1)) * (span / bins)
-    inside, place = (place >= -1) & (place <= size), np.clip(place, 0, size - 1)
+    inside = (place >= -1) & (place <= size)
+    place = np.clip(place, 0, size - 1)
     before = place.astype(np.intp)
     return [(before, (1 - place + before) * inside), (np.minimum(before + 1, size - 1), (place - before) * inside)]
 
@@ -74,7 +78,8 @@ def roi_align(
     spatial_scale: float,
 ) -> Array:
     check_indices(node, images, len(x), 2)
-    x, centred = wide(x), coordinate_transformation_mode == "half_pixel"
+    x = wide(x)
+    centred = coordinate_transformation_mode == "half_pixel"
     corners = wide(rois) * spatial_scale - (0.5 if centred else 0)
     spans = np.maximum(corners[:, 2:] - corners[:, :2], -np.inf if centred else 1)
     y = np.zeros((len(rois), x.shape[1], output_height, output_width), x.dtype)
@@ -94,14 +99,17 @@ def roi_align(
 
 @kernel("MaxRoiPool")
 def max_roi_pool(node: Node, x: Array, rois: Array, *, pooled_shape: tuple[int, int], spatial_scale: float) -> Array:
-    images, scaled = rois[:, 0].astype(np.int64), wide(rois[:, 1:]) * spatial_scale
+    images = rois[:, 0].astype(np.int64)
+    scaled = wide(rois[:, 1:]) * spatial_scale
     check_indices(node, images, len(x))
     corners = np.trunc(scaled + np.copysign(0.5, scaled))
     y = np.empty((len(rois), x.shape[1], *pooled_shape), wide(x[:0]).dtype)
     for n, image in enumerate(images):
-        part, empty = wide(x[image]), []
+        part = wide(x[image])
+        empty = []
         for axis, bins in enumerate(pooled_shape, 1):
-            start, end = corners[n, 2 - axis], corners[n, 4 - axis]
+            start = corners[n, 2 - axis]
+            end = corners[n, 4 - axis]
             edges = np.arange(bins + 1, dtype=np.float32) * (max(end - start + 1, 1) / np.float32(bins))
             bounds = np.stack([np.floor(edges[:-1]), np.ceil(edges[1:])], 1) + start
             bounds = np.clip(np.nan_to_num(bounds), 0, part.shape[axis]).astype(np.intp)
