@@ -179,3 +179,16 @@ def test_a_model_that_rounds_its_activations_keeps_its_arithmetic(tmp_path, rng,
 def test_an_old_meaning_survives_saving(tmp_path, rng, nodes, opset):
     source = model(f"(float[2, 2, 2] x) => (float[a, b, c] y) {{ {nodes} }}", opset, **CONSTANTS)
     assert_agrees(session(optimized(source, tmp_path)), session(source), {"x": rng.random((2, 2, 2), "f4")})
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_saved_attention_takes_a_growing_cache_and_a_shared_buffer(tmp_path, rng):
+    source = model("""(float[1, n, 24] x, float[1, 1, p, 8] pk, float[1, 1, p, 8] pv, int32[1] last, int32 total)
+        => (float[1, n, 8] y, float[1, 1, t, 8] k, float[1, 1, t, 8] v) {
+        y, k, v = com.microsoft.GroupQueryAttention <num_heads = 1, kv_num_heads = 1> (x, , , pk, pv, last, total) }""")
+    source.opset_import.add(domain="com.microsoft", version=1)
+    saved = optimized(source, tmp_path)
+    for rows in (2, 9):
+        feed = {name: rng.random((1, 1, rows, 8), "f4") for name in ("pk", "pv")}
+        feed |= {"x": rng.random((1, 1, 24), "f4"), "last": np.int32([2]), "total": np.array(3, np.int32)}
+        np.testing.assert_array_equal(oracle(saved).run(["y"], feed), oracle(source).run(["y"], feed))

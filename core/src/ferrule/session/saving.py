@@ -30,11 +30,10 @@ def save_optimized(engine: Engine, original: str | bytes, path: str | os.PathLik
     is_exact = any(map(_rounds_activations, all_nodes(source.nodes)))
 
     def optimize(graph: Graph) -> Stage:
+        stage = specialize(_wrapped(graph, is_exact), compiler.evaluator)
         if is_exact:
-            stage = specialize(_with_foreign_nodes_wrapped(graph), compiler.evaluator)
             passes.optimize(stage.graph, min(compiler.level, 1))
         else:
-            stage = specialize(graph, compiler.evaluator)
             passes.optimize(stage.graph, compiler.level, compiler.rewrites)
         passes.decompose(stage.graph, lambda node: node.op.startswith("ferrule.") and node.op != _WHOLE)
         for node in (*stage.graph.nodes, *(stage.rest.nodes if stage.rest else ())):
@@ -73,16 +72,30 @@ def _rounds_activations(node: Node) -> bool:
 
 
 @composite(_WHOLE)
-def _kept_whole(g: Builder, *inputs: Value, op: str, attributes: dict[str, Any]) -> list[Value]:
+def _kept_whole(g: Builder, *inputs: Value, op: str, attributes: dict[str, Any], forgets_bounds: bool) -> list[Value]:
     """Has the types of `op`, which would otherwise be taken apart as soon as it is built."""
-    return g.add(op, inputs, attributes, g.check.output_count)
+    conditions = g.graph.constraints.conditions
+    earlier = set(conditions)
+    results = g.add(op, inputs, attributes, g.check.output_count)
+    if forgets_bounds:
+        for condition in conditions.keys() - earlier:
+            if condition.relation == ">=":
+                del conditions[condition]
+    return results
 
 
-def _with_foreign_nodes_wrapped(graph: Graph) -> Graph:
+def _has_unread_caches(node: Node) -> bool:
+    """Whether a cache grows or is a shared buffer is a guess, which decides only the sizes of the new caches."""
+    return node.op == "com.microsoft.GroupQueryAttention" and not any(value.users for value in node.outputs[1:])
+
+
+def _wrapped(graph: Graph, is_exact: bool) -> Graph:
     copy = graph.copy(graph.inputs, graph.outputs, {})
     for node in copy.nodes:
-        if node.op.startswith("com.microsoft.") or node.op in IN_STANDARD_DOMAIN:
-            node.attributes = {"op": node.op, "attributes": node.attributes}
+        is_foreign = node.op.startswith("com.microsoft.") or node.op in IN_STANDARD_DOMAIN
+        forgets_bounds = _has_unread_caches(node)
+        if forgets_bounds or (is_exact and is_foreign):
+            node.attributes = {"op": node.op, "attributes": node.attributes, "forgets_bounds": forgets_bounds}
             node.op = _WHOLE
     return copy
 
