@@ -455,9 +455,18 @@ def causal_conv(d):
     return [d.floats(d.size(1, 2), 2, d.size(0)), d.weight(2, 1, d.number(1, 4))], {"outputs": 2, "opset": 29}
 
 
+# In float32, length * (target / length) is less than the target.
+_SHORT_OF_THEIR_TARGET = [
+    (length, target)
+    for length in range(3, 100)
+    for target in range(3, 100)
+    if np.float32(length) * np.float32(target / length) < target
+]
+
+
 @recipe("Resize")
 def resize(d):
-    length, target = d.number(3, 900), d.number(3, 300)
+    length, target = d.pick(*_SHORT_OF_THEIR_TARGET)
     x = d.floats(d.size(2, 9), length * d.size(1, 3))
     options = {"mode": d.pick("nearest", "linear", "cubic")}
     options["coordinate_transformation_mode"] = d.pick("half_pixel", "half_pixel_symmetric", "align_corners")
