@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ferrule.locks import no_fork
+
 if TYPE_CHECKING:
     from ferrule import errors
     from ferrule.compat import replace_onnxruntime
@@ -89,7 +91,8 @@ if not TYPE_CHECKING:
             return importlib.import_module(f"ferrule.{name}")
         for home, names in _HOMES.items():
             if name in names:
-                globals()[name] = found = getattr(importlib.import_module(f"ferrule.{home}"), name)
+                with no_fork:
+                    globals()[name] = found = getattr(importlib.import_module(f"ferrule.{home}"), name)
                 return found
         absent = importlib.import_module("ferrule.session.absent")
         if name in absent.ADVICE:

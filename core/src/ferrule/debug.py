@@ -1,7 +1,8 @@
 """Debugging switches, read from the environment.
 
-FERRULE_DEBUG lists, with commas, what to print to standard error: `graph` (after each pass), `loops`, `ir`,
-`asm`. `verify` checks the graph after each pass, and `poison` fills fresh buffers with NaN between sentinels.
+FERRULE_DEBUG lists, with commas, what to print to standard error: `graph` (after each pass), `loops`,
+`module`, `ir`, `asm`. `verify` checks each pass's graph and each module, and
+ `poison` fills fresh buffers with NaN between sentinels.
 FERRULE_MAX_REWRITES stops each graph's optimizer after that many rewrites, to bisect a wrong answer.
 """
 
@@ -24,7 +25,7 @@ def show(topic: str, title: str, subject: object) -> None:
 
 def watches_compiler() -> bool:
     """Whether a switch is on that a stored plan would get past."""
-    return any(map(enabled, ("graph", "loops", "ir", "asm"))) or rewrite_limit() != sys.maxsize
+    return any(map(enabled, ("graph", "loops", "module", "ir", "asm"))) or rewrite_limit() != sys.maxsize
 
 
 def rewrite_limit() -> int:

@@ -6,12 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ferrule.errors import NotImplemented as Unsupported
-from ferrule.graph import Evaluator, Graph, Sizes
+from ferrule.graph import Evaluator, Graph
 from ferrule.graph.specialize import Stage, specialize
 from ferrule.plan import Program
 from ferrule.plan.compiler import Compiler
-from ferrule.plan.steps import Launch
-from ferrule.providers.devices import Buffer, Device, fill
+from ferrule.providers.devices import Device, fill
 from ferrule.providers.selection import OpenProvider, open_providers, requests
 
 __all__ = ["Function", "Runtime"]
@@ -51,22 +50,7 @@ class Function:
 
         The other results are new, and lie on the device that made them.
         """
-        inputs = list(inputs)
-        variant, sizes, _ = self._program.select(inputs)
-        launches = [step.action for step in variant.plan.steps if isinstance(step.action, Launch)]
-        # With several segments, an early one could overwrite what a later one reads.
-        if variant.rest is None and len(launches) == 1 and _can_write(launches[0], targets):
-            wanted = [*targets, *[None] * (len(variant.types) - len(targets))]
-            results = variant.plan.execute(inputs, sizes, None, wanted)
-        else:
-            results = self._program.run(inputs)
-        return fill(targets, results)
-
-
-def _can_write(launch: Launch, targets: Sequence[Any]) -> bool:
-    device = launch.provider.provider.device
-    homes = (target.device if isinstance(target, Buffer) else None for target in targets)
-    return launch.executable.allows_overlap and all(home == device for home in homes)
+        return fill(targets, self._program.run(list(inputs), None, targets or None))
 
 
 class _Transforming(Compiler):
@@ -74,8 +58,8 @@ class _Transforming(Compiler):
         super().__init__(providers)
         self._transform = transform
 
-    def specialize(self, source: Graph, inputs: Sequence[Any] | None, earlier: Sizes, stage: int) -> Stage:
-        typed = specialize(source, self.evaluator, inputs, earlier)
+    def specialize(self, source: Graph, inputs: Sequence[Any] | None, stage: int, *, reads_sizes: bool) -> Stage:
+        typed = specialize(source, self.evaluator, inputs)
         if typed.rest is not None:
             raise Unsupported(
                 f"a shape at {typed.rest.nodes[0]} depends on computed data. Here, every shape must follow from "

@@ -54,7 +54,8 @@ def check(model: Model, request: Request) -> Verdict:
     untyped = list(all_nodes(model.graph.nodes))
     try:
         source = model.extract(_known_part(model)) if obstacles else model.extract()
-        stage, placements = compiler.analyze(source, None, {}, 0)
+        stage = compiler.specialize(source, None, 0, reads_sizes=False)
+        placements = compiler.optimize_and_place(stage.graph)
         later = [item for node in stage.graph.nodes for item in node.attributes.values() if hasattr(item, "nodes")]
         untyped = [node for graph in (*later, stage.rest) if graph is not None for node in all_nodes(graph.nodes)]
         if all(found.provider is not None or node.op in CONTROL_FLOW for node, found in placements.items()):

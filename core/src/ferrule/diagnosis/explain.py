@@ -11,9 +11,11 @@ from ferrule.diagnosis.reports import CopyReport, NodeReport, SegmentReport
 from ferrule.formats import Model
 from ferrule.formats.model import listing
 from ferrule.graph.nodes import Node, all_nodes
-from ferrule.plan import Program
+from ferrule.module import Call, Copy, Operand
+from ferrule.module.interpreter import HOST
+from ferrule.plan.callees import PlacedNode, SegmentCallee
 from ferrule.plan.control import Control
-from ferrule.plan.steps import Launch, PlacedNode, Plan, Transfer
+from ferrule.plan.program import Program, Variant
 from ferrule.providers.contract import KernelTime
 from ferrule.terminal import printable
 
@@ -25,6 +27,7 @@ class Explanation:
     copies: list[CopyReport] = field(default_factory=list)
     nodes: list[NodeReport] = field(default_factory=list)
     is_complete: bool = True  # False if part of the model compiles only once a run reaches it.
+    cache: str = ""  # Whether the load found a stored plan, or why not.
 
     def summary(self) -> Iterator[str]:
         yield f"{self.source}: {len(self.nodes)} nodes, {len(self.segments)} segments, {len(self.copies)} copies"
@@ -42,6 +45,8 @@ class Explanation:
             yield "fused: " + ", ".join(f"{count} {op}" for op, count in fused.most_common())
         if slow := [kernel.name for kernel in kernels if kernel.kind == "numpy"]:
             yield f"in NumPy: {listing(slow)}"
+        if self.cache:
+            yield f"cache: {self.cache}"
         if not self.is_complete:
             yield "Some nodes compile only when a run reaches them. Give inputs that do, to see where they go."
 
@@ -59,10 +64,10 @@ class Explanation:
         return render(self.source, list(self.summary()), self.segments, self.copies, self.nodes)
 
 
-def explain(model: Model, program: Program) -> Explanation:
-    found = Explanation(model.source.strip("'"))
-    for plan in program.plans(newest_only=True):
-        _add_plan(found, plan)
+def explain(model: Model, program: Program, cache: str) -> Explanation:
+    found = Explanation(model.source.strip("'"), cache=cache)
+    for variant in program.all_variants(newest_only=True):
+        _add_variant(found, variant)
     waiting = {name for part in program.parts() if not part.variants for name in part.origins()}
     found.is_complete = not waiting
     placed: dict[str, list[tuple[int, PlacedNode]]] = {}
@@ -84,24 +89,31 @@ def explain(model: Model, program: Program) -> Explanation:
     return found
 
 
-def _add_plan(found: Explanation, plan: Plan) -> None:
-    homes: dict[int, str] = {}  # Where each slot's value lies, given a feed on the host.
-    for step in plan.steps:
-        action = step.action
-        if isinstance(action, Launch):
-            homes.update(dict.fromkeys(step.writes, str(action.provider.provider.device or "host")))
-            found.segments.append(SegmentReport(action.provider.name, action.nodes, action.executable.kernels() or []))
-        elif isinstance(action, Control):
-            found.segments.append(SegmentReport("core", [action.node], []))
-        elif isinstance(action, Transfer):
-            source = homes.get(step.reads[0], "host")
-            target = str(action.device or "host")
-            homes[step.writes[0]] = target
+def _add_variant(found: Explanation, variant: Variant) -> None:
+    module = variant.entry.module
+    kernels = variant.entry.kernels()
+    for runner, nodes in variant.placed.items():
+        kinds = {"core": (), "custom": ("python",)}.get(runner, ("native", "numpy"))
+        found.segments.append(SegmentReport(runner, nodes, [kernel for kernel in kernels if kernel.kind in kinds]))
+    homes: dict[int, str] = {}  # Where each buffer lies, given a feed on the host.
+    for statement in () if variant.placed else module.body:
+        if isinstance(statement, Call):
+            callee = variant.callees[statement.callee]
+            if isinstance(callee, SegmentCallee):
+                homes.update((result.buffer, str(callee.device or HOST)) for result in statement.results)
+                found.segments.append(
+                    SegmentReport(callee.provider.name, callee.nodes, callee.executable.kernels() or [])
+                )
+            elif isinstance(callee, Control):
+                found.segments.append(SegmentReport("core", [callee.node], []))
+        elif isinstance(statement, Copy) and isinstance(statement.source, Operand):
+            source = homes.get(statement.source.buffer, HOST)
+            target = homes[statement.target.buffer] = statement.device or source
             if source != target:
-                found.copies.append(CopyReport(action.name, source, target, len(found.segments)))
-    for slot, name in zip(plan.results, plan.result_names, strict=False):
-        if homes.get(slot, "host") != "host":
-            found.copies.append(CopyReport(name, homes[slot], "host", len(found.segments)))
+                found.copies.append(CopyReport(statement.name, source, target, len(found.segments)))
+    for operand, name in zip(module.outputs, variant.result_names, strict=False):
+        if homes.get(operand.buffer, HOST) != HOST:
+            found.copies.append(CopyReport(name, homes[operand.buffer], HOST, len(found.segments)))
 
 
 def _fate(node: Node, parts: list[KernelTime] | list[PlacedNode], is_waiting: bool) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ferrule.plan.steps import PlacedNode
+from ferrule.plan.callees import PlacedNode
 from ferrule.providers.contract import KernelTime
 
 

@@ -30,6 +30,7 @@ from ferrule.formats.model import NO_VERSION, Model, UnknownOperator, listing
 from ferrule.formats.upgrades import OPSETS, upgrade
 from ferrule.formats.wire import Message
 from ferrule.graph import OPERATORS, Graph, Node, Value
+from ferrule.locks import no_fork
 from ferrule.ops.control import CONTROL_FLOW
 from ferrule.terminal import printable
 
@@ -316,7 +317,8 @@ def _is_newer(op_type: str, domain: str, version: int | None) -> bool:
     """Whether the installed `onnx` knows of a change to this operator that Ferrule does not."""
     if version is None or version <= OPSETS.get(domain, version):
         return False
-    from onnx import defs
+    with no_fork:
+        from onnx import defs
 
     return (
         defs.has(op_type, domain)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import math
 import reprlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,9 +16,10 @@ from ferrule.errors import NotImplemented as Unsupported
 from ferrule.graph.checker import Checker
 from ferrule.graph.constants import SMALL, Constant
 from ferrule.graph.dims import Dim, Expr, depth
-from ferrule.graph.nodes import Graph, Node, NotATensor, Value, active_builder
+from ferrule.graph.nodes import READ_SIZE, Graph, Node, NotATensor, Value, active_builder
 from ferrule.graph.rules import OPERATORS, Operator, decomposition, shortcut, value_rule
 from ferrule.graph.types import DType, TensorType, Type
+from ferrule.locks import cached_property
 
 MAX_RANK = 32
 # The most elements in a tensor whose content is tracked symbolically.
@@ -61,7 +62,7 @@ class Builder:
             raise AttributeError(op)
         return lambda *inputs, **attributes: self.emit(op, *inputs, **attributes)[0]
 
-    @functools.cached_property
+    @cached_property
     def check(self) -> Checker:
         """A checker for the node being replaced."""
         source = self.source
@@ -103,7 +104,8 @@ class Builder:
         return self.add(op, values, attributes, outputs)
 
     def add(self, op: str, inputs: Sequence[Value | None], attributes: dict[str, Any], count: int) -> list[Value]:
-        source, inputs = self.source, list(inputs)
+        source = self.source
+        inputs = _as_read(inputs)
         while inputs and inputs[-1] is None:
             inputs.pop()
         check = Checker(self.graph, op, source.name if source else "", count, source.op if source else None)
@@ -114,7 +116,16 @@ class Builder:
         if operator.inline:
             with _blaming(check, inputs):
                 return self._expand(check, inputs, attributes, self.nodes)
-        types = self._infer(check, operator, inputs, attributes)
+        traced: list[Node] = []
+        try:
+            types, parts = self._infer(check, operator, inputs, attributes, traced)
+            if any(node.op == READ_SIZE for node in traced):  # The types hold the symbols of these very nodes.
+                self.nodes += traced
+                traced = []
+                return parts[:count]
+        finally:
+            discard(traced)
+        inputs = _as_read(inputs)
         if op in shortcut:
             with self, _blaming(check, inputs):
                 found = shortcut[op](self, *inputs, **attributes)
@@ -132,6 +143,19 @@ class Builder:
             return folded
         self.nodes.append(node)
         return list(node.outputs)
+
+    def read_size(self, value: Value, shape: Sequence[int]) -> Value:
+        """A symbolic constant that stands for a computed integer tensor from here on. It is `value` if that is large."""
+        if value.as_sizes is None and math.prod(shape) <= SMALL:
+            constraints = self.graph.constraints
+            epoch = constraints.new_epoch()
+            is_signed = value.dtype is not DType.BOOL
+            fresh = [constraints.fresh(signed=is_signed, epoch=epoch) for _ in range(math.prod(shape))]
+            attributes = {"symbols": tuple(symbol for symbol, _ in fresh), "epoch": epoch}
+            self.nodes.append(Node(READ_SIZE, [value], [Value(value.name, value.type)], attributes, self.check.name))
+            contents = np.array([dim for _, dim in fresh], object).reshape(shape)
+            value.as_sizes = Value(value.name, TensorType(value.dtype, shape), symbolic=contents)
+        return value.as_sizes or value
 
     def decompose(self, node: Node) -> list[Value]:
         """Add the simpler nodes that `node` stands for, and return what replaces its outputs."""
@@ -158,19 +182,17 @@ class Builder:
             check.fail(f"it lists {check.output_count} outputs, but has only {len(results)} here")
         return results
 
-    def _trace(self, check: Checker, inputs: list[Value | None], attrs: dict[str, Any]) -> list[Type]:
-        scratch: list[Node] = []
-        try:
-            return [value.type for value in self._expand(check, inputs, attrs, scratch)]
-        finally:
-            for node in scratch:
-                node.detach()
-
     def _infer(
-        self, check: Checker, operator: Operator, inputs: list[Value | None], attrs: dict[str, Any]
-    ) -> list[Type]:
-        with _blaming(check, inputs):
-            result = operator.rule(check, *inputs, **attrs) if operator.rule else self._trace(check, inputs, attrs)
+        self, check: Checker, operator: Operator, inputs: list[Value | None], attrs: dict[str, Any], traced: list[Node]
+    ) -> tuple[list[Type], list[Value]]:
+        """The types. A composite has no rule for them, so its results come too, and `traced` gets its nodes."""
+        parts: list[Value] = []
+        with self, _blaming(check, inputs):
+            if operator.rule is not None:
+                result = operator.rule(check, *inputs, **attrs)
+            else:
+                parts = self._expand(check, inputs, attrs, traced)
+                result = [value.type for value in parts]
         types = list(result) if isinstance(result, tuple | list) else [result]
         if len(types) < check.output_count:
             check.fail(f"it lists {check.output_count} outputs, but has only {len(types)} here")
@@ -180,7 +202,7 @@ class Builder:
                 check.fail(f"its result has rank {len(found.shape)}; the limit is {MAX_RANK}")
             if isinstance(found, TensorType) and not found.is_static:
                 types[position] = TensorType(found.dtype, map(abbreviate, found.shape))
-        return types[: check.output_count]
+        return types[: check.output_count], parts
 
     def _track(
         self, check: Checker, inputs: list[Value | None], attrs: dict[str, Any], types: list[Type]
@@ -225,6 +247,18 @@ class Builder:
     def _is_data_dependent(self, value: Value) -> bool:
         unknown = self.graph.constraints.unknown
         return any(isinstance(d, Expr) and any(a in unknown for m, _ in d.terms for a in m) for d in value.shape)
+
+
+def discard(nodes: Sequence[Node]) -> None:
+    """Undo what building these nodes did to the values that they read."""
+    for node in nodes:
+        node.detach()
+        if node.op == READ_SIZE:
+            node.operands[0].as_sizes = None
+
+
+def _as_read(inputs: Sequence[Value | None]) -> list[Value | None]:
+    return [value and (value.as_sizes or value) for value in inputs]
 
 
 @contextmanager

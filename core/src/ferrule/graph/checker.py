@@ -11,7 +11,7 @@ from ferrule.errors import InvalidGraph
 from ferrule.graph.constants import SMALL, Constant
 from ferrule.graph.constraints import Condition, Guard, eq
 from ferrule.graph.dims import Dim, Expr, Shape, floordiv
-from ferrule.graph.nodes import Graph, Value
+from ferrule.graph.nodes import Graph, Value, active_builder
 from ferrule.graph.types import Array, DType
 
 
@@ -43,22 +43,24 @@ class Checker:
         """A run that breaks `condition` fails with `message`. Its `{}`s show `details`: sizes, shapes or names."""
         guard = Guard(self.subject, message, details)
         condition = Condition(self.constraints.resolve(condition.dim), condition.relation)
-        proof, example = condition.proof(), self.constraints.example(condition.dim)
+        proof = condition.proof()
+        # The run that gave the examples may never enter a region.
+        example = None if self.constraints.parent else self.constraints.example(condition.dim)
         if proof is False or (example is not None and not condition.holds(example)):
             raise guard.error(self.constraints.examples)
         if proof is None:
-            self.constraints.conditions.setdefault(condition, guard)
+            self.constraints.add_requirement(condition, guard)
 
     def assume(self, condition: Condition) -> bool:
         """Whether `condition` holds in this variant. Without an example the guess is yes, so ask for the usual case."""
         condition = Condition(self.constraints.resolve(condition.dim), condition.relation)
         if (proof := condition.proof()) is not None:
             return proof
-        if ~condition in self.constraints.conditions:
+        if self.constraints.knows(~condition):
             return False
         example = self.constraints.example(condition.dim)
         holds = example is None or condition.holds(example)
-        self.constraints.conditions.setdefault(condition if holds else ~condition, None)
+        self.constraints.add_assumption(condition if holds else ~condition)
         return holds
 
     def equal(self, a: Dim, b: Dim, message: str, *details: Any) -> Dim:
@@ -78,13 +80,19 @@ class Checker:
     def concrete(self, dim: Dim) -> int:
         """The number that `dim` is in this variant. Each other number compiles anew, so prefer symbols."""
         number = self.constraints.example(self.constraints.resolve(dim))
+        if number is None and self.follows_data(dim):
+            raise NeedsValue(str(dim))
         if number is None:
             raise NeedsExample(f"{self.subject} needs the value of {dim}")
         self.assume_equal(dim, number)
         return number
 
+    def follows_data(self, dim: Dim) -> bool:
+        """Whether a run learns `dim` only on its way. An assumption about it is a guess, so avoid one if you can."""
+        return self.constraints.epoch(self.constraints.resolve(dim)) > 0
+
     def unknown(self) -> Dim:
-        """A size that depends on data. The nodes that read the result run in a later stage."""
+        """A size that depends on data, which the node's kernel tells by the shape of its result."""
         symbol, dim = self.constraints.fresh()
         self.constraints.unknown.add(symbol)
         return dim
@@ -180,7 +188,9 @@ class Checker:
         """The elements of an integer tensor, flattened. Run-time values become symbols and compile nothing."""
         if not (value.dtype.is_integer or value.dtype is DType.BOOL):
             self.fail(f"'{value.name}' is {value.dtype}, but must hold integers")
-        if not value.is_known:
+        if not value.is_known and self._is_computed(value) and self.constraints.reads_sizes:
+            value = active_builder.get().read_size(value, [self.concrete(dim) for dim in value.shape])
+        elif not value.is_known:
             self._read_as_symbols(value)
         contents = self.contents(value)
         if contents is None:
@@ -206,8 +216,11 @@ class Checker:
             value.type = value.constant.type
         return value.constant.read()
 
+    def _is_computed(self, value: Value) -> bool:
+        return self.constraints.parent is not None or value not in self.graph.inputs
+
     def _example_of(self, value: Value) -> tuple[int, Any]:
-        if value not in self.graph.inputs:
+        if self._is_computed(value):
             raise NeedsValue(value.name)
         position, examples = self.graph.inputs.index(value), self.constraints.example_inputs
         return position, None if examples is None else examples[position]

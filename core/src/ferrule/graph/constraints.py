@@ -1,4 +1,4 @@
-"""What a typed graph relies on, and how the sizes of one run are found and checked."""
+"""What a typed graph relies on: its signature, and conditions on its sizes."""
 
 from __future__ import annotations
 
@@ -6,15 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from ferrule.errors import Fail, FerruleError
 from ferrule.graph import dims
 from ferrule.graph.dims import Atom, Dim, Expr, Sizes, Symbol
-from ferrule.graph.types import Array, DType, MapType, OptionalType, SequenceType, TensorType, Type, type_of
+from ferrule.graph.types import Array, MapType, OptionalType, SequenceType, Type, type_of
 
-# Deeper size expressions get a name of their own, so that walking one never nests far.
+# Deeper or longer size expressions get a name of their own, so that walking one takes bounded time.
 DEEPEST_EXPRESSION = 12
+LONGEST_EXPRESSION = 16  # Terms.
+
+
+class WrongGuess(Exception):
+    """What was assumed of a size that depends on data is false. A variant that assumes nothing of those is needed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +78,8 @@ class Guard:
         def show(detail: Any) -> Any:
             if isinstance(detail, tuple | list):
                 return f"[{', '.join(str(show(item)) for item in detail)}]"
-            return dims.evaluate(detail, sizes) if isinstance(detail, Expr) and sizes is not None else detail
+            is_known = isinstance(detail, Expr) and sizes is not None and dims.symbols(detail) <= sizes.keys()
+            return dims.evaluate(detail, sizes or {}) if is_known else detail
 
         return Fail(f"{self.subject}: {self.message.format(*map(show, self.details))}")
 
@@ -85,6 +89,9 @@ class Constraints:
 
     A condition with a `Guard` is a requirement: a run that breaks it is the user's error. One without is an
     assumption: a run that breaks it needs another variant of the graph.
+
+    A size's *epoch* says when a run learns it. Those of epoch 0 follow from the inputs. Each node that reads a size
+    from data starts a new epoch, and so does each region. An assumption about a later epoch is a *guess*.
     """
 
     def __init__(self, prefix: str = "", examples: dict[Symbol, int] | None = None) -> None:
@@ -93,99 +100,146 @@ class Constraints:
         self.pinned: dict[int, Array] = {}  # Inputs that are assumed to hold exactly this.
         self.definitions: dict[Symbol, Dim] = {}
         self.conditions: dict[Condition, Guard | None] = {}
+        self.guesses: set[Condition] = set()
         self.unknown: set[Symbol] = set()  # Sizes that only running a node reveals.
         self.examples = examples  # The sizes of the run that asked for this graph, if one did.
         self.example_inputs: Sequence[Any] | None = None
         self.prefix = prefix  # Keeps these symbols apart from those of earlier stages.
+        self.reads_sizes = False  # Whether a size from data starts an epoch. Otherwise it ends the stage.
+        self.epochs: dict[Symbol, int] = {}
+        self.entry = 0  # The epoch in which this graph starts.
+        self.latest_guess = 0  # Its epoch.
+        self.parent: Constraints | None = None
         self._count = 0
-        self._atoms: dict[Atom, Dim] = {}
-        self._expressions: dict[Dim, Dim] = {}
+        self._spellings: dict[Atom | Expr, Dim] = {}
+        self._mentions: dict[Symbol, list[Atom | Expr]] = {}  # The entries of `_spellings` that each occurs in.
         self._resolved: dict[Dim, Dim] = {}
+        self._resolved_for = 0  # The `_version` that those hold for.
+        self._version = 0
 
-    def fresh(self, *, signed: bool = False, example: int | None = None) -> tuple[Symbol, Expr]:
-        self._count += 1
-        dim = dims.symbol(f"?{self.prefix}{self._count}", signed=signed)
+    @property
+    def root(self) -> Constraints:
+        return self if self.parent is None else self.parent.root
+
+    def region(self) -> Constraints:
+        """For a branch or a loop's body. It knows what this knows, and what it learns stays in it."""
+        inner = Constraints(self.prefix, self.examples)
+        inner.parent = self
+        inner.unknown = self.unknown
+        inner.epochs = self.epochs
+        inner.reads_sizes = self.reads_sizes
+        inner.entry = self.new_epoch()
+        return inner
+
+    def new_epoch(self) -> int:
+        root = self.root
+        root._count += 1
+        return root._count
+
+    def fresh(self, *, signed: bool = False, example: int | None = None, epoch: int = 0) -> tuple[Symbol, Expr]:
+        dim = dims.symbol(f"?{self.prefix}{self.new_epoch()}", signed=signed)
         symbol = dims.as_symbol(dim)
         assert symbol is not None
         if self.examples is not None and example is not None:
             self.examples[symbol] = example
+        if epoch:
+            self.epochs[symbol] = epoch
         return symbol, dim
+
+    def epoch(self, *sizes: Dim) -> int:
+        """When a run has learnt all of `sizes`."""
+        if not self.epochs:
+            return 0
+        return max((self.epochs.get(symbol, 0) for size in sizes for symbol in dims.symbols(size)), default=0)
 
     def example(self, dim: Dim) -> int | None:
         if not isinstance(dim, Expr):
             return dim
-        return None if self.examples is None else dims.evaluate(dim, self.examples)
+        return None if self.examples is None or self.epoch(dim) else dims.evaluate(dim, self.examples)
+
+    def knows(self, condition: Condition) -> bool:
+        return condition in self.conditions or (self.parent is not None and self.parent.knows(condition))
+
+    def add_requirement(self, condition: Condition, guard: Guard) -> None:
+        if self.knows(condition):
+            return
+        # It is checked as soon as its sizes are known. If that is before a guess, it may only follow from the guess.
+        if max(self.epoch(condition.dim), self.entry) < self.root.latest_guess:
+            self.conditions[condition] = None
+            self.guesses.add(condition)
+        else:
+            self.conditions[condition] = guard
+
+    def add_assumption(self, condition: Condition) -> None:
+        if self.knows(condition):
+            return
+        root = self.root
+        if epoch := self.epoch(condition.dim):
+            self.conditions[condition] = None
+            self.guesses.add(condition)
+            root.latest_guess = max(root.latest_guess, epoch, self.entry)
+        else:
+            root.conditions[condition] = None
 
     def resolve(self, dim: Dim) -> Dim:
         """The one spelling of `dim` under the equalities known so far."""
         if not isinstance(dim, Expr):
             return dim
+        if self._resolved_for != self.root._version:
+            self._resolved = {}
+            self._resolved_for = self.root._version
         if dim not in self._resolved:
-            resolved = dims.substitute(dim, self._atoms)
-            self._resolved[dim] = self._expressions.get(resolved, resolved)
+            outer = dim if self.parent is None else self.parent.resolve(dim)
+            resolved = dims.substitute(outer, self._spellings)
+            self._resolved[dim] = self._spellings.get(resolved, resolved) if isinstance(resolved, Expr) else resolved
         return self._resolved[dim]
 
     def abbreviate(self, dim: Dim) -> Dim:
+        """`dim`, or a name for it if it is long. It must not be negative."""
         dim = self.resolve(dim)
-        if not isinstance(dim, Expr) or (dims.depth(dim) < DEEPEST_EXPRESSION and len(dim.terms) < 64):
+        if not isinstance(dim, Expr):
+            return dim
+        epoch = self.epoch(dim)
+        if dims.depth(dim) < DEEPEST_EXPRESSION and len(dim.terms) < LONGEST_EXPRESSION:
             return dim
         if dims.symbols(dim) & self.unknown:
             return dim
-        symbol, name = self.fresh(example=self.example(dim))
-        self.definitions[symbol] = dim
-        self._expressions[dim] = self._resolved[dim] = name
+        symbol, name = self.fresh(example=self.example(dim), epoch=epoch and max(epoch, self.entry))
+        (self if epoch else self.root).definitions[symbol] = dim
+        self._spell(dim, name)
+        self._resolved[dim] = name
         return name
 
     def unify(self, a: Dim, b: Dim) -> Dim:
         """Spell two sizes alike from now on. The caller has recorded the condition that they are equal."""
-        a, b = sorted((self.resolve(a), self.resolve(b)), key=_preference)
+        a, b = sorted((self.resolve(a), self.resolve(b)), key=lambda dim: (self.epoch(dim), _preference(dim)))
         if a == b or not isinstance(b, Expr):
             return a
         atom = dims.as_atom(b)
-        if atom is not None and dims.substitute(a, {atom: 0}) == a:
-            change = {atom: a}
-            self._atoms = {old: dims.substitute(new, change) for old, new in self._atoms.items()} | change
-            pairs = [(dims.substitute(x, change), dims.substitute(y, change)) for x, y in self._expressions.items()]
-            self._expressions = {old: new for old, new in pairs if isinstance(old, Expr) and old != new}
-        else:
-            self._expressions = {old: a if new == b else new for old, new in self._expressions.items()} | {b: a}
-        self._resolved = {}
+        is_replaceable = atom is not None and dims.substitute(a, {atom: 0}) == a
+        for key in dict.fromkeys(self._mentions.get(next(iter(dims.symbols(b))), ())):
+            if key not in self._spellings:
+                continue
+            if is_replaceable:
+                spelling = dims.substitute(self._spellings.pop(key), {atom: a})
+                respelt = dims.substitute(key, {atom: a}) if isinstance(key, Expr) else key
+                if not isinstance(respelt, int) and respelt != spelling:
+                    self._spell(respelt, spelling)
+            elif isinstance(key, Expr) and self._spellings[key] == b:
+                self._spell(key, a)
+        self._spell(atom if atom is not None and is_replaceable else b, a)
+        self.root._version += 1
         return a
+
+    def _spell(self, key: Atom | Expr, spelling: Dim) -> None:
+        self._spellings[key] = spelling
+        for symbol in dims.symbols(spelling).union(dims.symbols(key) if isinstance(key, Expr) else ()):
+            self._mentions.setdefault(symbol, []).append(key)
 
     def assumptions(self) -> list[Condition]:
         """Without those that a size is not 0, which matter only to how Reshape reads a 0 for an empty tensor."""
         assumed = [found for found, guard in self.conditions.items() if guard is None]
         return [found for found in assumed if found.relation != "!=" or not dims.is_nonnegative(found.dim)]
-
-    def bind(self, inputs: Sequence[Any], earlier: Sizes) -> dict[Symbol, int] | None:
-        """The sizes of a run on `inputs`, or None if it needs another variant. Raises for a failed requirement.
-
-        `earlier` holds the sizes that previous stages found. Inputs in `contents` and `pinned` are host arrays.
-        """
-        sizes = dict(earlier)
-        for expected, data in zip(self.signature, inputs, strict=True):
-            if isinstance(expected, TensorType):
-                if not hasattr(data, "shape") or not _bind_tensor(expected, data, sizes):
-                    return None
-            elif expected != refine(expected, data):
-                return None
-        for position, array in self.pinned.items():
-            if inputs[position].shape != array.shape or not _same_data(np.asarray(inputs[position]), array):
-                return None
-        for position, symbols in self.contents.items():
-            numbers = np.asarray(inputs[position]).reshape(-1).tolist()
-            if len(numbers) != len(symbols):
-                return None
-            sizes.update(zip(symbols, map(int, numbers), strict=True))
-        memo: dict[Atom, int] = {}
-        for symbol, dim in self.definitions.items():
-            sizes[symbol] = dims.evaluate(dim, sizes, memo)
-        for condition, guard in self.conditions.items():
-            if not condition.holds(dims.evaluate(condition.dim, sizes, memo)):
-                if guard is None:
-                    return None
-                raise guard.error(sizes)
-        return sizes
 
 
 def refine(declared: Type, data: Any) -> Type:
@@ -195,24 +249,6 @@ def refine(declared: Type, data: Any) -> Type:
     if isinstance(declared, SequenceType) and isinstance(data, list) and (not data or isinstance(data[0], dict)):
         return declared
     return type_of(data)
-
-
-def _same_data(a: Array, b: Array) -> bool:
-    return a.tolist() == b.tolist() if a.dtype == object else a.tobytes() == b.tobytes()
-
-
-def _bind_tensor(expected: TensorType, data: Any, sizes: dict[Symbol, int]) -> bool:
-    if len(data.shape) != len(expected.shape) or DType.from_numpy(data.dtype) != expected.dtype:
-        return False
-    for dim, size in zip(expected.shape, data.shape, strict=True):
-        if isinstance(dim, Expr):
-            symbol = dims.as_symbol(dim)
-            # Any other expression comes from an earlier stage, which made it true.
-            if symbol is not None and sizes.setdefault(symbol, size) != size:
-                return False
-        elif dim != size:
-            return False
-    return True
 
 
 def _preference(dim: Dim) -> tuple[int, ...]:

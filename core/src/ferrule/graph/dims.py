@@ -13,8 +13,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn, TypeAlias
 from weakref import WeakValueDictionary
 
+from ferrule.locks import Lock
+
 # No axis is this long, which lets the INT64_MAX that exporters write for "to the end" simplify away.
 LARGEST_SIZE = 2**56
+# Stands in for a free size. It is moderate, and a prime, so that it fills no vector or tile by luck.
+TYPICAL_SIZE = 61
 
 
 class Atom:
@@ -56,6 +60,7 @@ Monomial: TypeAlias = tuple[Atom, ...]
 Sizes: TypeAlias = Mapping[Symbol, int]
 
 _atoms: WeakValueDictionary[tuple[Any, ...], Atom] = WeakValueDictionary()
+_interning = Lock()
 
 
 class Expr:
@@ -182,7 +187,8 @@ def _symbol(name: str, signed: bool, is_variable: bool) -> Expr:
         new.name, new.depth, new.lowest = name, 0, None if signed else 0
         new.order = hash((zlib.crc32(name.encode(errors="replace")), len(name), signed, is_variable))
         new.symbols, new.is_variable = frozenset([new]), is_variable
-        atom = _atoms.setdefault((name, signed, is_variable), new)
+        with _interning.held:
+            atom = _atoms.setdefault((name, signed, is_variable), new)
     return of_atom(atom)
 
 
@@ -194,7 +200,8 @@ def _call(function: str, left: Dim, right: Dim, lowest: int | None) -> Expr:
         new.order = hash((zlib.crc32(function.encode()), hash(left), hash(right)))
         new.depth = 1 + max(depth(left), depth(right))
         new.symbols = symbols(left) | symbols(right)
-        atom = _atoms.setdefault((function, left, right), new)
+        with _interning.held:
+            atom = _atoms.setdefault((function, left, right), new)
     return of_atom(atom)
 
 
@@ -383,6 +390,11 @@ def evaluate(dim: Dim, sizes: Sizes, memo: dict[Atom, int] | None = None) -> int
                 factor *= memo[atom]
         total += factor
     return total
+
+
+def estimate(dim: Dim) -> int:
+    """A size to base choices of layout on. No result depends on it."""
+    return evaluate(dim, dict.fromkeys(symbols(dim), TYPICAL_SIZE)) if isinstance(dim, Expr) else dim
 
 
 def evaluate_shape(shape: Iterable[Dim], sizes: Sizes) -> tuple[int, ...]:

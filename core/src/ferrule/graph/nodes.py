@@ -26,6 +26,15 @@ if TYPE_CHECKING:
 
 active_builder: ContextVar[Builder] = ContextVar("active_builder")
 
+# These give values to their `symbols`, and start an `epoch`. Later nodes rely on that without reading their results,
+# so no pass removes or moves them.
+READ_SIZE = "ferrule.ReadSize"  # From the elements of its operand.
+READ_SHAPE = "ferrule.ReadShape"  # From some `axes` of its operand, which it hands on under those names.
+SIZE_READERS = frozenset({READ_SIZE, READ_SHAPE})
+# Control flow whose bodies are typed. `regions.py` describes them.
+TYPED_IF = "ferrule.If"
+TYPED_WHILE = "ferrule.While"
+
 
 class NotATensor(InvalidGraph):
     """A sequence, map or optional stood where a tensor was needed."""
@@ -49,6 +58,8 @@ class Value:
     symbolic: Array | None = None  # An object array of `Dim`s.
     users: dict[Node, None] = field(default_factory=dict)  # An ordered set.
     is_output: bool = False
+    # While a graph is typed: the symbolic constant that stands for this value, once a `READ_SIZE` has read it.
+    as_sizes: Value | None = field(default=None, init=False)
 
     @staticmethod
     def of(constant: Constant, name: str = "") -> Value:
@@ -152,6 +163,15 @@ class Node:
     def input(self, position: int) -> Value | None:
         return self.inputs[position] if position < len(self.inputs) else None
 
+    @property
+    def is_needed(self) -> bool:
+        return self.op in SIZE_READERS or any(value.users or value.is_output for value in self.outputs)
+
+    @property
+    def regions(self) -> list[Graph]:
+        """The typed bodies."""
+        return self.attributes["regions"] if self.op in (TYPED_IF, TYPED_WHILE) else []
+
     def detach(self) -> None:
         for value in self.operands:
             value.users.pop(self, None)
@@ -164,7 +184,7 @@ def all_nodes(nodes: Iterable[Node]) -> Iterator[Node]:
     """With those of their bodies."""
     for node in nodes:
         yield node
-        for item in node.attributes.values():
+        for item in (*node.attributes.values(), *node.regions):
             if isinstance(item, Graph):
                 yield from all_nodes(item.nodes)
 
@@ -241,7 +261,7 @@ class Graph:
     def remove_dead_nodes(self) -> None:
         live = []
         for node in reversed(self.nodes):
-            if any(value.users or value.is_output for value in node.outputs):
+            if node.is_needed:
                 live.append(node)
             else:
                 node.detach()
@@ -259,6 +279,18 @@ class Graph:
                 )
                 if not any(isinstance(dim, dims.Expr) for dim in value.symbolic.flat):
                     value.constant, value.symbolic = Constant.of(value.read({})), None
+
+    def revealed_sizes(self, values: Iterable[Value]) -> tuple[dims.Symbol, ...]:
+        """The symbols that only computing `values` gives."""
+        sizes = (dim for value in values if isinstance(value.type, TensorType) for dim in value.shape)
+        return tuple(dict.fromkeys(s for dim in sizes for s in dims.symbols(dim) if s in self.constraints.unknown))
+
+    def with_regions(self) -> Iterator[Graph]:
+        """This graph, and then the typed bodies in it, which the caller's changes to it may add or remove."""
+        yield self
+        for node in self.nodes:
+            for region in node.regions:
+                yield from region.with_regions()
 
     def __repr__(self) -> str:
         from ferrule.graph.printer import format_graph

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from typing import Any
 
 import numpy as np
@@ -26,12 +27,13 @@ def format_graph(graph: Graph) -> str:
     lines = [f"graph {graph.name}({', '.join(f'{name(v)} {v.name!r}: {v.type}' for v in graph.inputs)}):"]
     for node in graph.nodes:
         defaults = OPERATORS[node.op].defaults if node.op in OPERATORS else {}
-        shown = {key: _show(value) for key, value in node.attributes.items()}
+        shown = {key: _show(value) for key, value in node.attributes.items() if key != "regions"}
         changed = [
             f"{key}={text}" for key, text in shown.items() if key not in defaults or _show(defaults[key]) != text
         ]
         call = f"{node.op}({', '.join([*map(name, node.inputs), *changed])})"
         lines.append(f"  {', '.join(f'{name(v)}: {v.type}' for v in node.outputs)} = {call}  # {node.name}")
+        lines += [textwrap.indent(format_graph(region), "    ") for region in node.regions]
     lines.append(f"  return {', '.join(map(name, graph.outputs))}")
     return "\n".join(lines)
 

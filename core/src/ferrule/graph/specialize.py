@@ -1,8 +1,8 @@
-"""From an untyped graph to typed stages.
+"""From an untyped graph to a typed one.
 
-A stage ends where a shape depends on data that the stage itself computes (NonZero, If, a computed Reshape).
-What cannot be typed yet is left as an untyped graph, to be specialized in turn. So within a stage, every size
-follows from its inputs, and every assumption and requirement can be checked before anything runs.
+With `reads_sizes`, a size that depends on data gets a symbol, and control flow gets typed bodies. Only a rank, a type
+or an axis that depends on data then ends the *stage*. Without, every such size does. What cannot be typed yet is
+left as an untyped graph, to be specialized in turn.
 """
 
 from __future__ import annotations
@@ -11,13 +11,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ferrule.errors import Fail, InvalidGraph
+from ferrule.errors import Fail, FerruleError, InvalidGraph
 from ferrule.graph import dims
-from ferrule.graph.builder import Builder
+from ferrule.graph.builder import Builder, discard
 from ferrule.graph.checker import Checker, NeedsExample, NeedsValue
-from ferrule.graph.constraints import Constraints, ne, refine
-from ferrule.graph.dims import Dim, Expr, Sizes
-from ferrule.graph.nodes import Copies, Evaluator, Graph, Node, Value
+from ferrule.graph.constraints import Constraints, WrongGuess, ne, refine
+from ferrule.graph.dims import Dim, Expr, Symbol
+from ferrule.graph.nodes import READ_SHAPE, Copies, Evaluator, Graph, Node, Value
+from ferrule.graph.regions import with_typed_bodies
 from ferrule.graph.types import DType, OptionalType, TensorType, Type, UnknownType, type_of
 
 
@@ -33,25 +34,48 @@ def specialize(
     source: Graph,
     evaluator: Evaluator | None,
     inputs: Sequence[Any] | None = None,
-    earlier: Sizes | None = None,
     prefix: str = "",
+    *,
+    reads_sizes: bool = False,
 ) -> Stage:
     """Type as much of `source` as can run first. `source` is not changed.
 
-    With `inputs`, the result suits that run, and `earlier` holds the sizes that previous stages found. Without,
-    it suits the usual run, or `NeedsExample` is raised. `prefix` must differ from that of each earlier stage.
+    With `inputs`, the result suits that run. Without, it suits the usual run, or `NeedsExample` is raised. `prefix`
+    must differ from that of each earlier stage.
     """
-    constraints = Constraints(prefix, None if inputs is None else dict(earlier or {}))
+    constraints = Constraints(prefix, None if inputs is None else {})
     constraints.example_inputs = inputs
+    constraints.reads_sizes = reads_sizes
     graph = Graph(source.name, constraints=constraints, evaluator=evaluator)
     for position, value in enumerate(source.inputs):
-        if inputs is None and isinstance(value.type, UnknownType):
-            raise NeedsExample(f"the rank of '{value.name}' is not declared")
-        found = value.type if inputs is None else _fit(constraints, value.type, inputs[position])
-        constraints.signature.append(found)
-        graph.inputs.append(Value(value.name, found))
+        graph.inputs.append(_typed_input(constraints, value, position))
+        constraints.signature.append(graph.inputs[-1].type)
+    try:
+        rest = _type_nodes(source, graph, graph.inputs)
+    except FerruleError as error:
+        if constraints.latest_guess:
+            raise WrongGuess from error
+        raise
+    constraints.example_inputs = None
+    return Stage(graph, rest)
 
-    typed = dict(zip(source.inputs, graph.inputs, strict=True))
+
+def _typed_input(constraints: Constraints, value: Value, position: int) -> Value:
+    inputs = constraints.example_inputs
+    if inputs is None and isinstance(value.type, UnknownType):
+        raise NeedsExample(f"the rank of '{value.name}' is not declared")
+    if value.symbolic is not None:  # Its elements are symbols already, such as those of an earlier stage.
+        symbols = constraints.contents[position] = [s for dim in value.symbolic.flat for s in dims.symbols(dim)]
+        if inputs is not None and constraints.examples is not None:
+            constraints.examples.update(zip(symbols, map(int, inputs[position].flat), strict=True))
+        return _copy_known(value)
+    return Value(value.name, value.type if inputs is None else _fit(constraints, value.type, inputs[position]))
+
+
+def _type_nodes(source: Graph, graph: Graph, arguments: Sequence[Value]) -> Graph | None:
+    """Fill `graph`, in which `arguments` stand for the inputs of `source`. Returns what is left for a later stage."""
+    constraints = graph.constraints
+    typed = dict(zip(source.inputs, arguments, strict=True))
     late: set[Value] = set()  # Values that the next stage is the first to read.
     deferred: list[Node] = []
 
@@ -62,7 +86,8 @@ def specialize(
 
     pending = source.nodes[::-1]
     while pending:
-        node, results = pending.pop(), None
+        node = pending.pop()
+        results = None
         if node.op == "If" and (condition := node.input(0)) is not None and condition not in late:
             branch = _taken_branch(graph, node, lookup(condition))
             if branch is not None:
@@ -74,10 +99,11 @@ def specialize(
             deferred.append(node)
             late.update(node.outputs)
             continue
+        names: dict[Symbol, Dim] = {}
         for old, new in zip(node.outputs, results, strict=True):
             new.name = new.name or old.name
-            typed[old] = new
-            if _is_open(new.type, constraints):
+            typed[old] = _read_shape(graph, node, new, names) if constraints.reads_sizes else new
+            if _is_open(typed[old].type, constraints):
                 late.add(old)
 
     rest = None
@@ -93,8 +119,10 @@ def specialize(
         graph.set_outputs(map(lookup, source.outputs))
         graph.refresh_types()
     graph.remove_dead_nodes()
-    constraints.example_inputs = None
-    return Stage(graph, rest)
+    constraints.reads_sizes = False
+    for value in graph.values():
+        value.as_sizes = None
+    return rest
 
 
 def _type_node(graph: Graph, node: Node, inputs: list[Value | None]) -> list[Value] | None:
@@ -102,13 +130,14 @@ def _type_node(graph: Graph, node: Node, inputs: list[Value | None]) -> list[Val
     try:
         with g:
             results = g.add(node.op, inputs, node.attributes, len(node.outputs))
+            if graph.constraints.reads_sizes:
+                results = with_typed_bodies(g, results, _type_nodes)
     except NeedsValue:
-        for partial in g.nodes:
-            partial.detach()
+        discard(g.nodes)
         return None
     except (Fail, InvalidGraph) as error:
         # A wrong guess can spoil any size, but a rank only if it is that an axis is not 1, as in a Squeeze.
-        guesses = graph.constraints.assumptions() if graph.constraints.examples is None else []
+        guesses = graph.constraints.root.assumptions() if graph.constraints.examples is None else []
         if any(isinstance(error, Fail) or guess.relation == "!=" for guess in guesses):
             raise NeedsExample(f"{error}, unless the inputs' sizes are other than usual") from error
         raise
@@ -116,12 +145,35 @@ def _type_node(graph: Graph, node: Node, inputs: list[Value | None]) -> list[Val
     return results
 
 
+def _read_shape(graph: Graph, node: Node, value: Value, names: dict[Symbol, Dim]) -> Value:
+    """`value`, with a symbol that type rules may use for each size that only running `node` reveals.
+
+    The node keeps its own symbols, so that equalities and merging never change what its kernel defines.
+    """
+    constraints = graph.constraints
+    if not isinstance(value.type, TensorType) or not _is_open(value.type, constraints):
+        return value
+    epoch = constraints.new_epoch()
+    found: dict[Symbol, int] = {}  # With their axes.
+    for axis, dim in enumerate(value.shape):
+        own = dims.as_symbol(dim)
+        if own is not None and own in constraints.unknown and own not in names:
+            symbol, names[own] = constraints.fresh(epoch=epoch)
+            found[symbol] = axis
+    result = Value(value.name, TensorType(value.dtype, [dims.substitute(dim, names) for dim in value.shape]))
+    attributes = {"symbols": tuple(found), "axes": tuple(found.values()), "epoch": epoch}
+    graph.nodes.append(Node(READ_SHAPE, [value], [result], attributes, node.name))
+    return result
+
+
 def _taken_branch(graph: Graph, node: Node, condition: Value) -> Graph | None:
-    """The branch of a well-formed If whose condition is a constant, or follows from sizes."""
+    """The branch of a well-formed If whose condition is a constant, or follows from the sizes of the inputs."""
     if not condition.is_known or condition.dtype is not DType.BOOL or condition.size != 1:
         return None
     check = Checker(graph, node.op, node.name)
     (holds,) = check.dims(condition)
+    if check.follows_data(holds):
+        return None
     if isinstance(holds, Expr) and graph.constraints.examples is None:
         raise NeedsExample(f"{check.subject} depends on the sizes of the inputs")
     branch = node.attributes.get("then_branch" if check.assume(ne(holds, 0)) else "else_branch")

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ferrule.graph.dims import Dim, Expr, Shape, product
+from ferrule.locks import cached_property, no_fork
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
@@ -55,27 +56,28 @@ class DType(enum.IntEnum):
     def __format__(self, spec: str) -> str:
         return format(str(self), spec)
 
-    @functools.cached_property
+    @cached_property
     def numpy(self) -> np.dtype[Any]:
         if self in _NUMPY_NAMES:
             return np.dtype(_NUMPY_NAMES[self])
-        import ml_dtypes  # Slow to import, and most models never need it.
+        with no_fork:
+            import ml_dtypes  # Slow to import, and most models never need it.
 
         return np.dtype(getattr(ml_dtypes, _ML_DTYPES_NAMES[self]))
 
-    @functools.cached_property
+    @cached_property
     def itemsize(self) -> int:
         return self.numpy.itemsize if self in _NUMPY_NAMES else 2 if self is DType.BFLOAT16 else 1
 
-    @functools.cached_property
+    @cached_property
     def is_float(self) -> bool:
         return "FLOAT" in self.name or self is DType.DOUBLE
 
-    @functools.cached_property
+    @cached_property
     def is_integer(self) -> bool:
         return "INT" in self.name
 
-    @functools.cached_property
+    @cached_property
     def is_unsigned(self) -> bool:
         return self.name.startswith("UINT")
 

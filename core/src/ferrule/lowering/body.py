@@ -24,7 +24,7 @@ class Body:
     def __init__(self, graph: Graph, view: Callable[[Value], View], inlined: Collection[Node] = ()) -> None:
         self.graph, self.view, self.inlined = graph, view, inlined
         self._given: dict[Value, Scalar] = {}
-        self._slots: dict[tuple[Buffer, int, Hashable], int] = {}
+        self._slots: dict[tuple[Buffer, Dim, Hashable], int] = {}
         self._checks: dict[Node, int] = {}
         self._bound: dict[Symbol, Scalar] = {}
         self._elements: dict[tuple[Value, Index], Scalar] = {}
@@ -114,8 +114,9 @@ class Body:
         return mask
 
     def locate(self, view: View, index: Sequence[Dim], role: Hashable = None) -> tuple[int, Dim]:
-        """A slot, and the address in it. The fixed part of the offset is the slot's, so it makes no new kernel."""
-        start = next((factor for monomial, factor in dims.terms_of(view.offset) if not monomial), 0)
+        """A slot, and the address in it. The offset is the slot's, but for its counters, so it makes no new kernel."""
+        terms = dims.terms_of(view.offset)
+        start = dims.from_terms(term for term in terms if not any(s.is_variable for a in term[0] for s in a.symbols))
         slot = self._slots.setdefault((view.buffer, start, role), len(self._slots))
         return slot, view.address(index) - start
 
@@ -136,7 +137,7 @@ class Body:
         return Step(kernel, operands, nodes, list(self._checks), flops, right, _updated(kernel, operands))
 
 
-def _updated(kernel: Hashable, operands: Sequence[tuple[Buffer, int]]) -> set[Buffer]:
+def _updated(kernel: Hashable, operands: Sequence[tuple[Buffer, Dim]]) -> set[Buffer]:
     if isinstance(kernel, Product):
         store, elsewhere = kernel.store, {kernel.left_slot, kernel.right.slot, kernel.store.slot}
     elif isinstance(kernel, Nest) and len(kernel.stores) == 1 and not kernel.ordered:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 
-from ferrule.errors import FerruleError, check_error
 from ferrule.graph import Dim, DType, Node, Shape, dims
 from ferrule.lowering.memory import Buffer, View
 from ferrule.lowering.scalars import Loops, Scalar
@@ -92,7 +91,7 @@ class Step:
     """One launch of a kernel. Slot `n` starts at element `operands[n][1]` of the buffer `operands[n][0]`."""
 
     kernel: Hashable
-    operands: list[tuple[Buffer, int]]
+    operands: list[tuple[Buffer, Dim]]
     nodes: Sequence[Node]  # What it computes; the one that takes the time comes first.
     checks: Sequence[Node] = ()  # By the number in a `checked` expression.
     flops: Dim = 0
@@ -100,7 +99,3 @@ class Step:
     right: View | None = field(default=None, repr=False)
     # The external buffers that it reads only where it is about to store, so that either may be its target's memory.
     updates: Collection[Buffer] = ()
-
-    def failure(self, check: int, found: int, limit: int, position: tuple[int, ...] | None = None) -> FerruleError:
-        node = self.checks[check]
-        return check_error(node.op, node.name, node.operands[1].name, found, limit, position)

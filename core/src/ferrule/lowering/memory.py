@@ -2,20 +2,13 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ferrule.graph import Array, Constant, Dim, DType, Shape, Value, dims
-
-_TYPICAL = collections.defaultdict[dims.Symbol, int](lambda: 61)
-
-
-def estimate(dim: Dim) -> int:
-    """A size to base choices of layout on. No result depends on it."""
-    return dims.evaluate(dim, _TYPICAL.copy()) if isinstance(dim, dims.Expr) else dim
+from ferrule.graph.dims import estimate
 
 
 @dataclass(eq=False)
@@ -25,7 +18,7 @@ class Buffer:
     dtype: DType
     size: Dim
     known: Value | None = None  # A constant or symbolic constant, whose elements it holds in row-major order.
-    is_external: bool = False
+    is_external: bool = False  # The caller, or a callee, gives its memory.
 
     @property
     def constant(self) -> Constant | None:

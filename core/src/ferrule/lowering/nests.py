@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from ferrule.graph import DType, Node, Table, dims
 from ferrule.lowering.body import Body
 from ferrule.lowering.groups import Group
@@ -12,10 +10,9 @@ from ferrule.lowering.kernels import Store
 from ferrule.lowering.memory import View
 from ferrule.lowering.reductions import ROW_OPERATORS, layout_of, reduced_count
 from ferrule.lowering.scalars import apply, select
-from ferrule.lowering.schedule import Schedule
+from ferrule.lowering.schedule import NodeRule, Schedule
 
-# `rule(schedule, node)` adds the steps for a node that fuses with no other, and returns its results' views.
-node_rule: Table[Callable[[Schedule, Node], list[View]]] = Table()
+node_rule: Table[NodeRule] = Table()
 
 _SCATTER_COMBINERS = {"add": ("add", "or"), "mul": ("mul", "and"), "max": ("max", "or"), "min": ("min", "and")}
 
@@ -116,6 +113,6 @@ def running_total(schedule: Schedule, node: Node) -> list[View]:
         total = select(has_previous, apply(op, before, body.load(source, previous, has_previous)), op == "mul")
     else:
         total = select(has_previous, apply(op, before, body.load(source, index)), body.load(source, index))
-    schedule.add_nest(body, loops, [body.store(target, index, total)], [node], ordered)
-    schedule.steps[-1].flops = dims.product(x.shape)
+    step = schedule.add_nest(body, loops, [body.store(target, index, total)], [node], ordered)
+    step.flops = dims.product(x.shape)
     return [whole]

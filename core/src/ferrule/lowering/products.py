@@ -49,7 +49,7 @@ def lower_product(schedule: Schedule, group: Group, node: Node, left: View | Non
             right = schedule.arranged(right, node, (*range(rank - 2), rank - 1, rank - 2))
     target, body = schedule.destination(result), schedule.body(group.nodes)
     kernel, right = multiply(body, left, right, target, lambda at, total: body.given(node.output, total, result, at))
-    schedule.steps.append(body.step(kernel, by_cost(group), _flops(node), right))
+    schedule.add(body.step(kernel, by_cost(group), _flops(node), right))
     return target
 
 
@@ -96,7 +96,7 @@ def lower_convolution(schedule: Schedule, group: Group, node: Node) -> View:
     )  # fmt: skip
     rank = len(right.shape)
     kept = [axis for axis, size in enumerate(right.shape) if size != 1 or axis >= rank - 2]
-    schedule.steps.append(body.step(kernel, by_cost(group), _flops(node), right.transpose(kept)))
+    schedule.add(body.step(kernel, by_cost(group), _flops(node), right.transpose(kept)))
     return target
 
 
@@ -127,5 +127,5 @@ def lower_attention(schedule: Schedule, group: Group) -> View:
         node.attributes["zeroes"], None if reach is None else body.at(reach, (*outer, 0, 0)),
     )  # fmt: skip
     flops = 2 * dims.product(shape[:-1]) * length * (depth + shape[-1])
-    schedule.steps.append(body.step(kernel, [node, *(other for other in group.nodes if other is not node)], flops))
+    schedule.add(body.step(kernel, [node, *(other for other in group.nodes if other is not node)], flops))
     return target

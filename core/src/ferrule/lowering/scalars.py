@@ -24,11 +24,13 @@ import numpy as np
 
 from ferrule.graph import Dim, DType, dims
 from ferrule.graph.dims import Symbol
+from ferrule.locks import Lock
 
 # Counters with their extents, outermost first.
 Loops: TypeAlias = tuple[tuple[Symbol, Dim], ...]
 
 _interned: WeakValueDictionary[tuple[Any, ...], Scalar] = WeakValueDictionary()
+_interning = Lock()
 
 
 def _operator(op: str, *, swap: bool = False) -> Callable[[Scalar, Scalar | float], Scalar]:
@@ -101,7 +103,8 @@ def make(op: str, dtype: DType, args: tuple[Scalar, ...] = (), detail: Any = Non
             new.free |= {s for s in dims.symbols(detail[0]) if s.is_variable and s not in detail[1]}
         elif op == "reduce":
             new.free -= {counter for counter, _ in detail[1]}
-        found = _interned.setdefault(key, new)
+        with _interning.held:
+            found = _interned.setdefault(key, new)
     return found
 
 
@@ -174,6 +177,19 @@ def substitute(roots: Sequence[Scalar], mapping: Mapping[Symbol, Dim]) -> list[S
         else:
             detail = (dims.substitute(x.detail[0], mapping), x.detail[1]) if x.op == "index" else x.detail
             new[x] = make(x.op, x.dtype, tuple(new[arg] for arg in x.args), detail)
+    return [new[root] for root in roots]
+
+
+def resize(roots: Sequence[Scalar], change: Callable[[Dim], Dim]) -> list[Scalar]:
+    """With `change` applied to every size and index."""
+    new: dict[Scalar, Scalar] = {}
+    for x in walk(roots):
+        detail = x.detail
+        if x.op == "index":
+            detail = change(detail[0]), detail[1]
+        elif x.op == "reduce":
+            detail = detail[0], tuple((counter, change(extent)) for counter, extent in detail[1])
+        new[x] = make(x.op, x.dtype, tuple(new[arg] for arg in x.args), detail)
     return [new[root] for root in roots]
 
 

@@ -1,16 +1,59 @@
-"""Where each value lives, and the steps so far."""
+"""Where each value lives, and what a run does so far."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
 
-from ferrule.graph import Checker, Graph, Node, Value
+from ferrule.graph import Checker, Dim, Graph, Node, TensorType, Value, dims
+from ferrule.graph.dims import Symbol
+from ferrule.graph.nodes import SIZE_READERS, TYPED_IF, TYPED_WHILE
 from ferrule.lowering.body import Body
+from ferrule.lowering.groups import Group
 from ferrule.lowering.kernels import Nest, Step, Store
 from ferrule.lowering.memory import Buffer, View, estimate
 from ferrule.lowering.scalars import Loops, merge_loops
+from ferrule.module import Operand, ReadSize, Statement
 from ferrule.passes.matching import permutation
+
+# Adds the steps for a node that fuses with no other, and returns its results' views.
+NodeRule: TypeAlias = Callable[["Schedule", Node], list[View]]
+
+
+@dataclass(frozen=True)
+class Backend:
+    """What a provider tells lowering."""
+
+    fuse: bool = True
+    # Its own ways to run a node or a group, which come first.
+    node_rule: Callable[[Node], NodeRule | None] = lambda node: None
+    group_rule: Callable[[Schedule, Group], View | None] = lambda schedule, group: None
+    is_called: Callable[[Node], bool] = lambda node: False  # Whether the node becomes a `Call`.
+    has_kernels: bool = True  # Without, every node is called, and even a copy is the host's work.
+    transposed_from: int = sys.maxsize  # The least rows and columns that the device transposes fast.
+
+
+@dataclass(frozen=True)
+class Guards:
+    """Stands for the guards of an epoch, to which lowering itself may still add."""
+
+    graph: Graph
+    epoch: int
+
+
+@dataclass
+class Shared:
+    """What the schedules of a graph and of its regions have in common."""
+
+    backend: Backend
+    steps: list[Step] = field(default_factory=list)
+    called: list[Node] = field(default_factory=list)  # By the number of their callee.
+    numbers: dict[Buffer, int] = field(default_factory=dict)
+
+    def number(self, buffer: Buffer) -> int:
+        return self.numbers.setdefault(buffer, len(self.numbers))
 
 
 def merge_stores(loops: Loops, stores: Iterable[Store]) -> tuple[Loops, tuple[Store, ...]]:
@@ -20,18 +63,49 @@ def merge_stores(loops: Loops, stores: Iterable[Store]) -> tuple[Loops, tuple[St
 
 
 class Schedule:
-    """The result of lowering: run `steps` in order. Inputs and outputs are row-major."""
+    """The work of one graph or region, in order."""
 
-    def __init__(self, graph: Graph, nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
+    def __init__(self, graph: Graph, shared: Shared) -> None:
         self.graph = graph
-        self.transposed_from = sys.maxsize  # The least rows and columns that the device transposes fast.
-        self.steps: list[Step] = []
-        self.inputs = [Buffer(x.dtype, x.size, is_external=True) for x in inputs]
-        self.outputs = [Buffer(x.dtype, x.size, is_external=True) for x in outputs]
-        self.views = {x: View.dense(buffer, x.shape) for x, buffer in zip(inputs, self.inputs, strict=True)}
-        self._destinations = {x: View.dense(buffer, x.shape) for x, buffer in zip(outputs, self.outputs, strict=True)}
+        self.shared = shared
+        self.block: list[Step | Guards | Statement] = []  # The regions of its statements hold the same mix.
+        self.views: dict[Value, View] = {}
+        self.objects: dict[Value, Buffer] = {}  # Values that the host holds as they are: inputs, and results of calls.
+        self._destinations: dict[Value, View] = {}
         self._arranged: dict[tuple[View, tuple[int, ...]], View] = {}
-        self._parents = _parents(nodes, self._destinations)
+        self._parents: dict[Value, tuple[Node, int]] = {}
+        self._pieces: dict[Node, list[View]] = {}
+
+    def aim(self, targets: Sequence[View | None]) -> None:
+        """Say, before any node is lowered, where each of the graph's outputs belongs. None is anywhere."""
+        for value, target in zip(self.graph.outputs, targets, strict=True):
+            if target is not None and value.producer is not None:
+                self._destinations.setdefault(value, target)
+        self._parents = _parents(self.graph.nodes, self._destinations)
+
+    def add(self, step: Step) -> Step:
+        self.block.append(step)
+        self.shared.steps.append(step)
+        return step
+
+    def operand(self, value: Value, node: Node) -> Operand:
+        """`value` as the host or a statement reads it."""
+        if value in self.objects:
+            return Operand(self.shared.number(self.objects[value]), value.type)
+        if value.constant is not None:
+            return Operand(self.shared.number(self.view(value).buffer), value.type)
+        return self.dense(self.view(value), node)
+
+    def dense(self, view: View, node: Node) -> Operand:
+        view = self.arranged(view, node)
+        found = TensorType(view.dtype, view.shape)
+        return Operand(self.shared.number(view.buffer), found, view.offset * view.dtype.itemsize)
+
+    def read_size(self, size: Dim | Symbol, source: View, node: Node) -> None:
+        """`size` is a symbol, which gets the one integer in `source`."""
+        symbol = size if isinstance(size, Symbol) else dims.as_symbol(size)
+        assert symbol is not None
+        self.block.append(ReadSize((symbol,), self.dense(source, node)))
 
     def check(self, node: Node) -> Checker:
         return Checker(self.graph, node.op, node.name)
@@ -60,7 +134,8 @@ class Schedule:
     def workplace(self, value: Value, order: Sequence[int]) -> View:
         """For a kernel that must write in `order`: the destination, unless a copy to it is faster than its strides."""
         target = self.destination(value, order)
-        is_across = min(estimate(target.strides[order[-1]]), estimate(value.shape[order[-1]])) >= self.transposed_from
+        reach = min(estimate(target.strides[order[-1]]), estimate(value.shape[order[-1]]))
+        is_across = reach >= self.shared.backend.transposed_from
         return View.new(value.dtype, value.shape, order) if is_across and value.dtype.itemsize == 4 else target
 
     def _inside(self, value: Value, parent: Node, order: tuple[int, ...]) -> View | None:
@@ -76,18 +151,20 @@ class Schedule:
         return self.destination(parent.output, [inverse[axis] for axis in order]).transpose(inverse)
 
     def pieces(self, concat: Node, order: Sequence[int]) -> list[View]:
-        whole, axis = self.destination(concat.output, order), concat.attributes["axis"] % concat.output.rank
-        pieces, start = [], whole.offset * 0
-        for x in concat.operands:
-            pieces.append(whole.slice(axis, start, x.shape[axis]))
-            start = start + x.shape[axis]
-        return pieces
+        if concat not in self._pieces:
+            whole = self.destination(concat.output, order)
+            axis = concat.attributes["axis"] % concat.output.rank
+            start: Dim = 0
+            self._pieces[concat] = []
+            for x in concat.operands:
+                self._pieces[concat].append(whole.slice(axis, start, x.shape[axis]))
+                start = self.graph.constraints.abbreviate(start + x.shape[axis])
+        return self._pieces[concat]
 
     def add_nest(
         self, body: Body, loops: Loops, stores: Iterable[Store], nodes: Sequence[Node], ordered: Loops = ()
     ) -> Step:
-        self.steps.append(body.step(Nest(*merge_stores(loops, stores), ordered), nodes))
-        return self.steps[-1]
+        return self.add(body.step(Nest(*merge_stores(loops, stores), ordered), nodes))
 
     def copy(self, source: View, target: View, node: Node) -> None:
         is_alike = (source.offset, source.strides) == (target.offset, target.strides)
@@ -95,23 +172,7 @@ class Schedule:
             body = self.body()
             loops, index = body.loops(target.shape, target.order)
             merged = merge_stores(loops, [body.store(target, index, body.load(source, index))])
-            self.steps.append(body.step(Nest(*merged, is_copy=is_alike), [node]))
-
-    def overwrites(self) -> dict[int, set[int]]:
-        """For each output, by position, the inputs whose very memory it may be.
-
-        The first step that touches the output is the last to read such an input, and goes element by element.
-        """
-        last_use = {buffer: step for step in self.steps for buffer, _ in step.operands}
-        inputs, untouched = ({buffer: n for n, buffer in enumerate(side)} for side in (self.inputs, self.outputs))
-        found: dict[int, set[int]] = {n: set() for n in untouched.values()}
-        for step in self.steps:
-            for buffer, _ in step.operands:
-                if buffer in untouched:
-                    found[untouched.pop(buffer)] = {
-                        inputs[source] for source in step.updates if source in inputs and last_use[source] is step
-                    }
-        return found
+            self.add(body.step(Nest(*merged, is_copy=is_alike), [node]))
 
     def arranged(self, view: View, node: Node, order: Sequence[int] | None = None) -> View:
         """`view`, dense and with its axes in `order`: a copy, unless it is so already."""
@@ -138,8 +199,13 @@ _MAX_PIECES = 256
 def _parents(nodes: Sequence[Node], outputs: Collection[Value]) -> dict[Value, tuple[Node, int]]:
     """For each value that is part of a larger or rearranged one, the node that makes that, and how deep it lies."""
     parents: dict[Value, tuple[Node, int]] = {}
+    epochs: dict[Node | None, int] = {}  # A part cannot be written into a whole whose size is found later.
+    epoch = 0
+    for node in nodes:
+        epoch += node.op in (*SIZE_READERS, TYPED_IF, TYPED_WHILE)
+        epochs[node] = epoch
     for node in reversed(nodes):
-        depth = parents[node.output][1] if node.output in parents else 0
+        depth = parents[node.output][1] if node.outputs and node.output in parents else 0
         if node.op == "Concat" and len(node.operands) <= _MAX_PIECES:
             parts = node.operands
         elif node.op in ("Reshape", "Transpose") and (depth or node.output in outputs):
@@ -149,5 +215,6 @@ def _parents(nodes: Sequence[Node], outputs: Collection[Value]) -> dict[Value, t
         else:
             continue
         for part in parts if depth < _MAX_NESTING else ():
-            parents.setdefault(part, (node, depth + 1))
+            if epochs.get(part.producer) == epochs[node]:
+                parents.setdefault(part, (node, depth + 1))
     return parents

@@ -127,7 +127,7 @@ def lower_winograd(schedule: Schedule, group: Group) -> View | None:
     right = Constant(DType.FLOAT, shape, functools.partial(_transform_weight, weight, form), key, weight.depth + 1)
     body, by_plane = schedule.body(), (3, 0, 1, 2, 4)
     kernel, view = multiply(body, before.transpose(by_plane), View.of(right), after.transpose(by_plane), lambda _, y: y)
-    schedule.steps.append(body.step(kernel, by_cost(group), 2 * result.size * reduced_count(node), view))
+    schedule.add(body.step(kernel, by_cost(group), 2 * result.size * reduced_count(node), view))
 
     target, body = schedule.workplace(result, channels_last(4)), schedule.body(group.nodes)
     loops, (image, down, across, channel) = body.loops((*grid, outputs))

@@ -1,4 +1,4 @@
-"""Operators with bodies. The core runs them, and providers see only what is inside.
+"""Operators with bodies. These rules serve where `graph/regions.py` cannot type the bodies.
 
 A body is an untyped graph. What it reads from the scopes around it are its last `captures` inputs, and also the
 last inputs of its node.
@@ -7,12 +7,20 @@ last inputs of its node.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NoReturn
 
 from ferrule.graph import UNKNOWN, Checker, DType, Graph, SequenceType, TensorType, Type, UnknownType, Value
+from ferrule.graph.nodes import SIZE_READERS, TYPED_IF, TYPED_WHILE
 from ferrule.graph.rules import type_rule
 from ferrule.ops.common import Ints
 
-CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
+# No provider is asked about these.
+CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap", TYPED_IF, TYPED_WHILE, *SIZE_READERS})
+
+
+@type_rule(TYPED_IF, TYPED_WHILE, *SIZE_READERS, random=True)
+def made_by_specializing(check: Checker, *inputs: Value | None, **attributes: object) -> NoReturn:
+    check.fail("only Ferrule itself makes this operator")
 
 
 def _check_body(check: Checker, name: str, body: Graph, inputs: int, outputs: int, captures: int) -> None:

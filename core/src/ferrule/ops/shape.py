@@ -94,6 +94,16 @@ def infer_size(shape: Sequence[int], known: Sequence[int]) -> int:
     return math.prod(filter(None, shape)) // math.prod(filter(None, known))
 
 
+def _zero_can_only_be_a_size(check: Checker, have: Shape, asked: Shape, axis: int) -> bool:
+    """For a count that data decides, such as of detections. If it is 0, the tensor is empty, and no other size is."""
+    others = asked[:axis] + asked[axis + 1 :]
+    return (
+        check.follows_data(asked[axis])
+        and dims.exact_quotient(dims.product(have), asked[axis]) is not None
+        and all(dims.is_nonnegative(size - 1) for size in others)
+    )
+
+
 @type_rule("Reshape")
 def reshape_type(check: Checker, x: Value, shape: Value, *, allowzero: int = 0) -> TensorType:
     asked = check.dims(shape)
@@ -108,7 +118,9 @@ def reshape_type(check: Checker, x: Value, shape: Value, *, allowzero: int = 0) 
             check.require(eq(dim, -1), *problem)
             free.append(axis)
         # Past the input's rank a 0 has nothing to copy, so it is a size.
-        elif not allowzero and axis < len(have) and not check.assume(ne(dim, 0)):
+        elif allowzero or axis >= len(have) or _zero_can_only_be_a_size(check, have, asked, axis):
+            continue
+        elif not check.assume(ne(dim, 0)):
             result[axis] = have[axis]
     if len(free) > 1:
         check.fail("only one size of the new shape may be -1")
@@ -209,7 +221,11 @@ def _bound(check: Checker, index: Dim, size: Dim, low: int, high: Dim) -> Dim:
     far = index if isinstance(index, int) and abs(index) >= _FAR else 0
     if far and (abs(far) >= dims.LARGEST_SIZE or check.assume(le(size + 1, abs(far)))):
         return high if far > 0 else dims.minimum(low, high)
-    return dims.minimum(dims.maximum(index if check.assume(le(0, index)) else index + size, low), high)
+    if check.follows_data(index) and not dims.is_nonnegative(index):
+        index = index + size * dims.less(index, 0)
+    elif not check.assume(le(0, index)):
+        index = index + size
+    return dims.minimum(dims.maximum(index, low), high)
 
 
 def slice_ranges(
@@ -297,9 +313,10 @@ def concat_type(check: Checker, first: Value, *others: Value, axis: int) -> Tens
     problem = "the shapes {} and {} cannot be joined along axis {}"
     for other in others:
         for i, dim in enumerate(check.rank(other, first.rank)):
-            shape[i] = (
-                shape[i] + dim if i == axis else check.equal(shape[i], dim, problem, first.shape, other.shape, axis)
-            )
+            if i == axis:
+                shape[i] = check.constraints.abbreviate(shape[i] + dim)
+            else:
+                shape[i] = check.equal(shape[i], dim, problem, first.shape, other.shape, axis)
     return TensorType(check.dtype(first, *others), shape)
 
 

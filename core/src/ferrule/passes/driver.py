@@ -9,6 +9,7 @@ from typing import TypeAlias
 from ferrule import debug
 from ferrule.errors import EPFail
 from ferrule.graph import Builder, Graph, NeedsExample, Node, TensorType, Value, decomposition
+from ferrule.graph.nodes import SIZE_READERS
 from ferrule.graph.rules import Function
 from ferrule.graph.verifier import verify
 
@@ -80,7 +81,7 @@ def _sweep(graph: Graph, groups: Sequence[Rewrites], limit: int) -> int:
     for node in graph.nodes:
         if node in dead:
             continue
-        proposal = _propose(graph, groups, node) if count < limit else None
+        proposal = _propose(graph, groups, node) if count < limit and node.op not in SIZE_READERS else None
         if proposal is None:
             placed.append(node)
             continue
@@ -148,7 +149,7 @@ def _remove_unused(candidates: list[Node]) -> list[Node]:
     removed: dict[Node, None] = {}
     while candidates:
         node = candidates.pop()
-        if node not in removed and not any(value.users or value.is_output for value in node.outputs):
+        if node not in removed and not node.is_needed:
             removed[node] = None
             node.detach()
             candidates += [value.producer for value in node.operands if value.producer is not None]

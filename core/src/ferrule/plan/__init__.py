@@ -1,6 +1,5 @@
-"""Compiles a graph for a set of providers, and runs it. A stored plan runs without importing `compiler`."""
+"""Compiles a graph for a set of providers, and picks the module for each run. A stored plan needs no `compiler`."""
 
 from ferrule.plan.program import Program
-from ferrule.plan.steps import Run
 
-__all__ = ["Program", "Run"]
+__all__ = ["Program"]

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from ferrule.errors import EPFail, FerruleError, InvalidArgument
 from ferrule.errors import NotImplemented as Unsupported
 from ferrule.graph import Sizes, TensorType
-from ferrule.plan.control import Control
-from ferrule.plan.locks import Lock
+from ferrule.locks import Lock
+from ferrule.module import Bind, Call, Callee, Interpreter, ReadSize, Run
+from ferrule.plan.callees import SegmentCallee, describe
 from ferrule.plan.program import Program, Variant
-from ferrule.plan.steps import Launch, Plan, Run, Step
 from ferrule.providers.contract import Executable, Replay
 from ferrule.providers.selection import OpenProvider
 
@@ -19,68 +21,74 @@ FEATURE = "graph_capture"
 
 
 class Recording:
-    def __init__(self, program: Program, provider: OpenProvider, inputs: list[Any], number: int) -> None:
-        variant, sizes, _ = program.select(inputs)
-        require_capturable(variant, program, provider)
-        self.program, self.variant, self.sizes = program, variant, sizes
+    """The variant's module, with each segment's recording in its place. `names` are those of the inputs."""
+
+    def __init__(
+        self, program: Program, names: Sequence[str], provider: OpenProvider, inputs: list[Any], number: int
+    ) -> None:
+        variant, self._sizes = program.select(inputs)
+        require_capturable(variant, names, provider)
+        assert isinstance(variant.entry, Interpreter)
+        self._entry = Interpreter(variant.entry.module, list(map(_recorded, variant.callees)), variant.entry.devices)
+        self._program = program
+        self._names = names
         self._number = number
         self._shapes = [x.shape for x in inputs]
         self._lock = Lock()  # A recording has one set of buffers.
-        steps = [Step(_recorded(step.action), step.reads, step.writes) for step in variant.plan.steps]
-        self._plan = Plan(steps, len(inputs), variant.plan.slot_count, variant.plan.results)
-        self._execute: Any = self._plan.shortcut(len(inputs)) or self._plan.execute
 
     def check(self, program: Program, inputs: list[Any]) -> None:
-        if program is self.program and [x.shape for x in inputs] == self._shapes:
+        if program is self._program and [x.shape for x in inputs] == self._shapes:
             return
         advice = "Use another gpu_graph_id, or -1 to run without capture, or call release_captured_graph first."
-        if program is not self.program:
+        if program is not self._program:
             raise InvalidArgument(f"graph {self._number} was captured with other inputs or outputs. {advice}")
-        for value, x, shape in zip(program.source.inputs, inputs, self._shapes, strict=True):
+        for name, x, shape in zip(self._names, inputs, self._shapes, strict=True):
             if x.shape != shape:
                 raise InvalidArgument(
-                    f"input '{value.name}' has the shape {list(x.shape)}, but graph {self._number} was captured "
+                    f"input '{name}' has the shape {list(x.shape)}, but graph {self._number} was captured "
                     f"with {list(shape)}. {advice}"
                 )
 
     def replay(self, inputs: list[Any], run: Run | None, targets: Sequence[Any] | None = None) -> list[Any]:
         with self._lock.held:
-            if targets is None:
-                return self._execute(inputs, self.sizes, run)
-            return self._plan.execute(inputs, self.sizes, run, targets)
+            return self._entry.run(inputs, self._sizes, run, targets)
 
 
-def require_capturable(variant: Variant, program: Program, provider: OpenProvider) -> None:
-    if (reason := _obstacle(variant, program, provider)) is not None:
+def require_capturable(variant: Variant, names: Sequence[str], provider: OpenProvider) -> None:
+    if (reason := _obstacle(variant, names, provider)) is not None:
         raise Unsupported(f"the model cannot be captured on '{provider.name}': {reason}. Turn graph capture off.")
 
 
-def _obstacle(variant: Variant, program: Program, provider: OpenProvider) -> str | None:
-    for step in variant.plan.steps:
-        if isinstance(step.action, Control):
-            return f"{step.action.subject} is control flow"
-        if isinstance(step.action, Launch) and step.action.provider is not provider:
-            return f"the provider '{step.action.provider.name}' runs {step.action}"
-    constraints = variant.constraints
-    for position in (*constraints.contents, *constraints.pinned):
-        return f"a shape depends on the content of input '{program.source.inputs[position].name}'"
+def _obstacle(variant: Variant, names: Sequence[str], provider: OpenProvider) -> str | None:
+    module = variant.entry.module
+    for callee in variant.callees:
+        if not isinstance(callee, SegmentCallee):
+            return f"{callee.subject} is control flow"
+        if callee.provider is not provider:
+            return f"the provider '{callee.provider.name}' runs {describe(callee.nodes)}"
+    for statement in module.prologue:
+        match statement:
+            case ReadSize(_, operand) | Bind(operand, np.ndarray()):
+                return f"a shape depends on the content of input '{names[operand.buffer]}'"
     if variant.rest is not None:
-        return f"the shapes at {variant.rest.source.nodes[0]} depend on computed data"
-    if constraints.unknown:
+        return f"the shapes at {variant.rest_start} depend on computed data"
+    if any(isinstance(statement, Call) and statement.defines for statement in module.body):
         return "the shape of a result depends on computed data"
-    if not all(isinstance(found, TensorType) for found in (*constraints.signature, *variant.types)):
+    if not all(isinstance(operand.type, TensorType) for operand in (*module.inputs, *module.outputs)):
         return "an input or output is no tensor"
     return None
 
 
-def _recorded(action: Any) -> Any:
-    return Launch(action.provider, _Replayer(action.executable), action.nodes) if isinstance(action, Launch) else action
+def _recorded(callee: Callee) -> Callee:
+    assert isinstance(callee, SegmentCallee)
+    return SegmentCallee(callee.provider, _Replayer(callee.executable), callee.nodes)
 
 
 class _Replayer(Executable):
     def __init__(self, executable: Executable) -> None:
         self._executable = executable
         self._replay: Replay | None = None
+        self.allows_overlap = executable.allows_overlap
 
     def run(self, inputs: Sequence[Any], sizes: Sizes, outputs: Sequence[Any] | None = None) -> list[Any]:
         if self._replay is None:

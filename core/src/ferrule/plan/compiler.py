@@ -1,24 +1,31 @@
-"""The way from an untyped graph to a plan: specialize, optimize, place, compile."""
+"""The way from an untyped graph to a loaded module: specialize, optimize, place, lower."""
 
 from __future__ import annotations
 
+import functools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ferrule import passes
-from ferrule.errors import EPFail, FallbackWarning, FerruleError, InvalidGraph, RuntimeException
+from ferrule import debug, passes
+from ferrule.errors import FallbackWarning, FerruleError, InvalidGraph, RuntimeException
 from ferrule.errors import NotImplemented as Unsupported
 from ferrule.formats.model import listing
-from ferrule.graph import Graph, NeedsExample, Node, Sizes, Value
+from ferrule.graph import Graph, NeedsExample, Node, WrongGuess
+from ferrule.graph.checker import NeedsValue
+from ferrule.graph.regions import pass_constants_in
 from ferrule.graph.specialize import Stage, specialize
+from ferrule.locks import Lock
+from ferrule.module import Callee, Interpreter, ModuleProvider, NodeCallee
+from ferrule.module.verifier import verify
 from ferrule.ops.control import CONTROL_FLOW
-from ferrule.partition import Placement, Segment, place, segments, widen_for
-from ferrule.plan.control import CONTROL_STEPS
-from ferrule.plan.program import Program, Variant
-from ferrule.plan.steps import Action, Launch, PlacedNode, Plan, Read, Step, Transfer, copy_result
-from ferrule.providers.custom import custom_provider
-from ferrule.providers.devices import Device
+from ferrule.partition import Placement, place, widen_for
+from ferrule.plan.callees import PlacedNode
+from ferrule.plan.control import UNTYPED_CONTROL
+from ferrule.plan.program import Program, Variant, origins_of
+from ferrule.plan.segmented import SegmentedModule
+from ferrule.plan.stages import hand_over
+from ferrule.providers.custom import CustomOperators, custom_provider
 from ferrule.providers.discovery import HOST, plugins
 from ferrule.providers.kernels import data_type
 from ferrule.providers.selection import OpenProvider
@@ -28,29 +35,50 @@ MAX_STAGES = 1000
 
 
 class Compiler:
-    """Serves one session. With `strict`, a node that falls back to the CPU provider is an error."""
+    """Serves one session. With `strict`, a node that falls back to the CPU provider is an error.
 
-    def __init__(self, providers: Sequence[OpenProvider], level: int = 99, *, strict: bool = False) -> None:
+    A lone provider that makes modules gets each graph whole, unless `in_segments` is set.
+    """
+
+    def __init__(
+        self, providers: Sequence[OpenProvider], level: int = 99, *, strict: bool = False, in_segments: bool = False
+    ) -> None:
         self.providers = [*providers, *custom_provider()]
-        self.level, self.strict = level, strict
+        self.level = level
+        self.strict = strict
         self.compilations = 0
         self.has_devices = any(entry.provider.device is not None for entry in providers)
         self.evaluator = next(filter(None, (entry.provider.evaluator for entry in providers)), None)
         self.rewrites = _plugin_rewrites(providers)
         self.has_warned = False
+        lone = providers[0].provider if len(providers) == 1 and not in_segments else None
+        self._whole = lone if isinstance(lone, ModuleProvider) else None
+        self._lock = Lock()  # For what the providers share between the session's modules.
 
-    def program(self, source: Graph) -> Program:
+    def program(
+        self,
+        source: Graph,
+        stage: int = 0,
+        validate: Callable[[Sequence[Any]], None] | None = None,
+        *,
+        may_guess: bool = True,
+    ) -> Program:
         """`source` is untyped, or a typed graph of one stage. It must not change afterwards."""
-        return Program(self, source)
+        compile_variant = functools.partial(self.compile, source, stage=stage)
+        return Program(compile_variant, functools.partial(origins_of, source), validate, may_guess=may_guess)
 
-    def compile(self, source: Graph, inputs: Sequence[Any] | None, earlier: Sizes, stage: int) -> Variant:
+    def compile(self, source: Graph, inputs: Sequence[Any] | None, *, may_guess: bool, stage: int = 0) -> Variant:
         if stage >= MAX_STAGES:
             raise InvalidGraph(f"more than {MAX_STAGES} shapes in a row depend on the data computed before them")
+        reads_sizes = may_guess and self._whole is not None and self._whole.reads_sizes
         try:
-            typed, placements = self.analyze(source, inputs, earlier, stage)
-            self._check(placements)
-            graph, types = typed.graph, [value.type for value in typed.graph.outputs]
-            plan = _PlanBuilder(self, graph, placements).build(is_last=typed.rest is None)
+            with self._lock.held:
+                try:
+                    variant = self._compile(source, inputs, stage, reads_sizes=reads_sizes)
+                except WrongGuess:
+                    variant = self._compile(source, inputs, stage, reads_sizes=False)
+                self.compilations += 1
+                return variant
         except (FerruleError, MemoryError, NeedsExample, Warning):
             raise
         except Exception as error:
@@ -58,21 +86,82 @@ class Compiler:
                 f"Ferrule failed to compile the graph '{source.name}': {error!r}. This is a fault in Ferrule; "
                 "a lower graph_optimization_level may avoid it."
             ) from error
-        self.compilations += 1
-        rest = None if typed.rest is None else Program(self, typed.rest, stage + 1)
-        return Variant(graph.constraints, plan, types, rest)
 
-    def analyze(
-        self, source: Graph, inputs: Sequence[Any] | None, earlier: Sizes, stage: int
-    ) -> tuple[Stage, dict[Node, Placement]]:
-        """All but code generation."""
-        typed = self.specialize(source, inputs, earlier, stage)
-        widen_for(typed.graph, self.providers)
-        passes.optimize(typed.graph, self.level, self.rewrites)
-        return typed, place(typed.graph, self.providers, self.level)
+    def _compile(self, source: Graph, inputs: Sequence[Any] | None, stage: int, *, reads_sizes: bool) -> Variant:
+        typed = self.specialize(source, inputs, stage, reads_sizes=reads_sizes)
+        graph = typed.graph
+        forwarded = [] if typed.rest is None else hand_over(graph, typed.rest)
+        has_regions = any(node.regions for node in graph.nodes)
+        try:
+            placements = self.optimize_and_place(graph)
+            self._check(placements)
+            controls = {node: self._control(node) for node in placements if node.op in UNTYPED_CONTROL}
+            if self._whole is not None:
+                variant = self._as_whole(self._whole, graph, placements, controls)
+            else:
+                variant = self._in_segments(graph, placements, controls)
+        except (FerruleError, NeedsValue) as error:
+            if has_regions or graph.constraints.latest_guess or isinstance(error, NeedsValue):
+                raise WrongGuess from error  # A run need not meet this fault.
+            raise
+        if typed.rest is None:
+            variant.result_names = [value.name for value in graph.outputs]
+        else:
+            variant.rest = self.program(typed.rest, stage + 1, may_guess=reads_sizes)
+            variant.forwarded = forwarded
+            variant.rest_start = str(typed.rest.nodes[0])
+        return variant
 
-    def specialize(self, source: Graph, inputs: Sequence[Any] | None, earlier: Sizes, stage: int) -> Stage:
-        return specialize(source, self.evaluator, inputs, earlier, f"{stage}." if stage else "")
+    def specialize(self, source: Graph, inputs: Sequence[Any] | None, stage: int, *, reads_sizes: bool) -> Stage:
+        return specialize(source, self.evaluator, inputs, f"{stage}." if stage else "", reads_sizes=reads_sizes)
+
+    def optimize_and_place(self, whole: Graph) -> dict[Node, Placement]:
+        placements = {}
+        for graph in whole.with_regions():
+            widen_for(graph, self.providers)
+            passes.optimize(graph, self.level, self.rewrites)
+            placements |= place(graph, self.providers, self.level)
+            pass_constants_in(graph)
+        return placements
+
+    def _control(self, node: Node) -> Callee:
+        """The node is left with only the operands that a call needs."""
+        control, operands = UNTYPED_CONTROL[node.op].of(node, self.program)
+        node.detach()
+        node.inputs = list(operands)
+        for value in operands:
+            value.users[node] = None
+        return control
+
+    def _as_whole(
+        self,
+        provider: ModuleProvider,
+        graph: Graph,
+        placements: Mapping[Node, Placement],
+        controls: Mapping[Node, Callee],
+    ) -> Variant:
+        placed: dict[str, list[PlacedNode]] = {}
+        for node, found in placements.items():
+            runner = "core" if node in controls else (found.provider or self.providers[0]).name
+            placed.setdefault(runner, []).append(PlacedNode(node.name, node.op, node.origins, found.refusals))
+        module, called = provider.lower(graph)
+        callees = [controls.get(node) or self._node_callee(node) for node in called]
+        return Variant(provider.load(module, callees), callees, placed=placed)
+
+    def _node_callee(self, node: Node) -> Callee:
+        if node.op in CustomOperators.kernel_list():
+            return NodeCallee(node, CustomOperators.bound_kernel, is_foreign=True)
+        assert self.evaluator is not None
+        return NodeCallee(node, self.evaluator)
+
+    def _in_segments(
+        self, graph: Graph, placements: Mapping[Node, Placement], controls: Mapping[Node, Callee]
+    ) -> Variant:
+        built = SegmentedModule(graph, placements, controls, has_devices=self.has_devices)
+        debug.show("module", graph.name, built.module)
+        if debug.enabled("verify"):
+            verify(built.module)
+        return Variant(Interpreter(built.module, built.callees, built.devices), built.callees)
 
     def _check(self, placements: Mapping[Node, Placement]) -> None:
         refused = {n: found for n, found in placements.items() if found.provider is None and n.op not in CONTROL_FLOW}
@@ -104,7 +193,9 @@ def summarize(placements: Mapping[Node, Placement], most: int | None = None) -> 
         reasons = "; ".join(f"{name}: {reason}" for name, reason in placement.refusals)
         groups.setdefault(f"{node.op} on {data_type(node) or 'no tensor'} ({reasons})", {})[node.name] = None
     lines = [f"  {kind}: {listing(names, 3)}" for kind, names in groups.items()]
-    return "\n".join(lines[:most] + [f"  and {len(lines) - (most or 0)} more kinds"] * (len(lines[:most]) < len(lines)))
+    if most is not None and len(lines) > most:
+        lines[most:] = [f"  and {len(lines) - most} more kinds"]
+    return "\n".join(lines)
 
 
 def _plugin_rewrites(providers: Sequence[OpenProvider]) -> list[passes.Rewrites]:
@@ -112,69 +203,3 @@ def _plugin_rewrites(providers: Sequence[OpenProvider]) -> list[passes.Rewrites]
     offering = [plugin for plugin in plugins() if "rewrites" in plugin.manifest.features]
     active = [plugin for plugin in offering if plugin.manifest.kind == "extension" or plugin in in_use]
     return [group for plugin in active for group in plugin.call("ferrule_rewrites") or ()]
-
-
-class _PlanBuilder:
-    def __init__(self, compiler: Compiler, graph: Graph, placements: Mapping[Node, Placement]) -> None:
-        self._compiler, self._graph, self._placements = compiler, graph, placements
-        self._steps: list[Step] = []
-        self._slot_count = len(graph.inputs)
-        self._slots = {value: slot for slot, value in enumerate(graph.inputs)}
-        self._located: dict[tuple[Value, Device | None], int] = {}  # The slots whose memory is known.
-
-    def build(self, *, is_last: bool) -> Plan:
-        for segment in segments(self._graph, self._placements):
-            if segment.provider is None:
-                (node,) = segment.nodes
-                control, reads = CONTROL_STEPS[node.op].of(node, self._compiler.program)
-                writes = self._add(control, [self._slot(value) for value in reads], len(node.outputs))
-                self._slots.update(zip(node.outputs, writes, strict=True))
-            else:
-                self._launch(segment, segment.provider)
-        results: dict[int, None] = {}
-        for value in self._graph.outputs:
-            slot = self._slot(value)
-            if slot in results or (is_last and slot < len(self._graph.inputs)):
-                (slot,) = self._add(copy_result, [slot], 1)
-            results[slot] = None
-        plan = Plan(self._steps, len(self._graph.inputs), self._slot_count, list(results))
-        plan.result_names = [value.name for value in self._graph.outputs if is_last]
-        return plan
-
-    def _launch(self, segment: Segment, provider: OpenProvider) -> None:
-        device = provider.provider.device
-        # In the order of the plan's own inputs and results, a lone segment needs no slots.
-        segment.inputs.sort(key=self._slots.__getitem__)
-        order = {value: position for position, value in enumerate(self._graph.outputs)}
-        segment.outputs.sort(key=lambda value: order.get(value, len(order)))
-        nodes = [PlacedNode(n.name, n.op, n.origins, self._placements[n].refusals) for n in segment.nodes]
-        try:
-            executable = provider.provider.compile(segment.graph(self._graph))
-        except (FerruleError, MemoryError, NeedsExample):
-            raise
-        except Exception as error:
-            names = listing((node.name for node in nodes), 3)
-            raise EPFail(f"the provider '{provider.name}' failed to compile the nodes {names}: {error!r}") from error
-        reads = [self._slot_on(value, device) for value in segment.inputs]
-        writes = self._add(Launch(provider, executable, nodes), reads, len(segment.outputs))
-        for value, slot in zip(segment.outputs, writes, strict=True):
-            self._slots[value] = self._located[value, device] = slot
-
-    def _add(self, action: Action, reads: list[int], count: int) -> list[int]:
-        writes = list(range(self._slot_count, self._slot_count + count))
-        self._slot_count += count
-        self._steps.append(Step(action, reads, writes))
-        return writes
-
-    def _slot(self, value: Value) -> int:
-        if value not in self._slots:
-            bare = Value(value.name, value.type, constant=value.constant, symbolic=value.symbolic)
-            (self._slots[value],) = self._add(Read(bare), [], 1)
-        return self._slots[value]
-
-    def _slot_on(self, value: Value, device: Device | None) -> int:
-        if not self._compiler.has_devices:
-            return self._slot(value)
-        if (value, device) not in self._located:
-            (self._located[value, device],) = self._add(Transfer(value.name, device), [self._slot(value)], 1)
-        return self._located[value, device]

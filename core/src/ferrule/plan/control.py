@@ -1,4 +1,7 @@
-"""The steps that run If, Loop, Scan and SequenceMap. A body is a program of its own, compiled when it first runs."""
+"""Control flow that is no region, because its ranks or types depend on data, or because it spans providers.
+
+A module calls it. Each body is a program of its own, compiled when it first runs.
+"""
 
 from __future__ import annotations
 
@@ -24,18 +27,18 @@ from ferrule.graph import (
     Value,
     dims,
 )
+from ferrule.module import Callee, Run, record
+from ferrule.plan.callees import PlacedNode
 from ferrule.plan.program import Program
-from ferrule.plan.steps import PlacedNode, Run
 from ferrule.providers.devices import duplicate, move
-from ferrule.storage import record
 
-CONTROL_STEPS: Table[type[Control]] = Table()
+UNTYPED_CONTROL: Table[type[Control]] = Table()
 
 _BODIES = ("then_branch", "else_branch", "body")
 
 
-@dataclass
-class Control:
+@dataclass(eq=False)
+class Control(Callee):
     node: PlacedNode
     attributes: dict[str, Any]  # Without the bodies.
     present: list[bool]  # For each of the node's own inputs.
@@ -60,15 +63,14 @@ class Control:
         step.bodies = [make_program(_bound(body, step.input_types(own), captured)) for body in sources]
         return step, [value for value in own if value] + [value for value in captured if value.constant is None]
 
-    @property
-    def subject(self) -> str:
-        return f"node '{self.node.name}' ({self.node.op})"
+    def __post_init__(self) -> None:
+        self.subject = f"node '{self.node.name}' ({self.node.op})"
 
     def input_types(self, own: list[Value | None]) -> list[Type | None]:
         """What is known of the body's own inputs. It is a first guess: a run that differs gets a variant."""
         return []
 
-    def __call__(self, inputs: list[Any], sizes: Sizes, run: Run | None) -> Sequence[Any]:
+    def __call__(self, inputs: list[Any], sizes: Sizes, run: Run | None, targets: list[Any] | None) -> Sequence[Any]:
         given = iter(inputs)
         own = [next(given) if present else None for present in self.present]
         return self.execute(own, list(given), run)
@@ -117,14 +119,14 @@ def _bound(body: Graph, types: list[Type | None], captured: list[Value]) -> Grap
 
 
 @record
-@CONTROL_STEPS("If")
+@UNTYPED_CONTROL("If")
 class Branch(Control):
     def execute(self, own: list[Any], captured: list[Any], run: Run | None) -> Sequence[Any]:
         return self.bodies[not self.is_true(own[0])].run(captured, run)
 
 
 @record
-@CONTROL_STEPS("Loop")
+@UNTYPED_CONTROL("Loop")
 class Loop(Control):
     def input_types(self, own: list[Value | None]) -> list[Type | None]:
         return [None, None, *(value.type if value else None for value in own[2:])]
@@ -152,7 +154,7 @@ class Loop(Control):
 
 
 @record
-@CONTROL_STEPS("Scan")
+@UNTYPED_CONTROL("Scan")
 class Scan(Control):
     def input_types(self, own: list[Value | None]) -> list[Type | None]:
         if self.attributes["batched"]:
@@ -205,7 +207,7 @@ class Scan(Control):
 
 
 @record
-@CONTROL_STEPS("SequenceMap")
+@UNTYPED_CONTROL("SequenceMap")
 class SequenceMap(Control):
     def input_types(self, own: list[Value | None]) -> list[Type | None]:
         return [None if value is None or isinstance(value.type, SequenceType) else value.type for value in own]

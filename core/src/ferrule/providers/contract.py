@@ -52,6 +52,12 @@ class Executable(abc.ABC):
         matching entry of `outputs` where that is not None. Otherwise it is new, and belongs to the caller.
         """
 
+    def run_until(
+        self, stop_address: int, inputs: Sequence[Any], sizes: Sizes, outputs: Sequence[Any] | None = None
+    ) -> list[Any]:
+        """`run`, which may raise `Fail` between kernels once the int64 at a nonzero `stop_address` is set."""
+        return self.run(inputs, sizes, outputs)
+
     def profile(self, inputs: Sequence[Any], sizes: Sizes) -> tuple[list[Any], list[KernelTime] | None]:
         """`run`, with each kernel's time if the provider can tell."""
         return self.run(inputs, sizes), None

@@ -15,6 +15,7 @@ import pluggy
 
 from ferrule.errors import EPFail, InvalidArgument
 from ferrule.errors import NotImplemented as Unsupported
+from ferrule.locks import cached_property, no_fork
 from ferrule.providers import hooks
 from ferrule.providers.contract import Provider
 from ferrule.providers.devices import DeviceInfo
@@ -41,8 +42,9 @@ class Plugin:
 
     def call(self, hook: str) -> Any:
         """A hook's result, or None if the plugin lacks that hook or is set aside."""
-        found = self._call(hook)
-        return self._checked_rewrites(found) if hook == "ferrule_rewrites" else found
+        with no_fork:  # Hooks import.
+            found = self._call(hook)
+            return self._checked_rewrites(found) if hook == "ferrule_rewrites" else found
 
     def _checked_rewrites(self, found: Any) -> Any:
         """A session can do without rewrites, but not in silence."""
@@ -86,7 +88,7 @@ class Plugin:
             self.has_crashed = True
             return None
 
-    @functools.cached_property
+    @cached_property
     def devices(self) -> list[DeviceInfo]:
         """Imports the plugin and runs its probe."""
         found = self.call("ferrule_devices")
@@ -119,7 +121,8 @@ _registered: list[Plugin] = []
 
 def plugins() -> list[Plugin]:
     """Every plugin, usable or not. Only manifests are read."""
-    return [*_installed(), *_registered]
+    with no_fork:
+        return [*_installed(), *_registered]
 
 
 def find_provider(name: str) -> Plugin | None:

@@ -39,6 +39,27 @@ class KernelProvider(Provider):
     def kernel_list(cls) -> KernelList:
         return {op: types for op, (_, types) in cls._kernels.items()}
 
+    @classmethod
+    def bound_kernel(cls, node: Node) -> Callable[[Sequence[Any]], list[Any]]:
+        """From the data of `node.inputs` to that of `node.outputs`."""
+        function = cls._kernels[node.op][0]
+
+        def run(operands: Sequence[Any]) -> list[Any]:
+            try:
+                with np.errstate(all="ignore"):
+                    found = function(*operands, **node.attributes)
+            except (FerruleError, MemoryError):
+                raise
+            except Exception as error:
+                raise EPFail(f"the kernel of {node} raised {type(error).__name__}: {error}") from error
+            results = found if isinstance(found, tuple) else (found,)
+            if len(results) < len(node.outputs):
+                raise EPFail(f"the kernel of {node} returned {len(results)} results, not {len(node.outputs)}")
+            pairs = zip(node.outputs, results, strict=False)
+            return [np.asarray(x, y.dtype.numpy) if isinstance(y.type, TensorType) else x for y, x in pairs]
+
+        return run
+
     def supports(self, node: Node) -> str | None:
         if node.op not in self._kernels:
             return "it has no kernel for this operator"
@@ -48,7 +69,7 @@ class KernelProvider(Provider):
         return None
 
     def compile(self, graph: Graph) -> Executable:
-        return _Interpreter(graph, [self._kernels[node.op][0] for node in graph.nodes])
+        return _Interpreter(graph, [self.bound_kernel(node) for node in graph.nodes])
 
 
 def data_type(node: Node) -> DType | None:
@@ -83,17 +104,7 @@ class _Interpreter(Executable):
         for node, function, finished in self._steps:
             operands = [value and (data[value] if value in data else value.read(sizes)) for value in node.inputs]
             start = time.perf_counter()
-            try:
-                with np.errstate(all="ignore"):
-                    found = function(*operands, **node.attributes)
-            except (FerruleError, MemoryError):
-                raise
-            except Exception as error:
-                raise EPFail(f"the kernel of {node} raised {type(error).__name__}: {error}") from error
-            results = found if isinstance(found, tuple) else (found,)
-            if len(results) < len(node.outputs):
-                raise EPFail(f"the kernel of {node} returned {len(results)} results, not {len(node.outputs)}")
-            for value, result in zip(node.outputs, results, strict=False):
+            for value, result in zip(node.outputs, function(operands), strict=True):
                 data[value] = _checked(node, value, result, sizes)
             for value in finished:
                 data.pop(value, None)
@@ -108,8 +119,7 @@ def _checked(node: Node, value: Value, result: Any, sizes: Sizes) -> Any:
     """Native code downstream trusts the types, so a kernel's word is not taken for them."""
     if not isinstance(value.type, TensorType):
         return result
-    array = np.asarray(result, value.dtype.numpy)
     expected = [dims.evaluate(dim, sizes) if dims.symbols(dim) <= sizes.keys() else None for dim in value.shape]
-    if array.ndim != len(expected) or any(a not in (b, None) for a, b in zip(expected, array.shape, strict=True)):
-        raise EPFail(f"the kernel of {node} returned the shape {list(array.shape)}, where {expected} is right")
-    return array
+    if result.ndim != len(expected) or any(a not in (b, None) for a, b in zip(expected, result.shape, strict=True)):
+        raise EPFail(f"the kernel of {node} returned the shape {list(result.shape)}, where {expected} is right")
+    return result

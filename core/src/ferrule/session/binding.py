@@ -9,10 +9,8 @@ import numpy as np
 
 from ferrule.errors import InvalidArgument
 from ferrule.formats.model import listing
-from ferrule.graph import Array, TensorType, dims
+from ferrule.graph import Array
 from ferrule.graph.types import type_of
-from ferrule.plan.program import Program
-from ferrule.plan.steps import Launch
 from ferrule.providers.devices import Buffer, Device, assign, move
 from ferrule.session.absent import with_advice
 from ferrule.session.values import OrtValue, at_address, find_device, numpy_type
@@ -80,29 +78,12 @@ class IOBinding:
     def synchronize_outputs(self) -> None:
         _synchronize([value.data for value in self._results or ()])
 
-    def _targets(self, program: Program, positions: Sequence[int], inputs: list[Any]) -> list[Any] | None:
-        """The bound tensors that a segment may write itself. `_deliver` copies into the others."""
-        variant, sizes, _ = program.select(inputs)
-        if variant.rest is not None or variant.constraints.unknown:
-            return None
-        launches = [step for step in variant.plan.steps if isinstance(step.action, Launch)]
-        homes = {slot: step.action.provider.provider.device for step in launches for slot in step.writes}  # type: ignore[attr-defined]
-        targets: list[Any] = [None] * len(variant.types)
-        only = variant.plan.steps[0].action if len(variant.plan.steps) == 1 else None
-        may_overlap = isinstance(only, Launch) and only.executable.allows_overlap
-        taken = [x for x in inputs if isinstance(x, np.ndarray | Buffer)]
+    def _targets(self, positions: Sequence[int]) -> list[Any]:
+        """The bound tensors, by the position of their results. `_deliver` copies into those that a run does not write."""
+        targets: list[Any] = [None] * (max(positions) + 1)
         for position, bound in zip(positions, self.outputs.values(), strict=True):
-            found, slot = variant.types[position], variant.plan.results[position]
-            if not isinstance(bound, OrtValue) or not isinstance(found, TensorType) or slot not in homes:
-                continue
-            data = bound.data
-            if not bound.is_tensor() or (data.device if isinstance(data, Buffer) else None) != homes[slot]:
-                continue
-            fits = (data.shape, data.dtype) == (dims.evaluate_shape(found.shape, sizes), found.dtype.numpy)
-            is_free = may_overlap or not any(_overlap(data, x) for x in taken)
-            if fits and (isinstance(data, Buffer) or data.flags.carray) and is_free:
-                targets[position] = data
-                taken.append(data)
+            if isinstance(bound, OrtValue) and bound.is_tensor():
+                targets[position] = bound.data
         return targets
 
     def _deliver(self, results: list[Any]) -> None:
@@ -121,12 +102,6 @@ class IOBinding:
                 assign(bound.data, result)
             delivered.append(bound)
         self._results = delivered
-
-
-def _overlap(a: Array | Buffer, b: Array | Buffer) -> bool:
-    if isinstance(a, Buffer) and isinstance(b, Buffer):
-        return a.overlaps(b)
-    return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.may_share_memory(a, b)
 
 
 def _synchronize(tensors: list[Any]) -> None:

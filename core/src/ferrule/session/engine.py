@@ -2,45 +2,40 @@
 
 from __future__ import annotations
 
-import logging
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from ferrule.errors import FerruleError, InvalidArgument
+from ferrule.errors import InvalidArgument
 from ferrule.errors import NotImplemented as Unsupported
 from ferrule.formats.declarations import with_shape
 from ferrule.formats.files import ModelSource
 from ferrule.formats.model import Declaration, Model
 from ferrule.graph import UNKNOWN, Constant, Graph, NeedsExample, Type
-from ferrule.plan import Program
+from ferrule.locks import Lock, no_fork
+from ferrule.module import ModuleProvider
 from ferrule.plan.capture import FEATURE, Recording, require_capturable
-from ferrule.plan.locks import Lock
-from ferrule.plan.steps import Launch
-from ferrule.plan.stored import RestoredProgram, restore, store
+from ferrule.plan.program import Program, Variant
+from ferrule.plan.stored import restore, store
 from ferrule.providers.selection import OpenProvider, Request, open_providers
 from ferrule.session.feeds import Feeds
 from ferrule.session.metadata import Interface
 from ferrule.session.options import RunOptions, SessionOptions, is_on
 from ferrule.session.plan_cache import PlanCache
-from ferrule.storage import Unstorable
 
 if TYPE_CHECKING:
     from ferrule.plan.compiler import Compiler
 
-logger = logging.getLogger("ferrule")
-
 # Each set of intermediate values or overridden initializers is a program of its own.
 MAX_ROUTES = 8
-# Storing a plan writes all of its weights, so a session that keeps compiling variants stops doing it.
-MAX_SAVES = 4
 
 
 @dataclass(frozen=True, slots=True)
 class Route:
     feeds: Feeds
     program: Program
+    names: list[str]  # Of its inputs.
     positions: dict[str, int]  # Of the program's results.
 
 
@@ -53,7 +48,8 @@ class Engine:
             raise InvalidArgument(f"graph_optimization_level is {level!r}, but must be a GraphOptimizationLevel")
         if not hasattr(threads, "__index__"):
             raise InvalidArgument(f"intra_op_num_threads is {threads!r}, but must be an integer")
-        self._source, self._level = source, int(level)
+        self._source = source
+        self._level = int(level)
         self._strict = is_on(options._entries.get("session.disable_cpu_ep_fallback"))
         self.providers = open_providers(asked, max(int(threads), 0), self._level, strict=self._strict)
         self.has_devices = any(entry.provider.device is not None for entry in self.providers)
@@ -62,10 +58,12 @@ class Engine:
         self._compiler: Compiler | None = None
         self._routes: dict[tuple[tuple[str, ...], tuple[str, ...]], Route] = {}
         self._lock = Lock()
-        self._cache = None if self.capturer else PlanCache.of(source, self.providers, options)
-        self._restored = self._seen = self._kept = self._saves = 0  # The first three count variants.
+        self._cache = PlanCache(source, self.providers, options, captures=self.capturer is not None)
+        self._restored = 0  # Variants that came from the cache,
+        self._seen = 0  # and that had been compiled when it was last brought up to date.
+        self._kept: weakref.WeakSet[Variant] = weakref.WeakSet()
 
-        stored = self._cache and self._cache.load()
+        stored = self._cache.load()
         self.interface: Interface = stored["interface"] if stored else Interface.of(self.model)
         self.inputs = [_overridden(found, options) for found in self.interface.inputs]
         self.output_types: list[Type] = stored["types"] if stored else [UNKNOWN] * len(self.interface.outputs)
@@ -81,14 +79,22 @@ class Engine:
 
     @property
     def compiler(self) -> Compiler:
-        from ferrule.plan.compiler import Compiler
+        with no_fork:
+            from ferrule.plan.compiler import Compiler
 
-        self._compiler = self._compiler or Compiler(self.providers, self._level, strict=self._strict)
-        return self._compiler
+        with self._lock.held:
+            if self._compiler is None:
+                in_segments = self.capturer is not None
+                self._compiler = Compiler(self.providers, self._level, strict=self._strict, in_segments=in_segments)
+            return self._compiler
 
     @property
     def compilations(self) -> int:
         return self._restored + (0 if self._compiler is None else self._compiler.compilations)
+
+    @property
+    def cache_report(self) -> str:
+        return self._cache.report
 
     def _prepare(self) -> None:
         """Compile now if the declared inputs allow it, so that an invalid model fails at load."""
@@ -96,41 +102,41 @@ class Engine:
             variant = self.main.program.prepare()
         except NeedsExample:
             return
-        if variant.rest is None:
-            self.output_types = variant.types
+        if variant.rest is None and not variant.makes_guesses:
+            self.output_types = [operand.type for operand in variant.entry.module.outputs]
         if self.capturer is not None:
-            require_capturable(variant, self.main.program, self.capturer)
+            require_capturable(variant, self.main.names, self.capturer)
         if all(part.variants for part in self.main.program.parts()):  # Otherwise the first run adds to it.
             self.keep_plan()
 
     def _restored_route(self, parts: list[Any]) -> Route:
         feeds = Feeds(self.inputs, has_devices=False)
         engine = weakref.proxy(self)  # A cycle would keep the weights after the session is gone.
-        program = RestoredProgram(feeds.check_shapes, lambda: (engine.compiler, engine.extract()))
-        restore(program, parts, self.providers[0])
-        self._restored = sum(len(part.variants) for part in program.parts(newest_only=False))
-        return Route(feeds, program, {found.name: n for n, found in enumerate(self.interface.outputs)})
+
+        def compile_variant(inputs: Sequence[Any] | None, *, may_guess: bool) -> Variant:
+            return engine.compiler.compile(engine.extract(), inputs, may_guess=may_guess)
+
+        program = Program(compile_variant, validate=feeds.check_shapes)
+        provider = self.providers[0].provider
+        assert isinstance(provider, ModuleProvider)
+        restore(program, parts, provider)
+        self._kept = weakref.WeakSet(program.all_variants())
+        self._restored = len(self._kept)
+        positions = {found.name: n for n, found in enumerate(self.interface.outputs)}
+        return Route(feeds, program, [found.name for found in self.inputs], positions)
 
     def keep_plan(self) -> None:
         """Store the main program, if it has variants that it lacked the last time."""
-        cache, compiler, program = self._cache, self._compiler, self.main.program
-        if cache is None or compiler is None or compiler.compilations == self._seen or self._is_restored:
+        compiler = self._compiler
+        if compiler is None or compiler.compilations == self._seen or not self._cache.is_open:
             return
-        self._seen, count = compiler.compilations, sum(len(p.variants) for p in program.parts(newest_only=False))
-        if count == self._kept:
-            return
-        self._kept, self._saves = count, self._saves + 1
-        if self._saves >= MAX_SAVES:
-            self._cache = None
-        try:
-            cache.save({"interface": self.interface, "types": self.output_types, "parts": store(program)})
-        except (Unstorable, FerruleError, OSError) as reason:
-            logger.info("the plan of %s is not stored: %s", self._source.name, reason)
-            self._cache = None
-
-    @property
-    def _is_restored(self) -> bool:
-        return isinstance(self.main.program, RestoredProgram) and self.main.program.is_restored
+        self._seen = compiler.compilations
+        variants = list(self.main.program.all_variants())
+        if not self._kept.issuperset(variants):
+            self._kept = weakref.WeakSet(variants)
+            self._cache.save(
+                lambda: {"interface": self.interface, "types": self.output_types, "parts": store(self.main.program)}
+            )
 
     def positions(self, names: Sequence[str]) -> list[int] | None:
         """Where the main program returns these values, if they are distinct outputs of the model."""
@@ -166,10 +172,11 @@ class Engine:
         outputs = [*(found.name for found in self.interface.outputs), *extra]
         graph = self.extract(outputs, parameters)
         feeds = Feeds(inputs, has_devices=self.has_devices)
-        program = Program(self.compiler, graph, validate=feeds.check_shapes)
-        return Route(feeds, program, {name: position for position, name in enumerate(outputs)})
+        program = self.compiler.program(graph, validate=feeds.check_shapes)
+        names = [found.name for found in inputs]
+        return Route(feeds, program, names, {name: position for position, name in enumerate(outputs)})
 
-    def recording(self, program: Program, inputs: list[Any], options: RunOptions | None) -> Recording | None:
+    def recording(self, route: Route, inputs: list[Any], options: RunOptions | None) -> Recording | None:
         """What this run replays, unless capture is off for it."""
         text = "0" if options is None else options._entries.get("gpu_graph_id", "0")
         if self.capturer is None or text == "-1":
@@ -178,15 +185,15 @@ class Engine:
             raise InvalidArgument(f"gpu_graph_id is {text!r}, but must be -1, 0 or a positive integer")
         number = int(text)
         if (recording := self.recordings.get(number)) is None:
-            recording = self.recordings.setdefault(number, Recording(program, self.capturer, inputs, number))
-        recording.check(program, inputs)
+            recording = Recording(route.program, route.names, self.capturer, inputs, number)
+            recording = self.recordings.setdefault(number, recording)
+        recording.check(route.program, inputs)
         return recording
 
     def release_memory(self) -> None:
         for route in (self.main, *self._routes.values()):
-            for step in (step for plan in route.program.plans() for step in plan.steps):
-                if isinstance(step.action, Launch):
-                    step.action.executable.release_memory()
+            for variant in route.program.all_variants():
+                variant.entry.release_memory()
 
 
 def _overridden(found: Declaration, options: SessionOptions) -> Declaration:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ferrule.formats.model import Declaration, Model, describe
 from ferrule.graph import UNKNOWN, TensorType, Type
-from ferrule.storage import record
+from ferrule.module import record
 
 record(Declaration)
 

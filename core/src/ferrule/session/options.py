@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import enum
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ferrule.errors import InvalidArgument
@@ -98,9 +99,19 @@ class SessionOptions:
         )
 
 
-@dataclass(slots=True, eq=False)
+class _StopFlag:
+    """A boolean that lies in a word of its own, where native code can look at it during a run."""
+
+    def __get__(self, options: RunOptions | None, owner: type | None = None) -> bool:
+        return options is not None and bool(vars(options)["_stop"].value)
+
+    def __set__(self, options: RunOptions, is_set: bool) -> None:
+        vars(options).setdefault("_stop", ctypes.c_int64()).value = bool(is_set)
+
+
+@dataclass(eq=False)
 class RunOptions:
-    terminate: bool = False
+    terminate: bool = _StopFlag()  # type: ignore[assignment]
     # These change nothing here.
     only_execute_path_to_fetches: bool = False
     training_mode: bool = False
@@ -109,6 +120,13 @@ class RunOptions:
     logid: str = ""
 
     _entries: dict[str, str] = field(default_factory=dict, repr=False)
+
+    @property
+    def _stop_address(self) -> int:
+        return ctypes.addressof(vars(self)["_stop"])
+
+    def __copy__(self) -> RunOptions:
+        return replace(self)
 
     def add_run_config_entry(self, key: str, value: str) -> None:
         self._entries[key] = _text(key, value)

@@ -7,7 +7,7 @@ import hashlib
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +19,18 @@ from ferrule.errors import FerruleError
 from ferrule.formats.files import ModelSource
 from ferrule.graph import OPERATORS, decomposition
 from ferrule.graph.nodes import all_nodes
+from ferrule.module import ModuleProvider
 from ferrule.providers.custom import CustomOperators
-from ferrule.providers.discovery import plugins
+from ferrule.providers.discovery import Plugin, plugins
 from ferrule.providers.selection import OpenProvider
 from ferrule.session.options import SessionOptions
-from ferrule.storage import StoringProvider, Unstorable
+from ferrule.storage import Unstorable
 from ferrule.storage.files import open_plan, write_plan
 
 logger = logging.getLogger("ferrule")
+
+# Storing a plan writes all of its weights, so a session that keeps compiling variants stops doing it.
+MAX_SAVES = 4
 
 
 class PlanCache:
@@ -35,56 +39,100 @@ class PlanCache:
     Its facts say whether it still holds. So a changed model replaces its plan, and does not add one.
     """
 
-    def __init__(self, source: ModelSource, entry: OpenProvider, folder: Path, settings: Any) -> None:
-        assert isinstance(entry.provider, StoringProvider) and entry.plugin and entry.plugin.manifest_path
-        packages = Path(ferrule.__file__).parent, entry.plugin.manifest_path.parent
-        purpose = source.path, packages, entry.provider.fingerprint, entry.provider.settings.options, settings
-        self._source, self._path = source, folder / f"{_digest(purpose)}.plan"
-        self._packages = packages
+    def __init__(
+        self, source: ModelSource, providers: Sequence[OpenProvider], options: SessionOptions, *, captures: bool
+    ) -> None:
+        self._source = source
+        self._saves = 0
+        self._path: Path | None = None
+        obstacle = _obstacle(source, providers, options, captures=captures)
+        self.report = f"no plan is kept, since {obstacle}"  # What `ferrule explain` says.
+        if obstacle is None:
+            entry = providers[0]
+            provider = entry.provider
+            assert isinstance(provider, ModuleProvider) and provider.plan_folder and entry.plugin
+            involved = [entry.plugin, *_rewriting_plugins()]
+            folders = (plugin.manifest_path.parent for plugin in involved if plugin.manifest_path)
+            self._packages = (Path(ferrule.__file__).parent, *folders)
+            settings = int(options.graph_optimization_level), options._sizes, options._denoted_sizes
+            purpose = source.path, self._packages, provider.fingerprint, provider.settings.options, settings
+            self._path = provider.plan_folder / f"{_digest(purpose)}.plan"
 
-    @staticmethod
-    def of(source: ModelSource, providers: Sequence[OpenProvider], options: SessionOptions) -> PlanCache | None:
-        """None unless the plan follows from nothing but the model's files and the options.
-
-        A model that is given as bytes may have been decrypted, so its weights are never written out.
-        """
-        entry, *others = providers
-        if others or source.path is None or options._initializers or debug.watches_compiler():
-            return None
-        if any("rewrites" in plugin.manifest.features for plugin in plugins()):
-            return None
-        is_installed = entry.plugin is not None and entry.plugin.manifest_path is not None
-        if not is_installed or not isinstance(entry.provider, StoringProvider) or not entry.provider.plan_folder:
-            return None
-        settings = int(options.graph_optimization_level), options._sizes, options._denoted_sizes
-        return PlanCache(source, entry, entry.provider.plan_folder, settings)
-
-    def _holds(self, facts: dict[str, Any]) -> bool:
-        """The model's own file comes first, since opening another model's data files would make them this one's."""
-        return (facts["model"], facts["software"]) == (
-            str(self._source.path),
-            _software_at_start(self._packages),
-        ) and all(self._source.identity(name) == identity for name, identity in facts["files"])
+    @property
+    def is_open(self) -> bool:
+        return self._path is not None
 
     def load(self) -> Any:
+        if self._path is None:
+            return None
         try:
             with open_plan(self._path) as plan:
-                if self._holds(plan.facts):
-                    return plan.load()
+                reason = self._change(plan.facts)
+                if reason is None:
+                    stored = plan.load()
+                    self.report = f"restored from '{self._path}'"
+                    return stored
+        except FileNotFoundError:
+            reason = "no plan was stored for this path, with these options, on this processor"
         except (OSError, FerruleError, ValueError) as error:
-            logger.debug("no stored plan for %s: %s", self._source.name, error)
+            reason = f"the stored plan cannot be used: {error}"
+        self.report = f"compiled, since {reason}"
+        logger.debug("%s is %s", self._source.name, self.report)
         return None
 
-    def save(self, data: Any) -> None:
-        """Raises `Unstorable`."""
-        source, software = self._source, _software_at_start(self._packages)
-        files = [(name, source.identity(name)) for name in (None, *source.data_files)]
-        if any(identity is None for _, identity in files):
-            raise Unstorable("it was written too recently for a later change to show")
-        if software != _software(self._packages):
-            raise Unstorable("Ferrule was upgraded while this process ran")
-        _require_nothing_foreign(source)
-        write_plan(self._path, {"model": str(source.path), "software": software, "files": files}, data)
+    def _change(self, facts: dict[str, Any]) -> str | None:
+        """The model's own file comes first, since opening another model's data files would make them this one's."""
+        if (facts["model"], facts["software"]) != (str(self._source.path), _software_at_start(self._packages)):
+            return "Ferrule, a plugin, NumPy or Python has changed after the plan was stored"
+        for name, identity in facts["files"]:
+            if self._source.identity(name) != identity:
+                return f"{'the model' if name is None else repr(name)} has changed after the plan was stored"
+        return None
+
+    def save(self, make_plan: Callable[[], Any]) -> None:
+        path = self._path
+        source = self._source
+        assert path is not None
+        self._saves += 1
+        if self._saves >= MAX_SAVES:
+            self._path = None
+        try:
+            software = _software_at_start(self._packages)
+            if software != _software(self._packages):
+                raise Unstorable("Ferrule was upgraded while this process ran")
+            _require_nothing_foreign(source)
+            files = [(name, source.identity(name)) for name in (None, *source.data_files)]
+            write_plan(path, {"model": str(source.path), "software": software, "files": files}, make_plan())
+        except (Unstorable, FerruleError, OSError) as reason:
+            self.report = f"no plan is kept, since {reason}"
+            logger.info("for %s, %s", source.name, self.report)
+            self._path = None
+
+
+def _obstacle(
+    source: ModelSource, providers: Sequence[OpenProvider], options: SessionOptions, *, captures: bool
+) -> str | None:
+    """None if the plan follows from nothing but the model's files and the options."""
+    entry, *others = providers
+    if source.path is None:  # It may have been decrypted, so its weights are never written out.
+        return "the model was given as bytes"
+    if others or not isinstance(entry.provider, ModuleProvider) or not entry.plugin or not entry.plugin.manifest_path:
+        return f"the provider '{entry.name}' is not the only one, or keeps none"
+    if entry.provider.plan_folder is None:
+        return "the cache is turned off"
+    if captures:
+        return "graph capture is on"
+    if options._initializers:
+        return "the options replace initializers"
+    if debug.watches_compiler():
+        return "a debugging switch watches the compiler"
+    return None
+
+
+def _rewriting_plugins() -> list[Plugin]:
+    """A provider's rewrites apply only to the sessions that use it."""
+    extensions = (plugin for plugin in plugins() if plugin.manifest.kind == "extension")
+    return [plugin for plugin in extensions if "rewrites" in plugin.manifest.features]
 
 
 def _require_nothing_foreign(source: ModelSource) -> None:
@@ -114,7 +162,7 @@ def _source_stamps(folder: str | Path) -> list[Any]:
     """A checkout changes without a new version."""
     stamps = []
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        if entry.name.endswith(".py"):
+        if entry.is_file() and not entry.name.endswith(".pyc"):
             stamps.append((entry.name, entry.stat().st_size, entry.stat().st_mtime_ns))
         elif entry.is_dir() and entry.name != "__pycache__":
             stamps += _source_stamps(entry.path)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ferrule.errors import Fail
-from ferrule.plan.steps import Event
+from ferrule.module import Event
 
 MAX_EVENTS = 1_000_000
 

@@ -14,13 +14,14 @@ from typing import TYPE_CHECKING, Any
 from ferrule.errors import Fail, FerruleError, InvalidArgument
 from ferrule.formats import Model, read_model
 from ferrule.formats.files import ModelSource
-from ferrule.plan import Program, Run
+from ferrule.locks import no_fork
+from ferrule.module import Run
 from ferrule.providers.devices import duplicate, move
 from ferrule.providers.discovery import load_domain
 from ferrule.providers.selection import overridden, requests
 from ferrule.session.absent import with_advice
 from ferrule.session.binding import IOBinding
-from ferrule.session.engine import Engine
+from ferrule.session.engine import Engine, Route
 from ferrule.session.metadata import ModelMetadata, NodeArg
 from ferrule.session.options import RunOptions, SessionOptions
 from ferrule.session.profile import Profiler
@@ -74,7 +75,8 @@ class InferenceSession:
             self._files.model.value(name)  # Refuses a name that the model lacks.
         self._open(requests(providers, provider_options) or options._providers)
         if options.optimized_model_filepath:
-            from ferrule.session.saving import save_optimized
+            with no_fork:
+                from ferrule.session.saving import save_optimized
 
             save_optimized(self._engine, self._source, options.optimized_model_filepath)
         if self._profiler is not None:
@@ -100,7 +102,7 @@ class InferenceSession:
         positions = engine.positions(output_names) if output_names else ()
         if inputs is None or positions is None or engine.has_devices:
             return [move(result, None) for result in self._run(output_names, input_feed, run_options)]
-        results = self._execute(engine, engine.main.program, inputs, run_options)
+        results = self._execute(engine, engine.main, inputs, run_options)
         return [results[position] for position in positions] if positions else results
 
     def _run(
@@ -118,29 +120,27 @@ class InferenceSession:
             inputs = route.feeds.take_as_is(feed) or route.feeds.convert(feed)
         except MemoryError as error:
             raise _out_of_memory(error) from None
-        targets = None if binding is None else binding._targets(route.program, positions, inputs)
-        results = self._execute(engine, route.program, inputs, options, targets)
+        targets = None if binding is None else binding._targets(positions)
+        results = self._execute(engine, route, inputs, options, targets)
         last = {position: index for index, position in enumerate(positions)}
         return [results[p] if last[p] == index else duplicate(results[p]) for index, p in enumerate(positions)]
 
     def _execute(
-        self, engine: Engine, program: Program, inputs: list[Any], options: RunOptions | None,
+        self, engine: Engine, route: Route, inputs: list[Any], options: RunOptions | None,
         targets: list[Any] | None = None,
     ) -> list[Any]:  # fmt: skip
         profiler, run, start = self._profiler, None, 0.0
         if options is not None or profiler is not None:
             if options is not None and not isinstance(options, RunOptions):
                 raise TypeError(f"run_options must be a ferrule.RunOptions, not a {type(options).__name__}")
-            run, start = Run(options, None if profiler is None else []), time.perf_counter()
+            run = Run(0 if options is None else options._stop_address, None if profiler is None else [])
+            start = time.perf_counter()
             run.check()
         try:
-            if engine.capturer is not None and (recording := engine.recording(program, inputs, options)) is not None:
+            if engine.capturer is not None and (recording := engine.recording(route, inputs, options)) is not None:
                 results = recording.replay(inputs, run, targets)
-            elif targets is not None:
-                variant, sizes, _ = program.select(inputs)
-                results = variant.plan.execute(inputs, sizes, run, targets)
             else:
-                results = program.run(inputs, run)
+                results = route.program.run(inputs, run, targets)
         except MemoryError as error:
             raise _out_of_memory(error) from None
         if profiler is not None and run is not None:
@@ -191,11 +191,12 @@ class InferenceSession:
 
     def explain(self, input_feed: Mapping[str, Any] | None = None) -> Explanation:
         """What was fused, where each node runs and why, and each copy. A feed reveals what depends on data."""
-        from ferrule.diagnosis.explain import explain
+        with no_fork:
+            from ferrule.diagnosis.explain import explain
 
         if input_feed is not None:
             self.run(None, input_feed)
-        return explain(self._engine.model, self._engine.main.program)
+        return explain(self._engine.model, self._engine.main.program, self._engine.cache_report)
 
     @property
     def compilations(self) -> int:
@@ -279,6 +280,7 @@ def _out_of_memory(error: MemoryError) -> Fail:
 @functools.cache
 def _background(process: int) -> Executor:
     """A pool for each process, since threads do not survive a fork."""
-    from concurrent.futures import ThreadPoolExecutor
+    with no_fork:
+        from concurrent.futures import ThreadPoolExecutor
 
     return ThreadPoolExecutor(thread_name_prefix="ferrule")

@@ -1,6 +1,5 @@
 """Keeps compiled plans between processes. It is internal: a stored plan is only read by the code that wrote it."""
 
-from ferrule.storage.codec import Unstorable, record
-from ferrule.storage.contract import StoringProvider
+from ferrule.storage.codec import Unstorable
 
-__all__ = ["StoringProvider", "Unstorable", "record"]
+__all__ = ["Unstorable"]

@@ -9,30 +9,20 @@ from __future__ import annotations
 import dataclasses
 import json
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from ferrule.graph import Array, Constant, DType, Expr, Node, Value, dims
 from ferrule.graph.constraints import Condition, Guard
 from ferrule.graph.types import MapType, OptionalType, SequenceType, TensorType, UnknownType
-
-Class = TypeVar("Class", bound=type)
+from ferrule.module.records import RECORDS, record
 
 ALIGNMENT = 128
-
-_records: dict[str, type] = {}
 
 
 class Unstorable(Exception):
     """The plan holds something that cannot be kept, so the next process compiles it again."""
-
-
-def record(kind: Class) -> Class:
-    """Let the codec take a dataclass, by the arguments of its constructor."""
-    if _records.setdefault(kind.__name__, kind) is not kind:
-        raise ValueError(f"two records are named {kind.__name__}")
-    return kind
 
 
 for _kind in (TensorType, UnknownType, SequenceType, MapType, OptionalType, Condition, Guard):
@@ -100,7 +90,7 @@ class Encoder:
         kind = type(x)
         if kind in _PARTS:
             return _PARTS[kind][0], _PARTS[kind][1](x)
-        if _records.get(kind.__name__) is kind:
+        if RECORDS.get(kind.__name__) is kind:
             return kind.__name__, [getattr(x, field.name) for field in dataclasses.fields(x) if field.init]
         if isinstance(x, np.generic):
             return "number", [np.asarray(x)]
@@ -123,7 +113,7 @@ def decode(text: str | bytes, memory: Array) -> Any:
         ((name, parts),) = entry
         if name == "ref":
             return shared[parts]
-        x = builders[name](parts) if name in builders else _records[name](*parts)
+        x = builders[name](parts) if name in builders else RECORDS[name](*parts)
         if name in _SHARED:
             shared.append(x)
         return x

@@ -2,33 +2,35 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ferrule.errors import InvalidArgument
 from ferrule.graph import Evaluator, Graph, Node
+from ferrule.locks import cached_property, no_fork
+from ferrule.module import Callee, Entry, Interpreter, Module, ModuleProvider, NodeCallee
+from ferrule.providers import Executable, KernelList, ProviderSettings
 from ferrule.providers.cache import cache_folder
-from ferrule.providers.contract import Executable, KernelList, ProviderSettings
-from ferrule.storage import StoringProvider, Unstorable
 from ferrule_ep_cpu.llvm import jit
-from ferrule_ep_cpu.runtime.executable import NativeExecutable, Threads
+from ferrule_ep_cpu.runtime.entry import Host, NativeEntry
+from ferrule_ep_cpu.runtime.frames import Threads
 from ferrule_ep_cpu.runtime.layout import LONG_SPIN, MAX_THREADS, SHORT_SPIN
-from ferrule_ep_cpu.runtime.phases import PhasedExecutable, Phases
 from ferrule_ep_cpu.runtime.pool import default_threads, shared_pool
-from ferrule_ep_cpu.runtime.table import StepTable
+from ferrule_ep_cpu.runtime.segments import SegmentExecutable
 from ferrule_ep_cpu.target import find_target
 
 if TYPE_CHECKING:
     from ferrule_ep_cpu.compiler.graphs import GraphCompiler
 
 
-class CpuProvider(StoringProvider):
+class CpuProvider(ModuleProvider):
     def __init__(self, settings: ProviderSettings) -> None:
         super().__init__(settings)
         options = settings.options
         self._target = find_target(options.get("target", ""))
+        self._is_native = options.get("native", True)
         self._folder = cache_folder("cpu", options.get("cache_dir", ""))
         precision = options.get("precision", "float32")
         if precision not in ("float32", "bfloat16"):
@@ -37,32 +39,53 @@ class CpuProvider(StoringProvider):
         if precision == "bfloat16" and not self._bfloat16:
             warnings.warn("this processor has no AVX-512 bfloat16 instructions, so products stay float32", stacklevel=2)
 
-    @functools.cached_property
+    @cached_property
     def _compiler(self) -> GraphCompiler:
-        from ferrule_ep_cpu.compiler.graphs import GraphCompiler
-        from ferrule_ep_cpu.compiler.native import Compiler
+        with no_fork:
+            from ferrule_ep_cpu.compiler.graphs import GraphCompiler
+            from ferrule_ep_cpu.compiler.native import NativeCompiler
 
-        level, options = self.settings.optimization_level, self.settings.options
-        native = Compiler(self._target, self._folder, level >= 2, level >= 3 and options.get("winograd", True))
-        return GraphCompiler(native, is_native=options.get("native", True), bfloat16=self._bfloat16)
+        level = self.settings.optimization_level
+        winograd = level >= 3 and self.settings.options.get("winograd", True)
+        native = NativeCompiler(self._target, self._folder, fuse=level >= 2, winograd=winograd)
+        return GraphCompiler(native, is_native=self._is_native, bfloat16=self._bfloat16)
+
+    @cached_property
+    def _host(self) -> Host:
+        spins = LONG_SPIN if self.settings.options.get("spin_after_run", True) else SHORT_SPIN
+        count = min(self.settings.threads or default_threads(), MAX_THREADS)
+        return Host(Threads(shared_pool(self._folder), count, spins))
 
     @classmethod
     def kernel_list(cls) -> KernelList:
-        from ferrule_ep_cpu.compiler.graphs import kernel_list
+        with no_fork:
+            from ferrule_ep_cpu.compiler.graphs import kernel_list
 
         return kernel_list()
 
     @property
     def evaluator(self) -> Evaluator:
-        from ferrule_ep_cpu.numpy_ops import numpy_kernel
+        with no_fork:
+            from ferrule_ep_cpu.numpy_ops import numpy_kernel
 
         return numpy_kernel
+
+    @property
+    def reads_sizes(self) -> bool:
+        return self._is_native
 
     def supports(self, node: Node) -> str | None:
         return self._compiler.refusal(node)
 
     def compile(self, graph: Graph) -> Executable:
-        return self.restore(self._compiler.compile(graph))
+        module, called = self._compiler.compile(graph, is_whole=False)
+        return SegmentExecutable(self.load(module, [NodeCallee(node, self.evaluator) for node in called]))
+
+    def lower(self, graph: Graph) -> tuple[Module, list[Node]]:
+        return self._compiler.compile(graph, is_whole=True)
+
+    def load(self, module: Module, callees: Sequence[Callee]) -> Entry:
+        return NativeEntry(module, callees, self._host) if self._is_native else Interpreter(module, callees)
 
     @property
     def plan_folder(self) -> Path | None:
@@ -71,19 +94,3 @@ class CpuProvider(StoringProvider):
     @property
     def fingerprint(self) -> str:
         return f"{jit.fingerprint(self._target)} {self._target.name} {self._target.l2_bytes}"
-
-    def store(self, executable: Executable) -> StepTable | Phases:
-        if isinstance(executable, NativeExecutable):
-            return executable.table
-        assert isinstance(executable, PhasedExecutable)
-        for part in executable.phases.parts:
-            if isinstance(part.work, Node) and part.work.attributes.get("seed") is not None:
-                raise Unstorable(f"{part.work} would repeat its numbers if a restored plan had to start over")
-        return executable.phases
-
-    def restore(self, data: StepTable | Phases) -> Executable:
-        spins = LONG_SPIN if self.settings.options.get("spin_after_run", True) else SHORT_SPIN
-        threads = Threads(
-            shared_pool(self._folder), min(self.settings.threads or default_threads(), MAX_THREADS), spins
-        )
-        return NativeExecutable(data, threads) if isinstance(data, StepTable) else PhasedExecutable(data, threads)

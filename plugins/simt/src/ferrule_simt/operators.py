@@ -120,5 +120,5 @@ def lower_other_products(schedule: Schedule, group: Group) -> View | None:
     (left, right), product = map(schedule.view, node.operands), node.output
     target, body = schedule.destination(result), schedule.body(group.nodes)
     kernel, right = multiply(body, left, right, target, lambda at, total: body.given(product, total, result, at))
-    schedule.steps.append(body.step(kernel, by_cost(group), 2 * product.size * reduced_count(node), right))
+    schedule.add(body.step(kernel, by_cost(group), 2 * product.size * reduced_count(node), right))
     return target

@@ -1,22 +1,20 @@
-"""Which nodes the provider takes, and the way from a graph of them to its phases."""
+"""Which nodes the provider takes, and the way from a graph of them to its module."""
 
 from __future__ import annotations
 
-from ferrule.graph import DType, Graph, Node, TensorType
+from ferrule.graph import DType, Graph, Node, TensorType, decomposition
 from ferrule.lowering import prepare, support
 from ferrule.lowering.integer_convolution import integer_convolutions, is_direct
 from ferrule.lowering.narrow import bfloat16_products, byte_products
 from ferrule.lowering.qdq import dequantized_products, feeds_integer_product
+from ferrule.module import Module
 from ferrule.ops.common import BYTES, HALVES
 from ferrule.passes import apply, decompose
 from ferrule.passes.fold import fold
 from ferrule.providers.contract import KernelList
-from ferrule_ep_cpu.compiler.native import Compiler
-from ferrule_ep_cpu.compiler.phases import compile_phases
+from ferrule_ep_cpu.compiler.native import NativeCompiler
 from ferrule_ep_cpu.kernels.dots import byte_operand
 from ferrule_ep_cpu.numpy_ops import KERNELS, numpy_kernel
-from ferrule_ep_cpu.runtime.phases import Phases
-from ferrule_ep_cpu.runtime.table import StepTable
 
 # NumPy could compute these in 16-bit floats, but between casts they are native.
 _WIDENED = support.OPERATORS - {*support.MOVERS, "BitCast", "Range"}
@@ -29,11 +27,15 @@ def kernel_list() -> KernelList:
 
 
 class GraphCompiler:
-    def __init__(self, native: Compiler, *, is_native: bool, bfloat16: bool) -> None:
-        self._native, self._is_native = native, is_native
+    def __init__(self, native: NativeCompiler, *, is_native: bool, bfloat16: bool) -> None:
+        self._native = native
+        self._is_native = is_native
         left = byte_operand(native.target)
-        self._rewrites = [integer_convolutions(left), *([byte_products(left)] if left else [])]
-        self._rewrites += [bfloat16_products] * bfloat16
+        self._rewrites = [integer_convolutions(left)]
+        if left is not None:
+            self._rewrites.append(byte_products(left))
+        if bfloat16:
+            self._rewrites.append(bfloat16_products)
         # Without a dot product of bytes, float32 is as fast.
         self._multiplies_codes = is_native and native.fuse and left is not None
 
@@ -52,12 +54,13 @@ class GraphCompiler:
             return "it computes in float32, not in 16-bit floats"
         return "it has no kernel for this operator" if self._lacks_kernel(node) else None
 
-    def compile(self, graph: Graph) -> StepTable | Phases:
-        graph.evaluator = numpy_kernel
-        if self._multiplies_codes and any(node.op == "DequantizeLinear" for node in graph.nodes):
-            apply(graph, dequantized_products, fold)
-        if self._is_native:
-            prepare(graph, *self._rewrites, fuse=self._native.fuse)
-            if any(map(self._lacks_kernel, graph.nodes)):
-                decompose(graph, self._lacks_kernel)
-        return compile_phases(graph, self._takes_natively, self._native.compile, self._native.weights.get)
+    def compile(self, whole: Graph, *, is_whole: bool) -> tuple[Module, list[Node]]:
+        for graph in whole.with_regions():
+            graph.evaluator = numpy_kernel
+            if self._multiplies_codes and any(node.op == "DequantizeLinear" for node in graph.nodes):
+                apply(graph, dequantized_products, fold)
+            if self._is_native:
+                prepare(graph, *self._rewrites, fuse=self._native.fuse)
+                if any(node.op in decomposition and self._lacks_kernel(node) for node in graph.nodes):
+                    decompose(graph, self._lacks_kernel)
+        return self._native.compile(whole, is_native=self._is_native, is_whole=is_whole)

@@ -1,35 +1,44 @@
-"""Compiles a run of nodes into one table of native steps."""
+"""Which nodes become native code, and the way from a prepared graph to its module."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import partial
+import threading
 from pathlib import Path
 
-from ferrule.graph import Array, DType, Graph, Node, Value
-from ferrule.lowering import Group, Product, Schedule, Step, View, can_lower, estimate, lower, volume
+from ferrule.graph import Array, DType, Graph, Node
+from ferrule.lowering import (
+    Backend,
+    Group,
+    NodeRule,
+    Product,
+    Schedule,
+    Step,
+    View,
+    assemble,
+    can_lower,
+    constants_of,
+    estimate,
+    lower,
+    volume,
+)
 from ferrule.lowering.depthwise import lower_depthwise
 from ferrule.lowering.operators import SOFTMAX_PRODUCT
 from ferrule.lowering.products import lower_product
 from ferrule.lowering.quantized import CodedMatrix
 from ferrule.lowering.statistics import lower_strided_rows
 from ferrule.lowering.winograd import lower_winograd
-from ferrule_ep_cpu.compiler.table import make_table
+from ferrule.module import Module
+from ferrule_ep_cpu.compiler.objects import KernelCache, ModuleKernels
 from ferrule_ep_cpu.compiler.weights import Weights
 from ferrule_ep_cpu.kernels import attention, loops  # noqa: F401
 from ferrule_ep_cpu.kernels.codes import Codes
-from ferrule_ep_cpu.kernels.kernel import GENERATORS, ROUTINES, Kernel
 from ferrule_ep_cpu.kernels.matmul import PanelProduct
 from ferrule_ep_cpu.kernels.packing import BLOCK, CodePanels, Panels
 from ferrule_ep_cpu.kernels.recurrent import SCANS, lower_scan, takes_scan
 from ferrule_ep_cpu.kernels.selection import lower_top_k, takes_top_k
 from ferrule_ep_cpu.kernels.tile import BFLOAT16, BYTES, FLOAT32, INT8, INT16
 from ferrule_ep_cpu.kernels.trees import FOREST, lower_forest, takes_forest
-from ferrule_ep_cpu.llvm import jit
-from ferrule_ep_cpu.runtime.table import StepTable
 from ferrule_ep_cpu.target import Target
 
 # LLVM has no float64 form of these.
@@ -45,32 +54,20 @@ OWN_KERNELS = {
     **dict.fromkeys(SCANS, (takes_scan, lower_scan)),
 }
 
-_routines: dict[tuple[str, Target], bytes] = {}
 
-
-def generate(steps: Sequence[Step], target: Target) -> dict[Hashable, Kernel]:
-    """One function for each distinct kernel."""
-    functions: dict[Hashable, Kernel] = {}
-    for step in steps:
-        if step.kernel not in functions:
-            functions[step.kernel] = Kernel(f"kernel{len(functions)}", target)
-            GENERATORS[type(step.kernel)](functions[step.kernel], step.kernel)
-    return functions
-
-
-@dataclass
-class Compiler:
-    target: Target
-    folder: Path | None
-    fuse: bool
-    winograd: bool
-
-    def __post_init__(self) -> None:
-        self.weights = Weights(self.target.tile_columns)
+class NativeCompiler:
+    def __init__(self, target: Target, folder: Path | None, *, fuse: bool, winograd: bool) -> None:
+        self.target = target
+        self.fuse = fuse
+        self.weights = Weights(target.tile_columns)
+        self._group_rules = [lower_depthwise, lower_strided_rows]
+        if winograd:
+            self._group_rules.append(lower_winograd)
+        self._kernels = KernelCache(target, folder)
 
     def takes(self, node: Node) -> bool:
-        if node.op in OWN_KERNELS:
-            return OWN_KERNELS[node.op][0](node)
+        if _own_rule(node) is not None:
+            return True
         if not can_lower(node):
             return False
         dtypes = {value.dtype for value in (*node.operands, node.output)}
@@ -78,40 +75,33 @@ class Compiler:
             return self.target.converts_halves
         return node.op not in _FLOAT32_ONLY or DType.DOUBLE not in dtypes
 
-    def schedule(
-        self, graph: Graph, nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value]
-    ) -> tuple[Schedule, list[Array]]:
-        """The steps, and the weights that had to be packed to choose their kernels."""
-        rules = {op: rule for op, (_, rule) in OWN_KERNELS.items()}
-        schedule = lower(
-            graph,
-            nodes,
-            inputs,
-            outputs,
+    def compile(self, graph: Graph, *, is_native: bool, is_whole: bool) -> tuple[Module, list[Node]]:
+        """With the node behind each callee."""
+        backend = Backend(
             fuse=self.fuse,
-            node_rules=rules,
+            node_rule=_own_rule,
             group_rule=self._lower_group,
+            is_called=lambda node: not (is_native and self.takes(node)),
+            has_kernels=is_native,
             transposed_from=BLOCK,
         )
-        packed: list[Array] = []
-        for step in schedule.steps:
+        lowered = lower(graph, backend)
+        packed: list[Array] = []  # Keeps the weights that had to be packed to choose their kernels.
+        for step in lowered.steps:
             if isinstance(step.kernel, Product):
                 step.kernel = self._choose_panels(step, step.kernel, packed)
-        return schedule, packed
-
-    def compile(
-        self, graph: Graph, nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value]
-    ) -> StepTable:
-        schedule, _packed = self.schedule(graph, nodes, inputs, outputs)
-        buffers = (buffer for step in schedule.steps for buffer, _ in step.operands)
-        weights = {buffer: buffer.constant for buffer in buffers if buffer.constant is not None}
-        functions = generate(schedule.steps, self.target)
-        load: Callable[[], tuple[bytes, dict[str, bytes]]] = partial(self._emit, list(functions.values()))
-        with contextlib.ExitStack() as stack:
-            if sum(weight.size for weight in weights.values()) > _OVERLAP_ELEMENTS:
-                load = stack.enter_context(ThreadPoolExecutor(1, "ferrule-compiler")).submit(load).result
-            constants, (code, routines) = {buffer: self.weights.get(x) for buffer, x in weights.items()}, load()
-        return make_table(schedule, inputs, outputs, functions, constants, code, routines)
+        weights = constants_of(lowered)
+        kernels = ModuleKernels(self._kernels, lowered.steps)
+        helper = threading.Thread(target=kernels.compile_ahead, name="ferrule-compiler")
+        if sum(weight.size for weight in weights.values()) > _OVERLAP_ELEMENTS:
+            with contextlib.suppress(RuntimeError):  # The interpreter is ending, or the system gives no thread.
+                helper.start()
+        try:
+            constants = {buffer: self.weights.get(weight) for buffer, weight in weights.items()}
+        finally:
+            if helper.is_alive():
+                helper.join()
+        return assemble(lowered, kernels.arguments, kernels.compile(), constants, is_whole=is_whole), lowered.called
 
     def _lower_group(self, schedule: Schedule, group: Group) -> View | None:
         node = group.heavy
@@ -120,8 +110,7 @@ class Compiler:
             # Reading across a matrix takes a cache line for each step of the depth, again for every panel.
             if estimate(left.strides[-1]) >= _FAR_STRIDE and estimate(node.output.shape[-1]) >= _MANY_COLUMNS:
                 return lower_product(schedule, group, node, schedule.arranged(left, node))
-        rules = [lower_depthwise, lower_strided_rows, *[lower_winograd] * self.winograd]
-        return next(filter(None, (rule(schedule, group) for rule in rules)), None)
+        return next(filter(None, (rule(schedule, group) for rule in self._group_rules)), None)
 
     def _choose_panels(self, step: Step, product: Product, packed: list[Array]) -> PanelProduct:
         assert step.right is not None
@@ -140,11 +129,7 @@ class Compiler:
             words = INT8 if packed[-1].itemsize == 1 else INT16
         return PanelProduct(product, words, target, is_packed=True)
 
-    def _emit(self, functions: list[Kernel]) -> tuple[bytes, dict[str, bytes]]:
-        """The object code of the functions, and of each routine that they call."""
-        called = {function: entry for k in functions for function, entry in k.routines.items()}
-        for function, (name, target) in called.items():
-            if (name, target) not in _routines:
-                _routines[name, target] = jit.object_code([ROUTINES[name](function, target)], target, self.folder)
-        routines = {function: _routines[entry] for function, entry in called.items()}
-        return jit.object_code(functions, self.target, self.folder), routines
+
+def _own_rule(node: Node) -> NodeRule | None:
+    takes, rule = OWN_KERNELS.get(node.op, (None, None))
+    return rule if takes is not None and takes(node) else None

@@ -12,7 +12,7 @@ from ferrule.lowering import Loops, volume
 from ferrule_ep_cpu.llvm.ir import Function, Operand, Val
 from ferrule_ep_cpu.runtime.layout import Frame
 from ferrule_ep_cpu.runtime.memory import ALIGNMENT
-from ferrule_ep_cpu.runtime.runner import exchange
+from ferrule_ep_cpu.runtime.workers import exchange, field
 from ferrule_ep_cpu.target import Target
 
 Counters: TypeAlias = Mapping[Symbol, Val]
@@ -34,6 +34,7 @@ class Kernel(Function):
         self._frame, self._operands, self._task, self._scratch = self.parameters
         self.symbols: dict[Symbol, Val] = {}
         self.scratch_bytes: Dim = 0
+        self.draws_random = False
         self.routines: dict[str, tuple[str, Target]] = {}  # By function: its entry in `ROUTINES`, and its target.
         self.zeros = Val(self, "@zeros", "ptr", 1, self.top)
 
@@ -45,7 +46,14 @@ class Kernel(Function):
 
     @property
     def threads(self) -> Val:
-        return self.read(self._frame.at(Frame.THREADS, "i64"), "i64")
+        return self.read(field(self._frame, Frame.threads), "i64")
+
+    def next_seed(self) -> Val:
+        """Another number each time, from the run's seed. Only a kernel of one task may ask."""
+        self.draws_random = True
+        seed = self.load(field(self._frame, Frame.seed), "i64")
+        self.store(field(self._frame, Frame.seed), seed + 1)
+        return seed
 
     def scratch(self, size: Dim) -> Val:
         """Aligned bytes that only this thread uses, for the length of a task."""
@@ -72,9 +80,9 @@ class Kernel(Function):
         self.target = wide
 
     def fail(self, check: int, found: Val, limit: Val) -> None:
-        with self.when(exchange(self, self._frame.at(Frame.FAILED_CHECK, "i64"), 0, check + 1)):
-            self.store(self._frame.at(Frame.FOUND, "i64"), found)
-            self.store(self._frame.at(Frame.LIMIT, "i64"), limit)
+        with self.when(exchange(self, field(self._frame, Frame.failed_check), 0, check + 1)):
+            self.store(field(self._frame, Frame.found), found)
+            self.store(field(self._frame, Frame.limit), limit)
         self.leave()
 
     def dim(self, dim: Dim, counters: Counters | None = None) -> Val:

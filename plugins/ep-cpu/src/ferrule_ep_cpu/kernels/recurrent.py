@@ -116,7 +116,7 @@ def lower_scan(schedule: Schedule, node: Node) -> list[View]:
                 stage(damped, 2, 1, advance((1 - update) * candidate + update * h)),
             ]
     kernel = Scan(steps, samples, units, body.locate(sums, (0, 0))[0], stride, tuple(stages))
-    schedule.steps.append(body.step(kernel, [node], 2 * gates.size * hidden))
+    schedule.add(body.step(kernel, [node], 2 * gates.size * hidden))
     return [y, *states]
 
 

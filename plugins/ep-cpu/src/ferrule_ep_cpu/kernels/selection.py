@@ -50,7 +50,7 @@ def lower_top_k(schedule: Schedule, node: Node) -> list[View]:
     found = body.load(x, index(body.bind(chosen))), chosen
     stores = tuple(body.store(target, index(position), y) for target, y in zip(targets, found, strict=True))
     kernel = TopK(rows, along, node.output.shape[axis], rank if node.attributes["largest"] else ~rank, stores)
-    schedule.steps.append(body.step(kernel, [node], 32 * node.operands[0].size))
+    schedule.add(body.step(kernel, [node], 32 * node.operands[0].size))
     return targets
 
 

@@ -73,7 +73,7 @@ def lower_forest(schedule: Schedule, node: Node) -> list[View]:
     step = body.step(kernel, [node], x.shape[0] * kernel.trees * _TREE_COST)
     step.operands += [(y.buffer, 0), (tables[0], 4 * leaves)]
     step.operands += [(buffer, 0) for buffer in (*tables[1:], View.of(a["leaf_columns"]).buffer)]
-    schedule.steps.append(step)
+    schedule.add(step)
     return [y]
 
 

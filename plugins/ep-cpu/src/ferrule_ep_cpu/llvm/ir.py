@@ -8,7 +8,7 @@ emitted twice. So a pure operation must not trap. A Python `for` unrolls; `with 
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NoReturn, TypeAlias
@@ -311,6 +311,17 @@ class Function:
         with self._nested(Scope(self.scope.depth + 1), head, [f"br label %{n}.end", f"{n}.end:"]):
             yield
 
+    def switch(self, selector: Val, cases: Mapping[int, Callable[[], None]]) -> None:
+        """Each function writes the code for its number. Any other number does nothing."""
+        n = self._label()
+        targets = " ".join(f"i64 {number:d}, label %{n}.{number:d}" for number in cases)
+        blocks = [f"switch {selector}, label %{n}.end [{targets}]"]
+        for number, write in cases.items():
+            with self.within(scope := Scope(self.scope.depth + 1)):
+                write()
+            blocks += [f"{n}.{number:d}:", *scope.lines, f"br label %{n}.end"]
+        self.scope.lines += [*blocks, f"{n}.end:"]
+
     @contextmanager
     def loop(self, first: Operand, stop: Operand, step: Operand = 1) -> Iterator[Val]:
         """`range(first, stop, step)`, for a positive step."""
@@ -355,6 +366,8 @@ def module_text(functions: Sequence[Function]) -> str:
     declarations = dict.fromkeys(line for function in functions for line in function.declarations)
     defined = tuple(f" @{function.name}(" for function in functions)
     lines = [line for line in declarations if "@llvm." in line or not any(name in line for name in defined)]
-    lines.append(f"@zeros = private global [{ZEROS_BYTES} x i8] zeroinitializer, align 64")
+    bodies = [function.text() for function in functions]
+    if any("@zeros" in body for body in bodies):
+        lines.append(f"@zeros = private global [{ZEROS_BYTES} x i8] zeroinitializer, align 64")
     lines.append('attributes #0 = { nounwind "prefer-vector-width"="512" "min-legal-vector-width"="512" }')
-    return "\n".join([*lines, *(function.text() for function in functions)])
+    return "\n".join([*lines, *bodies])

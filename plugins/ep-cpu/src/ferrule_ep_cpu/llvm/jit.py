@@ -6,27 +6,26 @@ import ctypes
 import functools
 import hashlib
 import itertools
-import os
 import sys
-import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import llvmlite
 import llvmlite.binding as llvm
 
 from ferrule import debug
+from ferrule.locks import hold_during_fork
 from ferrule.providers import cache
 from ferrule_ep_cpu.llvm.ir import Function, module_text
 from ferrule_ep_cpu.target import Target
 
 Kept = TypeVar("Kept")
 
-# LLVM's context is shared, and a fork must not copy it in the middle of a change.
-lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
+# llvmlite's own lock, around every call. A fork must not copy it, or LLVM, in the middle of one.
+lock = llvm.ffi.lib._lock._lock
+hold_during_fork(lock)
 
 _library_numbers = itertools.count()
 
@@ -91,13 +90,13 @@ def fingerprint(target: Target) -> str:
 class Library:
     """Loaded functions. Their code is unmapped when this is dropped."""
 
-    def __init__(self, code: bytes, names: Iterable[str], routines: Mapping[str, bytes] | None = None) -> None:
-        """`routines` holds the object code of each function that `code` calls. They stay loaded, and are shared."""
+    def __init__(self, code: bytes, names: Iterable[str], routines: Iterable[tuple[str, bytes]] = ()) -> None:
+        """`routines` has the name and code of each function that `code` calls. They stay loaded, and are shared."""
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name in names:
             builder.export_symbol(name)
         with lock:
-            for name, routine in (routines or {}).items():
+            for name, routine in routines:
                 builder.import_symbol(name, _routine(name, routine).address(name))
             self._tracker = builder.link(_engine(), f"library{next(_library_numbers)}")
 
@@ -108,3 +107,14 @@ class Library:
 @functools.cache
 def _routine(name: str, code: bytes) -> Library:
     return Library(code, [name])
+
+
+_shared: WeakValueDictionary[Hashable, Library] = WeakValueDictionary()
+
+
+def shared_library(code: bytes, name: str, routines: tuple[tuple[str, bytes], ...]) -> Library:
+    """Loaded once, for as long as any module has this code."""
+    library = _shared.get((code, routines))
+    if library is None:
+        library = _shared[code, routines] = Library(code, [name], routines)
+    return library

@@ -64,13 +64,17 @@ class Regions:
 
     def __init__(self) -> None:
         self._rest = aligned_zeros(0)
+        self._taken = 0
 
     def take(self, size: int) -> Array:
-        if not 1 << 16 <= size <= _REGION // 2:
+        self._taken += size
+        # A small model reserves no region.
+        if not 1 << 16 <= size <= _REGION // 2 or self._taken < _HUGE_PAGE:
             return aligned_zeros(size)
         if size > self._rest.size:
-            self._rest = aligned_zeros(_REGION)
-        taken, self._rest = self._rest[:size], self._rest[round_up(size) :]
+            self._rest = aligned_zeros(min(_REGION, round_up(2 * self._taken, _HUGE_PAGE)))
+        taken = self._rest[:size]
+        self._rest = self._rest[round_up(size) :]
         return taken
 
 

@@ -12,10 +12,13 @@ import threading
 from pathlib import Path
 
 from ferrule_ep_cpu.llvm import jit
-from ferrule_ep_cpu.runtime.layout import LONG_SPIN, MAX_THREADS, RANGE_STRIDE, Pool
+from ferrule_ep_cpu.llvm.ir import Function
+from ferrule_ep_cpu.runtime.adapter import adapter_functions, ticks_per_second
+from ferrule_ep_cpu.runtime.driver import driver
+from ferrule_ep_cpu.runtime.layout import LONG_SPIN, Pool
 from ferrule_ep_cpu.runtime.memory import aligned_zeros
-from ferrule_ep_cpu.runtime.runner import runner_functions
-from ferrule_ep_cpu.target import find_target
+from ferrule_ep_cpu.runtime.workers import worker_functions
+from ferrule_ep_cpu.target import Target, find_target
 
 
 @functools.cache
@@ -34,14 +37,24 @@ def default_threads() -> int:
     return count
 
 
+def runtime_functions(target: Target) -> list[Function]:
+    return [*worker_functions(target), driver(), *adapter_functions()]
+
+
 class WorkerPool:
+    """With the native functions that start and resume a run."""
+
     def __init__(self, folder: Path | None) -> None:
         target = find_target("generic")
-        self._library = jit.Library(jit.object_code(runner_functions(target), target, folder), ["run", "work"])
-        self.run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object)(self._library.address("run"))
-        self._work = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)(self._library.address("work"))
-        self._words = aligned_zeros(8 * (Pool.RANGES + MAX_THREADS * RANGE_STRIDE)).view("int64")
-        self.address = self._words.ctypes.data
+        code = jit.object_code(runtime_functions(target), target, folder)
+        self._library = library = jit.Library(code, ["enter", "run", "ticks", "work"])
+        self.enter = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object)(library.address("enter"))
+        self.resume = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(library.address("run"))
+        self.clock = library.address("ticks")
+        self.ticks_per_second = ticks_per_second()
+        self._work = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)(library.address("work"))
+        self._memory = aligned_zeros(ctypes.sizeof(Pool))
+        self.address = self._memory.ctypes.data
         self._reset()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._reset)
@@ -52,17 +65,19 @@ class WorkerPool:
             give_way = ctypes.windll.kernel32.SwitchToThread
         else:
             give_way = ctypes.CDLL(None).sched_yield
-        self._words[:] = 0
-        self._words[Pool.YIELD] = ctypes.cast(give_way, ctypes.c_void_p).value
-        self._words[Pool.THREADS] = 1
-        self._words[Pool.IDLE_SPINS] = LONG_SPIN
+        self._memory[:] = 0
+        shared = Pool.from_address(self.address)
+        shared.give_way = ctypes.cast(give_way, ctypes.c_void_p).value
+        shared.threads = 1
+        shared.idle_spins = LONG_SPIN
         self._workers = self._wakes = self._wanted = 0
         self._asleep: dict[int, threading.Lock] = {}
         self._starting = threading.Lock()
 
     def wake(self, threads: int) -> None:
         """Have `threads - 1` workers look for tasks."""
-        self._wakes, self._wanted = self._wakes + 1, threads
+        self._wanted = threads
+        self._wakes += 1
         if self._workers < threads - 1:
             self._start(threads - 1)
         if self._asleep:

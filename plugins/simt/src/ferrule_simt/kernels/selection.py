@@ -51,7 +51,7 @@ def lower_top_k(schedule: Schedule, node: Node) -> list[View]:
     found = body.load(x, index(body.bind(chosen))), chosen
     stores = tuple(body.store(target, index(place), y) for target, y in zip(targets, found, strict=True))
     kernel = TopK(rows, places, x.shape[axis], best, stores)
-    schedule.steps.append(body.step(kernel, [node], node.operands[0].size * volume(places)))
+    schedule.add(body.step(kernel, [node], node.operands[0].size * volume(places)))
     return targets
 
 

@@ -1,0 +1,84 @@
+"""Object code for each distinct kernel, cached by its structure."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Hashable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ferrule.graph import Dim, dims
+from ferrule.lowering import Arguments, Step, canonical
+from ferrule_ep_cpu.kernels.kernel import GENERATORS, ROUTINES, Kernel
+from ferrule_ep_cpu.llvm import jit
+from ferrule_ep_cpu.runtime.loading import KERNEL, KernelCode
+from ferrule_ep_cpu.target import Target
+
+
+@dataclass
+class Generated:
+    """A kernel under standard names for its sizes. `function` goes once it is compiled."""
+
+    sizes: list[dims.Symbol]
+    scratch: Dim
+    function: Kernel | None
+    code: KernelCode | None = None
+
+
+class KernelCache:
+    """Of one session, so that a further variant or body generates only what is new. The disk serves other sessions."""
+
+    def __init__(self, target: Target, folder: Path | None) -> None:
+        self._target = target
+        self._folder = folder
+        self._generated: dict[Hashable, Generated] = {}
+
+    def generate(self, kernel: Hashable) -> Generated:
+        if kernel not in self._generated:
+            k = Kernel(KERNEL, self._target)
+            GENERATORS[type(kernel)](k, kernel)
+            self._generated[kernel] = Generated(list(k.symbols), k.scratch_bytes, k)
+        return self._generated[kernel]
+
+    def compile(self, generated: Generated) -> KernelCode:
+        if generated.code is None:
+            k = generated.function
+            assert k is not None
+            routines = tuple((name, _routine(name, *entry, self._folder)) for name, entry in k.routines.items())
+            generated.code = KernelCode(jit.object_code([k], self._target, self._folder), routines, k.draws_random)
+            generated.function = None
+        return generated.code
+
+
+class ModuleKernels:
+    """Numbers the kernels of one module."""
+
+    def __init__(self, cache: KernelCache, steps: list[Step]) -> None:
+        self._cache = cache
+        self._arguments: dict[Hashable, Arguments] = {}
+        self._generated: list[Generated] = []
+        numbers: dict[Hashable, int] = {}
+        for kernel in dict.fromkeys(step.kernel for step in steps):
+            renamed, meanings = canonical(kernel)
+            generated = cache.generate(renamed)
+            if numbers.setdefault(renamed, len(numbers)) == len(self._generated):
+                self._generated.append(generated)
+            sizes = tuple(meanings[symbol] for symbol in generated.sizes)
+            self._arguments[kernel] = Arguments(numbers[renamed], sizes, dims.substitute(generated.scratch, meanings))
+
+    def arguments(self, step: Step) -> Arguments:
+        return self._arguments[step.kernel]
+
+    def compile(self) -> list[KernelCode]:
+        return [self._cache.compile(generated) for generated in self._generated]
+
+    def compile_ahead(self) -> None:
+        """For another thread. A failure comes again in `compile`, where someone can catch it."""
+        with contextlib.suppress(Exception):
+            self.compile()
+
+
+@functools.cache
+def _routine(function: str, name: str, target: Target, folder: Path | None) -> bytes:
+    return jit.object_code([ROUTINES[name](function, target)], target, folder)
