@@ -52,7 +52,6 @@ class Pair:
 
     def kernels(self):
         """The operator that leads each kernel. All must be native."""
-        steps = self.native._engine.main.program.variants[0].plan.steps
-        found = [kernel for step in steps for kernel in step.action.executable.kernels()]
+        found = self.native._engine.main.program.variants[0].entry.kernels()
         assert {kernel.kind for kernel in found} == {"native"}
         return [kernel.op.removeprefix("ferrule.") for kernel in found]
