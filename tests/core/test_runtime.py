@@ -26,5 +26,4 @@ def test_a_target_may_be_an_input(body, expected, is_in_place, rng):
     wanted = expected(a, b)
     assert function([a, b], [a])[0] is a
     np.testing.assert_allclose(a, wanted, atol=1e-4)
-    executable = function._program.variants[0].plan.steps[0].action.executable
-    assert (0 in executable.table.overwrites[0]) == is_in_place
+    assert (0 in function._program.variants[0].entry.module.given[0]) == is_in_place

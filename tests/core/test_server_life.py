@@ -76,20 +76,20 @@ def test_dropping_a_session_frees_its_code_and_weights_at_once(path):
     descriptors = usage()[2]
     found = session(path)
     wait_for_writes()
-    executable = weakref.ref(found._engine.main.program.variants[0].plan.steps[0].action.executable)
+    entry = weakref.ref(found._engine.main.program.variants[0].entry)
     gc.disable()
     try:
         del found
-        assert executable() is None and len(os.listdir("/proc/self/fd")) == descriptors
+        assert entry() is None and len(os.listdir("/proc/self/fd")) == descriptors
     finally:
         gc.enable()
 
 
 def test_arena_switch_and_shrink_entry(path, monkeypatch):
     found, released = session(path), []
-    executable = found._engine.main.program.variants[0].plan.steps[0].action.executable
-    release = type(executable).release_memory
-    monkeypatch.setattr(type(executable), "release_memory", lambda self: released.append(release(self)))
+    entry = found._engine.main.program.variants[0].entry
+    release = type(entry).release_memory
+    monkeypatch.setattr(type(entry), "release_memory", lambda self: released.append(release(self)))
     assert is_right(found) and not released
     assert is_right(found, options=run_options(**{"memory.enable_memory_arena_shrinkage": "cpu:0"}))
     assert is_right(session(path, enable_cpu_mem_arena=False)) and is_right(found)

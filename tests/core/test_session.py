@@ -92,7 +92,7 @@ def test_shapes_from_content_and_from_data():
     found, theirs = session(text), oracle(model(text))
     for rows in (1, 2, 3, 4, 6, 12):
         assert_agrees(found, theirs, {"x": np.arange(12, dtype="f4") % rows, "s": np.array([rows, 12 // rows])})
-    assert found.compilations == 2
+    assert found.compilations == 1
     with pytest.raises(errors.Fail, match=r"\[12\] cannot be reshaped to \[5, 5\]"):
         found.run(None, {"x": np.ones(12, "f4"), "s": np.array([5, 5])})
 

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -12,7 +13,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ferrule
 from ferrule.errors import Fail, InvalidArgument, NoSuchFile
-from ferrule.formats import weights
 from ferrule.storage import files
 from ferrule.testing.node_tests import node_tests, run_node_test
 from native import floats, model
@@ -20,16 +20,15 @@ from native import floats, model
 LAYER = "(float[n, 64] x) => (y) { h = MatMul(x, w) y = Relu(h) }"
 W = floats(np.random.default_rng(0), 64, 9000)  # Large enough to be read on demand, and mapped.
 X = floats(np.random.default_rng(1), 3, 64)
+# The ranks differ, so each branch is compiled when a run first takes it.
 BRANCHES = """(float[n, 64] x, bool c) => (y) { y = If(c) <
     then_branch = a () => (float[n, m] p) { p = MatMul(x, w) },
-    else_branch = b () => (float[n, m] q) { q = Neg(x) }> }"""
+    else_branch = b () => (float[1, n, m] q) { zero = Constant<value_ints=[0]>() t = Neg(x) q = Unsqueeze(t, zero) }> }"""
 
 
 @pytest.fixture(autouse=True)
 def plans(tmp_path, monkeypatch):
     monkeypatch.setenv("FERRULE_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(weights, "_FINE_TICK_NS", -(10**9))  # Files here are loaded as soon as they are written.
-    monkeypatch.setattr(weights, "_COARSE_TICK_NS", -(10**9))
     return lambda: files.wait_for_writes() or sorted(tmp_path.glob("cache/cpu/plans/*"))
 
 
@@ -45,7 +44,9 @@ def load(path, options=None, **settings):
 
 
 def is_restored(session):
-    return session._engine._is_restored
+    """Whether it has come from the cache, and has compiled nothing since."""
+    engine = session._engine
+    return engine.cache_report.startswith("restored") and engine.compilations == engine._restored
 
 
 def check(session, w=W):
@@ -59,7 +60,7 @@ def test_the_second_load_is_alike_without_parsing_the_model(path):
     for ask in ("get_inputs", "get_outputs", "get_modelmeta", "get_overridable_initializers"):
         assert getattr(first, ask)() == getattr(second, ask)()
     assert second.compilations == 1 and "model" not in vars(second._files)
-    assert str(first.explain()) == str(second.explain())
+    assert replace(first.explain(), cache="") == replace(second.explain(), cache="")
     assert_allclose(second.run(["h"], {"x": X})[0], X @ W, atol=1e-4)
 
 
@@ -79,8 +80,8 @@ def test_another_process_imports_no_compiler_and_maps_the_weights(path, plans):
 def test_a_process_without_assertions_reads_the_plan(path, plans):
     load(path)
     assert plans()
-    script = f"import ferrule; print(ferrule.InferenceSession({str(path)!r})._engine._is_restored)"
-    assert subprocess.check_output([sys.executable, "-O", "-c", script], text=True).strip() == "True"
+    script = f"import ferrule; print(ferrule.InferenceSession({str(path)!r})._engine.cache_report)"
+    assert subprocess.check_output([sys.executable, "-O", "-c", script], text=True).startswith("restored")
 
 
 _CONTROL = [
@@ -116,13 +117,13 @@ def test_a_branch_that_was_not_stored_compiles_even_after_the_file_is_gone(tmp_p
     (path := tmp_path / "m.onnx").write_bytes(model(BRANCHES, w=W))
     load(path).run(None, {"x": X, "c": False})
     session = load(path)
-    assert_array_equal(session.run(None, {"x": X, "c": False})[0], -X)
+    assert_array_equal(session.run(None, {"x": X, "c": False})[0], [-X])
     assert is_restored(session)
     path.unlink()
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda n: session.run(None, {"x": X, "c": n % 2 == 0})[0], range(16)))
     for n, y in enumerate(results):
-        assert_allclose(y, -X if n % 2 else X @ W, atol=1e-4)
+        assert_allclose(y, [-X] if n % 2 else X @ W, atol=1e-4)
 
 
 def test_new_variants_are_stored_too_and_bound_outputs_find_them(tmp_path):
@@ -136,7 +137,8 @@ def test_new_variants_are_stored_too_and_bound_outputs_find_them(tmp_path):
     binding.bind_ortvalue_output("y", ferrule.OrtValue.ortvalue_from_numpy(y))
     session.run_with_iobinding(binding)
     assert y.tolist() == [2, 3, 4] and not is_restored(session)
-    session.run(None, {"a": a, "b": a})
+    assert session.run(None, {"a": a, "b": a})[0].tolist() == [0, 2, 4]
+    assert session._engine.compiler.compilations == 1
     later = load(path)
     assert [later.run(None, {"a": a, "b": b})[0].tolist() for b in (a, a[2:])] == [[0, 2, 4], [2, 3, 4]]
     assert is_restored(later)
@@ -167,11 +169,59 @@ def test_external_data_is_checked_too(path):
         load(path)
 
 
-def test_a_file_too_new_for_its_times_to_tell_is_not_stored(path, plans, monkeypatch):
-    monkeypatch.setattr(weights, "_FINE_TICK_NS", 10**12)
-    monkeypatch.setattr(weights, "_COARSE_TICK_NS", 10**12)
-    check(load(path))
-    assert not plans()
+def test_a_weight_that_is_edited_through_an_open_map_replaces_the_plan(path):
+    """Only the first write to a page changes the file's times."""
+    w = np.memmap(path, W.dtype, "r+", path.read_bytes().index(W.tobytes()), W.shape)
+    for value in (1, 2, 3):
+        w[7] = value
+        check(load(path), np.array(w))
+        assert is_restored(load(path))
+
+
+def test_a_live_session_never_computes_with_weights_that_changed_after_it_loaded(path):
+    session = load(path)
+    np.memmap(path, W.dtype, "r+", path.read_bytes().index(W.tobytes()), W.shape)[7] = 1
+    check(session)
+    unpacked = pytest.raises(Fail, match="has changed since the model was loaded")
+    with unpacked:
+        session.run(["w"], {"x": X})
+    path.write_bytes(b"")
+    with unpacked:
+        session.run(["w"], {"x": X})
+    check(session)
+
+
+def test_one_flipped_bit_anywhere_leads_to_a_fresh_compile(path, plans, rng):
+    load(path)
+    (plan,) = plans()
+    data, times = plan.read_bytes(), plan.stat()
+    for position in (data.index(b"\x7fELF") + 70, len(data) - 1, *rng.integers(len(data), size=4)):
+        plans()
+        plan.unlink()
+        plan.write_bytes(data[:position] + bytes([data[position] ^ 4]) + data[position + 1 :])
+        os.utime(plan, ns=(times.st_atime_ns, times.st_mtime_ns))
+        check(session := load(path))
+        assert "the file is damaged" in session.explain().cache
+
+
+def test_explain_says_why_a_plan_was_not_used(path):
+    assert "no plan was stored for this path" in str(load(path).explain())
+    assert "cache: restored from" in str(load(path).explain())
+    path.write_bytes(model(LAYER, w=-W))
+    assert "the model has changed" in load(path).explain().cache
+    assert "given as bytes" in load(path.read_bytes()).explain().cache
+    assert "turned off" in load(path, store_plans=False).explain().cache
+
+
+def test_a_load_removes_what_a_killed_one_left(path, tmp_path):
+    load(path)
+    files.wait_for_writes()
+    old, new = (tmp_path / "cache/cpu/partial" / name for name in ("old", "new"))
+    old.touch()
+    new.touch()
+    os.utime(old, (0, 0))
+    assert is_restored(load(path))
+    assert (old.exists(), new.exists()) == (False, True)
 
 
 @pytest.mark.parametrize("place", [0, 20, 300, -9000])
@@ -274,8 +324,8 @@ def test_explain_tells_which_branch_has_run_without_compiling_again(path):
     for _ in range(2):
         session = load(path)
         session.run(None, {"x": X, "c": True})
-        reports.append(str(session.explain()))
-    assert reports[0] == reports[1] and reports[1].count("not compiled yet") == 1
+        reports.append(str(replace(session.explain(), cache="")))
+    assert reports[0] == reports[1] and reports[1].count("not compiled yet") == 3
     assert is_restored(session)
 
 

@@ -14,11 +14,11 @@ import ferrule
 from ferrule.errors import Fail, InvalidArgument
 from ferrule.providers import cache
 from ferrule_ep_cpu import provider
-from ferrule_ep_cpu.compiler import native
+from ferrule_ep_cpu.compiler import objects
+from ferrule_ep_cpu.kernels.kernel import ROUTINES
 from ferrule_ep_cpu.llvm import ir, jit
 from ferrule_ep_cpu.runtime.memory import Recycler
-from ferrule_ep_cpu.runtime.pool import WorkerPool
-from ferrule_ep_cpu.runtime.runner import runner_functions
+from ferrule_ep_cpu.runtime.pool import WorkerPool, runtime_functions
 from ferrule_ep_cpu.target import targets
 from native import Pair, floats, model, open_session
 
@@ -56,15 +56,18 @@ def test_every_kind_of_kernel_compiles_for_every_target(name, extra, monkeypatch
     weights = {"w": floats(rng, 32, 32, 3, 3), "b": rng.integers(-9, 9, (32, 5), np.int8), "scales": floats(rng, 4)}
     sizes, precision = [], "bfloat16" if "bf16" in extra else "float32"
 
-    def emit_only(self, functions):
+    def emit_only(self):
+        functions = [generated.function for generated in self._generated]
+        for number, k in enumerate(functions):
+            k.name = f"kernel{number}"
         called = {function: entry for k in functions for function, entry in k.routines.items()}
-        routines = [native.ROUTINES[name](function, tiled) for function, (name, tiled) in called.items()]
-        for group in (functions, routines, runner_functions(target)):
+        routines = [ROUTINES[name](function, tiled) for function, (name, tiled) in called.items()]
+        for group in (functions, routines, runtime_functions(target)):
             sizes.append(len(jit.emit_object(ir.module_text(group), target)))
         raise Compiled
 
     monkeypatch.setattr(provider, "find_target", lambda _: target)
-    monkeypatch.setattr(native.Compiler, "_emit", emit_only)
+    monkeypatch.setattr(objects.ModuleKernels, "compile", emit_only)
     with pytest.raises(Exception) as raised:
         open_session(model(text, codes=np.ones((4, 1, 16), np.uint8), **weights), precision=precision)
     assert len(sizes) == 3, raised.value
@@ -105,7 +108,7 @@ def test_names_from_a_model_never_reach_generated_code(monkeypatch, capsys):
     monkeypatch.setenv("FERRULE_DEBUG", "ir")
     assert is_right(open_session(proto.SerializeToString()))
     printed = capsys.readouterr().err
-    assert "define i64 @kernel0" in printed
+    assert "define i64 @kernel(" in printed
     assert "evil" not in printed
 
 
@@ -134,7 +137,7 @@ def test_the_cache_drops_its_oldest_entries(tmp_path, monkeypatch):
     for n in range(5):
         cache.write(tmp_path, f"key{n}", bytes(1000))
         os.utime(tmp_path / f"key{n}.o", (n, n))
-    assert sorted(path.stem for path in tmp_path.iterdir()) == ["key3", "key4"]
+    assert sorted(path.stem for path in tmp_path.glob("*.o")) == ["key3", "key4"]
 
 
 def test_a_large_result_is_reused_only_once_every_view_of_it_is_gone(rng):

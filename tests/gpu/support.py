@@ -34,8 +34,8 @@ def gpu_session(data, provider, *, strict=True, level=99, profile=None, **given)
 
 
 def executables(session):
-    steps = session._engine.main.program.variants[0].plan.steps
-    return [step.action.executable for step in steps if hasattr(step.action, "executable")]
+    callees = session._engine.main.program.variants[0].callees
+    return [callee.executable for callee in callees if hasattr(callee, "executable")]
 
 
 def assert_close(results, oracle, tolerance=1e-5):

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from ferrule.errors import InvalidArgument, InvalidGraph, InvalidProtobuf
+from ferrule.formats.fields import ModelField
 from ferrule.formats.model import Model
 from ferrule.formats.tensors import TensorReader
 from ferrule.formats.weights import ExternalFiles, WeightBytes, WeightFile
 from ferrule.formats.wire import Malformed, Message, Source
+from ferrule.locks import cached_property, no_fork
 
 # A file up to this size is read once, and may change afterwards.
 SMALL_FILE = 2**21
@@ -37,27 +38,33 @@ class ModelSource:
     """
 
     def __init__(
-        self, source: Any, data_folder: str | os.PathLike[str] | None = None,
-        load_domain: Callable[[str], None] = lambda _: None, supplied: Mapping[str, Any] | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        source: Any,
+        data_folder: str | os.PathLike[str] | None = None,
+        load_domain: Callable[[str], None] = lambda _: None,
+        supplied: Mapping[str, Any] | None = None,
+    ) -> None:
         self._load_domain = load_domain
         self.path: Path | None = None
         self._content: WeightFile | WeightBytes
         if isinstance(source, str | os.PathLike):
             path = Path(os.fsdecode(source))
-            self.name, self.path, file = f"'{path}'", path.absolute(), WeightFile(path)
+            self.name = f"'{path}'"
+            self.path = path.absolute()
+            file = WeightFile(path)
             self._content = WeightBytes(file.read(0, file.size).tobytes()) if file.size <= SMALL_FILE else file
             external = ExternalFiles(self.path.parent, path)
         else:
             source = source.SerializeToString() if hasattr(source, "SerializeToString") else source
             if not isinstance(source, bytes | bytearray | memoryview):
                 raise TypeError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
-            self.name, self._content = "the model", WeightBytes(bytes(source))
+            self.name = "the model"
+            self._content = WeightBytes(bytes(source))
             external = ExternalFiles(Path(data_folder).absolute() if data_folder else None)
         self._reader = TensorReader(self._content, external, supplied)
         self.close = self._reader.close
 
-    @functools.cached_property
+    @cached_property
     def model(self) -> Model:
         with self._content.whole() as data:
             return _parse(data, self.name, self._reader, self._load_domain)
@@ -67,8 +74,8 @@ class ModelSource:
         """Where the model says that its external data is."""
         return list(self._reader.external.files)
 
-    def identity(self, data_file: str | None = None) -> str | None:
-        """Of the model's own file, or of a data file, which is opened. None if it is too new to have one."""
+    def identity(self, data_file: str | None = None) -> str:
+        """A checksum of the model's own file, or of a data file, which is opened."""
         file = self._content if data_file is None else self._reader.external.open(data_file, self.name)
         return file.identity()
 
@@ -80,14 +87,17 @@ def read_model(
 
 
 def _parse(data: Source, name: str, reader: TensorReader, load_domain: Callable[[str], None]) -> Model:
-    from ferrule.formats.importer import Importer  # With all operators, which a stored plan does not need.
+    with no_fork:
+        from ferrule.formats.importer import Importer  # With all operators, which a stored plan does not need.
 
     if len(data) == 0:
         raise InvalidArgument(f"{name} is empty. If it was downloaded, download it again.")
     try:
         message = Message(data, 0, len(data))
-        if 7 not in message or 8 not in message:
-            raise Malformed("it has no graph" if 7 not in message else "it names no opset")
+        if ModelField.GRAPH not in message:
+            raise Malformed("it has no graph")
+        if ModelField.OPSET_IMPORT not in message:
+            raise Malformed("it names no opset")
         return Importer(message, reader, load_domain).run(name)
     except Malformed as error:
         raise InvalidProtobuf(f"{name} is {_what_it_is(data[:256], error)}.") from None

@@ -1,28 +1,32 @@
-"""The files that weights are read from, on demand."""
+"""The files that weights are read from, on demand.
+
+A file's content is fixed by a checksum for each block, taken when it is first read. A later read gives those very
+bytes or fails. Nothing is mapped, since touching a mapped file that was cut short kills the process.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import mmap
 import os
 import stat
-import threading
-import time
 import weakref
 from contextlib import AbstractContextManager
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
+import xxhash
 
 from ferrule.errors import Fail, InvalidGraph, NoSuchFile
 from ferrule.graph import Array
+from ferrule.locks import Lock
 
-# A model may have a file for each tensor. Only this many stay open; the others are opened for each read.
-MAX_OPEN_FILES = 32
+# Of the whole process. Further files are opened for each read.
+MAX_OPEN_FILES = 128
 
-# How long a second write may leave a file's times as they are, where those have fractions of a second and where not.
-_FINE_TICK_NS, _COARSE_TICK_NS = 50_000_000, 2_000_000_000
+_BLOCK = 1 << 16
+_CHUNK = 8 * _BLOCK  # Stays in the processor's cache from reading to checksumming.
+_ALIGNMENT = 64
 
 
 class WeightBytes:
@@ -40,90 +44,134 @@ class WeightBytes:
         return contextlib.nullcontext(self._data)
 
     def identity(self) -> str:
-        return hashlib.sha256(self._data).hexdigest()
+        return xxhash.xxh3_128_hexdigest(self._data)
 
     def close(self) -> None:
         self._data = b""
 
 
-class WeightFile:
-    """An open file survives being deleted or replaced. One that is written to in place is refused."""
+class _OpenFile:
+    """Closed with its last reference."""
 
-    def __init__(self, path: Path, *, keep_open: bool = True) -> None:
-        self.path = path.absolute()
-        descriptor = self._open()
-        self._opened_ns, self._changed_ns = time.time_ns(), os.fstat(descriptor).st_ctime_ns
-        self._stamp = _stamp(descriptor)
-        self.size = self._stamp[0]
-        self._seek_lock = threading.Lock()
-        self.descriptor = descriptor if keep_open else None
-        self._release = weakref.finalize(self, os.close, descriptor)
-        self._release.atexit = False
-        if not keep_open:
-            self._release()
-
-    def close(self) -> None:
-        """Each later read opens the file anew."""
-        self.descriptor = None
-        self._release()
-
-    def whole(self) -> AbstractContextManager[mmap.mmap]:
-        assert self.descriptor is not None
-        self.read(0, 0)  # Refuses a file that has changed.
-        mapped = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
-        with contextlib.suppress(AttributeError, OSError):
-            mapped.madvise(mmap.MADV_RANDOM)  # The parser skips the weights, and so should read-ahead.
-        return mapped
-
-    def identity(self) -> str | None:
-        """Differs for each content that the file has had. None if it was too new to tell when it was opened.
-
-        It has a sample of the bytes too, since some images and mounts give all files the same times.
-        """
-        if self._opened_ns - self._changed_ns < (_FINE_TICK_NS if self._changed_ns % 10**9 else _COARSE_TICK_NS):
-            return None
-        digest, samples = hashlib.sha256(repr((self._stamp, self._changed_ns)).encode()), min(2 + (self.size >> 20), 64)
-        for offset in (self.size * n // samples for n in range(samples)):
-            digest.update(self.read(offset, min(256, self.size - offset)).data)
-        return digest.hexdigest()
-
-    def _open(self) -> int:
+    def __init__(self, path: Path) -> None:
         try:
             # Opening a named pipe would otherwise wait for a writer.
-            descriptor = os.open(self.path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0))
+            self.descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0))
         except (OSError, ValueError) as error:
-            raise NoSuchFile(f"cannot open '{self.path}': {getattr(error, 'strerror', error)}") from None
-        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-            os.close(descriptor)
-            raise NoSuchFile(f"'{self.path}' is a folder or a device, where a file is needed")
-        return descriptor
+            raise NoSuchFile(f"cannot open '{path}': {getattr(error, 'strerror', error)}") from None
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        self.status = os.fstat(self.descriptor)
+        self._seeking = Lock()
+        if not stat.S_ISREG(self.status.st_mode):
+            raise NoSuchFile(f"'{path}' is a folder or a device, where a file is needed")
 
-    def read(self, offset: int, length: int) -> Array:
-        descriptor = self._open() if self.descriptor is None else self.descriptor
-        try:
-            data, done = np.empty(length, np.uint8), 0
-            while done < length and (count := self._read_into(descriptor, data[done : done + 2**30], offset + done)):
-                done += count
-            if done < length or _stamp(descriptor) != self._stamp:
-                raise Fail(f"'{self.path}' has changed since the model was loaded. Make a new session.")
-            return data
-        except OSError as error:
-            raise Fail(f"cannot read '{self.path}': {error.strerror}") from None
-        finally:
-            if self.descriptor is None:
-                os.close(descriptor)
+    def read_into(self, target: Array, offset: int) -> bool:
+        """Whether the file had that many bytes."""
+        done = 0
+        while done < target.size and (count := self._read_some(target[done : done + 2**30], offset + done)):
+            done += count
+        return done == target.size
 
-    def _read_into(self, descriptor: int, target: Array, offset: int) -> int:
+    def _read_some(self, target: Array, offset: int) -> int:
         if hasattr(os, "preadv"):
-            return os.preadv(descriptor, [target.data], offset)
-        with self._seek_lock, open(descriptor, "rb", buffering=0, closefd=False) as file:
+            return os.preadv(self.descriptor, [target.data], offset)
+        with self._seeking.held, open(self.descriptor, "rb", buffering=0, closefd=False) as file:
             file.seek(offset)
             return file.readinto(target.data)
 
 
-def _stamp(descriptor: int) -> tuple[int, int, int]:
-    status = os.fstat(descriptor)
-    return status.st_size, status.st_mtime_ns, status.st_ino
+# By device and inode, so that the sessions of one model take one descriptor.
+_kept_open: weakref.WeakValueDictionary[tuple[int, int], _OpenFile] = weakref.WeakValueDictionary()
+
+
+class WeightFile:
+    """A file that stays open survives being deleted or replaced."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        file = _OpenFile(self.path)
+        self.size = file.status.st_size
+        self._modified_ns = file.status.st_mtime_ns
+        self._checksums: list[int] | None = None
+        key = file.status.st_dev, file.status.st_ino
+        self._file: _OpenFile | None = None
+        if key in _kept_open or len(_kept_open) < MAX_OPEN_FILES:
+            self._file = _kept_open.setdefault(key, file) if file.status.st_ino else file
+
+    def close(self) -> None:
+        """Each later read opens the file anew."""
+        self._file = None
+
+    def whole(self) -> PagedFile:
+        return PagedFile.of(self)
+
+    def identity(self) -> str:
+        """A checksum of the content."""
+        return xxhash.xxh3_128_hexdigest(np.array([self.size, *self._fixed_content()], np.uint64).data)
+
+    def read(self, offset: int, length: int) -> Array:
+        checksums = self._fixed_content()
+        first = offset // _BLOCK * _BLOCK
+        stop = min(-(-(offset + length) // _BLOCK) * _BLOCK, self.size)
+        memory = np.empty(stop - first + _ALIGNMENT, np.uint8)
+        blocks = memory[-(memory.ctypes.data + offset - first) % _ALIGNMENT :][: stop - first]
+        file = self._file or _OpenFile(self.path)
+        for start in range(0, blocks.size, _CHUNK):
+            found = self._read_blocks(file, blocks[start : start + _CHUNK], first + start)
+            number = (first + start) // _BLOCK
+            if found != checksums[number : number + len(found)]:
+                raise self._changed()
+        data = blocks[offset - first :][:length]
+        return data.copy() if length < _BLOCK else data
+
+    def _fixed_content(self) -> list[int]:
+        if self._checksums is None:
+            file = self._file or _OpenFile(self.path)
+            chunk = np.empty(_CHUNK, np.uint8)
+            starts = range(0, self.size, _CHUNK)
+            found = [x for start in starts for x in self._read_blocks(file, chunk[: self.size - start], start)]
+            status = os.fstat(file.descriptor)
+            if (status.st_size, status.st_mtime_ns) != (self.size, self._modified_ns):
+                raise self._changed()
+            self._checksums = found
+        return self._checksums
+
+    def _read_blocks(self, file: _OpenFile, target: Array, offset: int) -> list[int]:
+        """Returns their checksums."""
+        try:
+            if not file.read_into(target, offset):
+                raise self._changed()
+        except OSError as error:
+            raise Fail(f"cannot read '{self.path}': {error.strerror}") from None
+        data = target.data
+        return [xxhash.xxh3_64_intdigest(data[start : start + _BLOCK]) for start in range(0, target.size, _BLOCK)]
+
+    def _changed(self) -> Fail:
+        return Fail(f"'{self.path}' has changed since the model was loaded. Make a new session.")
+
+
+class PagedFile(mmap.mmap):
+    """Memory as long as a file, in which only the parts that were asked for hold its bytes and take any room."""
+
+    _file: WeightFile
+    _missing: list[bool]
+
+    @staticmethod
+    def of(file: WeightFile) -> PagedFile:
+        paged = PagedFile(-1, file.size, access=mmap.ACCESS_COPY)
+        paged._file = file
+        paged._missing = [True] * -(-file.size // _BLOCK)
+        return paged
+
+    def load(self, start: int, end: int) -> int:
+        """Returns a position, not before `end`, up to which the bytes from `start` on are there."""
+        stop = -(-end // _BLOCK)
+        for block in range(start // _BLOCK, min(stop, len(self._missing))):
+            if self._missing[block]:
+                length = min(_BLOCK, len(self) - block * _BLOCK)
+                self[block * _BLOCK : block * _BLOCK + length] = self._file.read(block * _BLOCK, length).data
+                self._missing[block] = False
+        return stop * _BLOCK
 
 
 class ExternalFiles:
@@ -140,7 +188,7 @@ class ExternalFiles:
         if location not in self.files:
             path = self._locate(location, subject)
             try:
-                self.files[location] = WeightFile(path, keep_open=len(self.files) < MAX_OPEN_FILES)
+                self.files[location] = WeightFile(path)
             except NoSuchFile as error:
                 raise NoSuchFile(
                     f"{subject} keeps its data in '{location}': {error}. Copy that file along with the model."

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import functools
-import mmap
 import re
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from ferrule.formats.fields import StringStringEntryField
+from ferrule.formats.weights import PagedFile
 from ferrule.graph import Array
 
-Source: TypeAlias = bytes | mmap.mmap
+Source: TypeAlias = bytes | PagedFile
 Span: TypeAlias = tuple[int, int]
 
 _VARINT = 0
@@ -21,6 +21,7 @@ _DELIMITED = 2
 _FIXED32 = 5
 # A field that has come this often is a long list, such as a forest's thresholds. NumPy decodes the rest of it.
 _LONG_LIST = 64
+_LONGEST_HEAD = 20  # Bytes in a field's tag and its number or length.
 
 
 class Malformed(Exception):
@@ -44,7 +45,10 @@ class Message:
         source = self.source
         fields = self.fields
         item: Any
+        loaded = 0 if isinstance(source, PagedFile) else end  # A field's head can be read if it starts before this.
         while at < end:
+            if at >= loaded:
+                loaded = self._load(at, at + _LONGEST_HEAD) - _LONGEST_HEAD
             tag = source[at]
             at += 1
             if tag > 127:
@@ -76,6 +80,7 @@ class Message:
                 at = self._take_run(entries, tag, at, end)
 
     def _take_run(self, entries: list[Any], tag: int, at: int, end: int) -> int:
+        self._load(at, end)
         match = _run_of(tag).match(self.source, at, end)
         if match is None:
             return at
@@ -85,6 +90,13 @@ class Message:
         else:
             entries.append(np.frombuffer(data, np.uint8).reshape(-1, 5)[:, 1:].tobytes())
         return at + len(data)
+
+    def _load(self, start: int, end: int) -> int:
+        return self.source.load(start, end) if isinstance(self.source, PagedFile) else end
+
+    def _bytes(self, start: int, end: int) -> bytes:
+        self._load(start, end)
+        return self.source[start:end]
 
     def __contains__(self, field: int) -> bool:
         return field in self.fields
@@ -103,8 +115,7 @@ class Message:
         return entries
 
     def texts(self, field: int, errors: str = "replace") -> list[str]:
-        source = self.source
-        return [source[start:end].decode("utf-8", errors) for start, end in self.spans(field)]
+        return [self._bytes(start, end).decode("utf-8", errors) for start, end in self.spans(field)]
 
     def text(self, field: int, errors: str = "replace") -> str:
         return self.texts(field, errors)[-1] if field in self.fields else ""
@@ -131,7 +142,7 @@ class Message:
             elif isinstance(entry, bytes):
                 raise Malformed(f"field {field} holds no integers")
             else:
-                run = _varints(self.source[entry[0] : entry[1]]) if isinstance(entry, tuple) else entry
+                run = _varints(self._bytes(*entry)) if isinstance(entry, tuple) else entry
                 numbers += run.tolist()
         return numbers
 
@@ -140,7 +151,7 @@ class Message:
         entries = self.fields.get(field, ())
         if not all(isinstance(entry, tuple | bytes) for entry in entries):
             raise Malformed(f"field {field} holds no floats")
-        data = b"".join(entry if isinstance(entry, bytes) else self.source[entry[0] : entry[1]] for entry in entries)
+        data = b"".join(entry if isinstance(entry, bytes) else self._bytes(*entry) for entry in entries)
         if len(data) % np.dtype(dtype).itemsize:
             raise Malformed(f"field {field} ends in the middle of a float")
         return np.frombuffer(data, dtype)

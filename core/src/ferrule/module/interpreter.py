@@ -47,9 +47,12 @@ class State:
     machine: Machine | None = None
     targets: dict[int, Any] = field(default_factory=dict)  # By buffer.
     times: dict[int, KernelTime] | None = None  # By the `id` of a statement, in a profile.
+    evaluated: dict[Dim, int] = field(default_factory=dict)  # Since the latest turn of a loop.
 
     def size(self, dim: Dim) -> int:
-        return dims.evaluate(dim, self.sizes)
+        if dim not in self.evaluated:
+            self.evaluated[dim] = dims.evaluate(dim, self.sizes)
+        return self.evaluated[dim]
 
     def value(self, operand: s.Operand) -> Any:
         memory = self.buffers[operand.buffer]
@@ -247,6 +250,7 @@ class Interpreter(Entry):
                 state.run.check()
             self._block(loop.body, state)
             state.sizes.update([(symbol, state.size(following)) for symbol, _, following in loop.sizes])
+            state.evaluated.clear()
             for argument, result in loop.buffers:
                 buffers[argument], buffers[result] = buffers[result], buffers[argument]
 

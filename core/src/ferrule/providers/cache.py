@@ -6,10 +6,16 @@ import contextlib
 import hashlib
 import os
 import sys
+import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 MAGIC = b"ferrule object 1\n"
 MAX_BYTES = 256 << 20
+
+_PARTIAL = "partial"  # The folder of files that are being written.
+_ABANDONED_SECONDS = 60
 
 
 def cache_folder(provider: str, option: str) -> Path | None:
@@ -20,9 +26,11 @@ def cache_folder(provider: str, option: str) -> Path | None:
     base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
     try:
         root = Path(chosen) if chosen else (Path(base) if base else Path.home() / ".cache") / "ferrule"
-        return root.absolute() / provider
+        folder = root.absolute() / provider
     except (RuntimeError, OSError):  # No home directory, or the working directory was removed.
         return None
+    _remove_leftovers(folder)
+    return folder
 
 
 def is_private(folder: Path) -> bool:
@@ -49,19 +57,44 @@ def read(folder: Path, key: str) -> bytes | None:
 
 def write(folder: Path, key: str, code: bytes) -> None:
     with contextlib.suppress(OSError):
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if is_private(folder):
-            partial = folder / f"{key}.{os.urandom(6).hex()}.part"
-            partial.write_bytes(_header(key, code) + code)
-            partial.replace(folder / f"{key}.o")
-            # Listing a full folder takes longer than compiling a small module, so only some writes do it.
-            if len(code) > MAX_BYTES >> 14 or key.startswith("0"):
-                _trim(folder)
+        with atomically(folder / f"{key}.o", folder, os.urandom(8).hex()) as file:
+            file.write(_header(key, code) + code)
+        # Listing a full folder takes longer than compiling a kernel, so only one small write in 256 does it.
+        if len(code) > MAX_BYTES >> 10 or key.startswith("00"):
+            _trim(folder)
+
+
+@contextlib.contextmanager
+def atomically(path: Path, folder: Path, name: str, mode: int = 0o600) -> Iterator[BinaryIO]:
+    """A file in the cache `folder` that gets its `path` once it is whole. Raises OSError if `name` is being written."""
+    for home in (folder, folder / _PARTIAL, path.parent):
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not is_private(home):
+            raise PermissionError(f"others may write to '{home}'")
+    partial = folder / _PARTIAL / name
+    with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        try:
+            yield file
+            file.close()
+            partial.replace(path)
+        except BaseException:
+            with contextlib.suppress(OSError):  # Closing writes what is still buffered.
+                file.close()
+            partial.unlink(missing_ok=True)
+            raise
+
+
+def _remove_leftovers(folder: Path) -> None:
+    """What a killed process was writing."""
+    with contextlib.suppress(OSError):
+        for entry in os.scandir(folder / _PARTIAL):
+            if abs(time.time() - entry.stat().st_mtime) > _ABANDONED_SECONDS:
+                os.unlink(entry.path)
 
 
 def _trim(folder: Path) -> None:
     """Remove what has gone unused longest."""
-    entries = [(entry.stat(), entry.path) for entry in os.scandir(folder) if entry.name.endswith((".o", ".part"))]
+    entries = [(entry.stat(), entry.path) for entry in os.scandir(folder) if entry.is_file()]
     total = 0
     for found, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
         total += found.st_size

@@ -19,6 +19,7 @@ from ferrule.graph.types import MapType, OptionalType, SequenceType, TensorType,
 from ferrule.module.records import RECORDS, record
 
 ALIGNMENT = 128
+_SAMPLES = 251
 
 
 class Unstorable(Exception):
@@ -66,6 +67,7 @@ class Encoder:
     def __init__(self) -> None:
         self.arrays: list[tuple[int, Array]] = []
         self.size = 0
+        self._places: dict[tuple[int, bytes], list[tuple[int, Array]]] = {}  # By length and a sample.
         self._numbers: dict[Hashable, tuple[int, object]] = {}  # Holding each object keeps its id from reuse.
 
     def text(self, data: Any) -> str:
@@ -98,10 +100,20 @@ class Encoder:
             raise Unstorable(f"it holds a {kind.__name__}")
         if x.dtype == object:
             return "objects", [list(x.shape), x.reshape(-1).tolist()]
-        offset, dtype = self.size, DType.from_numpy(x.dtype)
-        self.arrays.append((offset, np.require(x, dtype.numpy, "C")))
-        self.size += -(-x.nbytes // ALIGNMENT) * ALIGNMENT
-        return "array", [dtype, list(x.shape), offset]
+        dtype = DType.from_numpy(x.dtype)
+        return "array", [dtype, list(x.shape), self._place(np.require(x, dtype.numpy, "C"))]
+
+    def _place(self, x: Array) -> int:
+        """Equal arrays lie once: a variant that a restored session adds has packed the same weights again."""
+        data = x.reshape(-1).view(np.uint8)
+        alike = self._places.setdefault((data.size, data[:: data.size // _SAMPLES + 1].tobytes()), [])
+        offset = next((offset for offset, other in alike if np.array_equal(data, other)), None)
+        if offset is None:
+            offset = self.size
+            alike.append((offset, data))
+            self.arrays.append((offset, x))
+            self.size += -(-x.nbytes // ALIGNMENT) * ALIGNMENT
+        return offset
 
 
 def decode(text: str | bytes, memory: Array) -> Any:

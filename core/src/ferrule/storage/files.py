@@ -1,14 +1,13 @@
-"""A stored plan's file: private to the user, written atomically, and mapped. Any failure is a miss.
+"""A stored plan's file: private to the user, written atomically, checksummed and mapped. Any failure is a miss.
 
-It holds `MAGIC`, the header's length and checksum, the header, and from the next page on the arrays. The header is a
-line of facts and a line of the plan. Checksumming the arrays would cost what mapping them saves. They are on disk
-before the file has its name, and the facts hold its size and time, so one that was cut or written to is refused.
+It holds `MAGIC`, the header's length and checksum, the header, from the next page on the arrays, and a checksum of all
+that. The header is a line of facts and a line of the plan, so a plan for another model is refused without reading more.
 """
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
+import ctypes
 import json
 import mmap
 import os
@@ -16,25 +15,27 @@ import shutil
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+import xxhash
 
 from ferrule.graph import Array
-from ferrule.providers.cache import is_private
+from ferrule.providers.cache import atomically, is_private
 from ferrule.storage.codec import Encoder, decode
 
-MAGIC = b"ferrule plan 1\n\0"
+MAGIC = b"ferrule plan 2\n\0"
 MAX_BYTES = 8 << 30
 MAX_PLANS = 256
 
-_START = len(MAGIC) + 8 + 32
+_CHECKSUM = 16  # Bytes.
+_START = len(MAGIC) + 8 + _CHECKSUM
 _PAGE = 4096
 _HUGE_PAGE = 2 << 20
-_ABANDONED_SECONDS = 60
 # Cutting a mapped file short kills the process. Windows refuses that itself, and cannot remove a read-only file.
 _MODE = 0o600 if sys.platform == "win32" else 0o400
 # Another machine can take a file away from these, and touching its mapped pages then kills the process.
@@ -51,39 +52,53 @@ class StoredPlan:
     _start: int
 
     def load(self) -> Any:
-        descriptor, size = self._file.fileno(), self.facts["size"]
+        descriptor = self._file.fileno()
         status = os.fstat(descriptor)
-        if size < _HUGE_PAGE or _is_remote(status.st_dev):
-            block = np.empty(size + _PAGE, np.uint8)
-            memory = block[-block.ctypes.data % _PAGE :][:size]
-            self._file.seek(self._start)
-            if self._file.readinto(memory.data) != size:  # type: ignore[attr-defined]
-                raise OSError("the file is cut short")
-            memory.flags.writeable = False
+        if status.st_size < _HUGE_PAGE or _is_remote(status.st_dev):
+            block = np.zeros(status.st_size + _PAGE, np.uint8)
+            memory = block[-block.ctypes.data % _PAGE :][: status.st_size]
+            self._file.seek(0)
+            self._file.readinto(memory.data)  # type: ignore[attr-defined]
         else:
-            pages = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
-            with contextlib.suppress(AttributeError, OSError):
-                pages.madvise(mmap.MADV_HUGEPAGE)
-            memory = np.frombuffer(pages, np.uint8, size, self._start)
+            memory = _mapped(descriptor, status.st_size)
+        memory.flags.writeable = False
+        if xxhash.xxh3_128_digest(memory[:-_CHECKSUM].data) != memory[-_CHECKSUM:].tobytes():
+            raise OSError("the file is damaged")
         with contextlib.suppress(OSError, TypeError):  # Marks it as in use.
             os.utime(descriptor, ns=(time.time_ns(), status.st_mtime_ns))
-        return decode(self._text, memory)
+        return decode(self._text, memory[self._start :])
+
+
+def _mapped(descriptor: int, size: int) -> Array:
+    """Through the C library, since Python's map would keep a descriptor open for each plan."""
+    if sys.platform == "win32":
+        return np.frombuffer(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ), np.uint8)
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_ssize_t
+    length = ctypes.c_size_t(size)
+    address = libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, ctypes.c_int64(0))
+    if address == -1:
+        raise OSError(os.strerror(ctypes.get_errno()))
+    pages = (ctypes.c_char * size).from_address(address)
+    weakref.finalize(pages, libc.munmap, ctypes.c_void_p(address), length).atexit = False
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        libc.madvise(ctypes.c_void_p(address), length, mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8)
 
 
 @contextlib.contextmanager
 def open_plan(path: Path) -> Iterator[StoredPlan]:
-    """Raises OSError unless the file is there, and as it was written."""
+    """Raises OSError unless the file is there, and its header is as it was written."""
     with open(path, "rb") as file:
-        status, start = os.fstat(file.fileno()), file.read(_START)
+        if not is_private(path.parent):
+            raise OSError("others may write to its folder")
+        start = file.read(_START)
         length = int.from_bytes(start[len(MAGIC) : len(MAGIC) + 8], "little")
-        header = file.read(min(length, status.st_size))
-        if not is_private(path.parent) or start != _preamble(header):
-            raise OSError("the file is damaged, or others may write to its folder")
+        header = file.read(min(length, os.fstat(file.fileno()).st_size))
+        if start != _preamble(header):
+            raise OSError("the file is damaged")
         line, text = header.split(b"\n")
-        facts, offset = json.loads(line), _round_up(_START + length)
-        if (status.st_size, status.st_mtime) != (offset + facts["size"], facts["time"]):
-            raise OSError("the file has changed since it was written")
-        yield StoredPlan(facts, text, file, offset)
+        yield StoredPlan(json.loads(line), text, file, _round_up(_START + length))
 
 
 def write_plan(path: Path, facts: dict[str, Any], data: Any) -> None:
@@ -91,8 +106,6 @@ def write_plan(path: Path, facts: dict[str, Any], data: Any) -> None:
     global _writer
     encoder = Encoder()
     text = encoder.text(data)
-    # An even second in the past, which any file system can hold and no later write gives.
-    facts = facts | {"size": encoder.size + _PAGE, "time": int(time.time()) // 2 * 2 - 2}
     header = f"{json.dumps(facts)}\n{text}".encode()
     earlier = _writer
 
@@ -100,7 +113,7 @@ def write_plan(path: Path, facts: dict[str, Any], data: Any) -> None:
         if earlier is not None:
             earlier.join()
         with contextlib.suppress(OSError):
-            _write(path, header, encoder.arrays, facts)
+            _write(path, header, encoder.arrays, encoder.size)
 
     with contextlib.suppress(RuntimeError):  # The system gives no more threads, or the interpreter is ending.
         writer = threading.Thread(target=work, name="ferrule-plan-writer", daemon=False)
@@ -114,63 +127,58 @@ def wait_for_writes() -> None:
 
 
 def _preamble(header: bytes) -> bytes:
-    return MAGIC + len(header).to_bytes(8, "little") + hashlib.sha256(header).digest()
+    return MAGIC + len(header).to_bytes(8, "little") + xxhash.xxh3_128_digest(header)
 
 
 def _round_up(size: int) -> int:
     return -(-size // _PAGE) * _PAGE
 
 
-def _write(path: Path, header: bytes, arrays: list[tuple[int, Array]], facts: dict[str, Any]) -> None:
+def _write(path: Path, header: bytes, arrays: list[tuple[int, Array]], array_bytes: int) -> None:
     start = _round_up(_START + len(header))
-    size = start + facts["size"]
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if size > MAX_BYTES or not is_private(path.parent):
-        return
-    _trim(path.parent, MAX_BYTES - size)
-    if shutil.disk_usage(path.parent).free < 4 * size:  # A cache should never be what fills a disk.
+    size = start + array_bytes + _PAGE  # A kernel may prefetch a little past its weights.
+    if size > MAX_BYTES:
         return
     pieces = [(0, np.frombuffer(_preamble(header) + header, np.uint8))]
     pieces += [(start + offset, array.reshape(-1).view(np.uint8)) for offset, array in arrays]
-    partial = path.with_suffix(".part")
+    checksum = xxhash.xxh3_128()
     # Of the workers that start together, only the first can create it.
-    with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, _MODE)) as file:
-        try:
-            file.writelines(_blocks(pieces, size))
-            file.flush()
-            os.fsync(file.fileno())
-            file.close()
-            os.utime(partial, (time.time(), facts["time"]))
-            partial.replace(path)
-        except OSError:
-            file.close()
-            partial.unlink()
+    with atomically(path, path.parent.parent, path.name, _MODE) as file:
+        _trim(path.parent, MAX_BYTES - size)
+        if shutil.disk_usage(path.parent).free < 4 * size:
+            raise OSError("a cache should never be what fills a disk")
+        for block in _blocks(pieces, size):
+            checksum.update(block)
+            file.write(block)
+        file.write(checksum.digest())
 
 
 def _blocks(pieces: Iterable[tuple[int, Array]], size: int) -> Iterator[memoryview]:
     """The file in writes of one huge page each, which lets Linux cache and map it in such pages."""
-    block, start = np.zeros(_HUGE_PAGE, np.uint8), 0
+    block = np.zeros(_HUGE_PAGE, np.uint8)
+    start = 0
     for offset, data in (*pieces, (size - 1, np.zeros(1, np.uint8))):
         while data.size:
             while offset >= start + _HUGE_PAGE:
                 yield block.data
-                block[:], start = 0, start + _HUGE_PAGE
+                block[:] = 0
+                start += _HUGE_PAGE
             count = min(data.size, start + _HUGE_PAGE - offset)
             block[offset - start : offset - start + count] = data[:count]
-            offset, data = offset + count, data[count:]
+            offset += count
+            data = data[count:]
     yield block[: size - start].data
 
 
 def _trim(folder: Path, room: int) -> None:
-    """Remove what a killed writer left, the plans of models that are gone, and then those unused longest."""
+    """Remove the plans of models that are gone, and then those unused longest."""
     plans = []
     for path in folder.iterdir():
         with contextlib.suppress(OSError):
             status = path.stat()
-            is_abandoned = path.suffix == ".part" and abs(time.time() - status.st_mtime) > _ABANDONED_SECONDS
             if path.suffix == ".plan" and not _is_orphan(path):
                 plans.append((status.st_atime, status.st_size, path))
-            elif path.suffix == ".plan" or is_abandoned:
+            elif path.suffix in (".plan", ".part"):
                 path.unlink()
     for count, (_, size, path) in enumerate(sorted(plans, reverse=True), 1):
         room -= size

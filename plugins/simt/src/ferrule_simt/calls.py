@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ferrule.graph import Dim
@@ -38,3 +39,17 @@ class Way:
     kind: str  # For the profile.
     calls: tuple[Call, ...]
     needs: tuple[Dim, ...] = ()
+    is_copy: bool = False  # As in `Nest`.
+
+
+def calls_of(kernels: Iterable[Iterable[Way]]) -> list[Call]:
+    return list(dict.fromkeys(call for ways in kernels for way in ways for call in way.calls))
+
+
+def sizes_of(ways: Iterable[Way]) -> tuple[Dim, ...]:
+    """For each way: its needs, and then the groups and the numbers of each call."""
+    sizes: list[Dim] = []
+    for way in ways:
+        sizes += way.needs
+        sizes += [size for call in way.calls for size in (call.groups, *call.numbers)]
+    return tuple(sizes)

@@ -1,16 +1,17 @@
-"""From a segment to the calls that run it. Nothing here needs a device."""
+"""From a segment to its module. Nothing here needs a device."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from ferrule.errors import EPFail
-from ferrule.graph import Graph
-from ferrule.lowering import Attention, Nest, Product, Schedule, Step, lower, prepare
+from ferrule.graph import Constant, Graph
+from ferrule.lowering import Arguments, Attention, Backend, Nest, Product, Step, assemble, constants_of, lower, prepare
+from ferrule.module import Module
 from ferrule.passes import decompose
-from ferrule_simt.calls import Call, Kernel, Way
+from ferrule_simt.calls import Kernel, Way, calls_of, sizes_of
 from ferrule_simt.kernels.attention import attention_ways
 from ferrule_simt.kernels.nests import nest_ways
 from ferrule_simt.kernels.products import CodedProduct, product_ways
@@ -27,18 +28,6 @@ GENERATORS: Generators = {
 
 
 @dataclass(frozen=True)
-class Program:
-    graph: Graph
-    schedule: Schedule
-    ways: list[list[Way]]  # For each step.
-    overwrites: dict[int, set[int]]  # As in `Schedule.overwrites`.
-
-    @property
-    def calls(self) -> list[Call]:
-        return list(dict.fromkeys(call for ways in self.ways for way in ways for call in way.calls))
-
-
-@dataclass(frozen=True)
 class Compiler:
     target: Target
     fuse: bool = True
@@ -46,30 +35,34 @@ class Compiler:
     adopt: Callable[[Step], None] | None = None
     generators: Generators | None = None
 
-    def compile(self, graph: Graph) -> Program:
+    def compile(self, graph: Graph, upload: Callable[[Constant], Any]) -> Module:
+        """Each of its kernels is a tuple of `Way`s, and a launch has the sizes of them all, as `sizes_of` lists them."""
         prepare(graph, gpu_rewrites, fuse=self.fuse)
         if any(refusal(node, self.target) for node in graph.nodes):
             decompose(graph, lambda node: refusal(node, self.target) is not None)
         # Fusion can gather more tensors in a kernel than a device has parameters for.
         for fuse in dict.fromkeys((self.fuse, False)):
-            program = self._lower(graph, fuse=fuse)
-            counts = (call.counts for call in program.calls if isinstance(call, Kernel))
+            lowered = lower(graph, Backend(fuse, lambda node: NODE_RULES.get(node.op), lower_other_products))
+            ways = self._ways(lowered.steps)
+            counts = (call.counts for call in calls_of(ways.values()) if isinstance(call, Kernel))
             if all(2 * tensors + numbers <= self.target.most_parameters for tensors, numbers in counts):
-                return program
-        raise EPFail(f"a kernel of '{graph.name}' has more parameters than the device takes. Use the CPU provider.")
+                break
+        else:
+            raise EPFail(f"a kernel of '{graph.name}' has more parameters than the device takes. Use the CPU provider.")
+        arguments = {kernel: Arguments(number, sizes_of(ways[kernel])) for number, kernel in enumerate(ways)}
+        weights = {buffer: upload(constant) for buffer, constant in constants_of(lowered).items()}
+        return assemble(lowered, lambda step: arguments[step.kernel], list(ways.values()), weights, is_whole=False)
 
-    def _lower(self, graph: Graph, *, fuse: bool) -> Program:
-        schedule = lower(
-            graph, graph.nodes, graph.inputs, graph.outputs,
-            fuse=fuse, node_rules=NODE_RULES, group_rule=lower_other_products,
-        )  # fmt: skip
-        overwrites, generators = schedule.overwrites(), {**GENERATORS, **(self.generators or {})}
-        ways: dict[Hashable, list[Way]] = {}
-        for step in schedule.steps:
+    def _ways(self, steps: Sequence[Step]) -> dict[Hashable, tuple[Way, ...]]:
+        generators = {**GENERATORS, **(self.generators or {})}
+        ways: dict[Hashable, tuple[Way, ...]] = {}
+        for step in steps:
             if isinstance(step.kernel, Product):
                 step.kernel = arrange_weight(step, step.kernel)
             if self.adopt is not None:
                 self.adopt(step)
             if step.kernel not in ways:
-                ways[step.kernel] = generators[type(step.kernel)](step.kernel, self.target)
-        return Program(graph, schedule, [ways[step.kernel] for step in schedule.steps], overwrites)
+                is_copy = isinstance(step.kernel, Nest) and step.kernel.is_copy
+                found = generators[type(step.kernel)](step.kernel, self.target)
+                ways[step.kernel] = tuple(replace(way, is_copy=is_copy) for way in found)
+        return ways

@@ -1,33 +1,23 @@
-"""The launch plan: binds a program to sizes and memory, queues it, and waits once."""
+"""A loaded module: queues its launches, and waits once."""
 
 from __future__ import annotations
 
-import functools
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ferrule.errors import FerruleError
-from ferrule.graph import Dim, Sizes, dims
-from ferrule.lowering import Buffer, Nest, assign_slots
+from ferrule import module as m
+from ferrule.graph import Sizes, dims
 from ferrule.providers import Executable, KernelTime, Replay
-from ferrule_simt.calls import Kernel
-from ferrule_simt.compiler import Program
-from ferrule_simt.device import Launch, SimtDevice
-from ferrule_simt.memory import Pointer, SimtBuffer
+from ferrule_simt.calls import Kernel, calls_of
+from ferrule_simt.device import SimtDevice
+from ferrule_simt.frames import Frame
+from ferrule_simt.memory import SimtBuffer
 from ferrule_simt.target import STATUS_WORDS
 
-_BYTE = np.dtype(np.uint8)
 _SETTLED = 3  # Replays in a row at the same addresses, after which recording again for them should pay.
-
-
-class _Entry(NamedTuple):
-    step: int
-    launch: Launch
-    externals: list[tuple[int, int, int]]  # Which pointer, the input or output that it points into, and how far.
-    is_copy: bool
 
 
 class _Recording(NamedTuple):
@@ -36,50 +26,29 @@ class _Recording(NamedTuple):
     queue: Callable[[], None]
 
 
-class _Frame:
-    """The launches for one set of sizes, and the memory that they use besides inputs and outputs."""
-
-    def __init__(self) -> None:
-        self.sizes: Sizes | None = None
-        self.arena: dict[int, SimtBuffer] = {}
-        self.symbolic: list[SimtBuffer] = []
-        self.entries: list[_Entry] = []
-        self.kinds: list[str] = []
-        self.results: list[tuple[tuple[int, ...], np.dtype[Any]]] = []
-
-    def launches(self, tensors: Sequence[SimtBuffer]) -> dict[int, Launch]:
-        """By entry. A copy of a tensor onto itself is left out."""
-        found = {}
-        for number, (_, launch, externals, is_copy) in enumerate(self.entries):
-            for position, external, offset in externals:
-                launch.pointers[position] = tensors[external].block.memory, tensors[external].offset + offset
-            if not (
-                is_copy and len(externals) == 2 and tensors[externals[0][1]].start == tensors[externals[1][1]].start
-            ):
-                found[number] = launch
-        return found
-
-
 class SimtExecutable(Executable):
     """Runs take turns: they share one queue anyway, and so they can share one arena."""
 
     allows_overlap = True
 
-    def __init__(self, program: Program, device: SimtDevice, weights: Mapping[Buffer, SimtBuffer]) -> None:
-        self.program, self._device, self._weights = program, device, weights
-        schedule, calls = program.schedule, program.calls
-        self._steps, self._slots = schedule.steps, assign_slots(schedule.steps)
-        self._externals = {buffer: n for n, buffer in enumerate((*schedule.inputs, *schedule.outputs))}
-        functions = dict(zip(calls, device.load(calls), strict=True))
-        self._functions = [[[functions[call] for call in way.calls] for way in ways] for ways in program.ways]
+    def __init__(self, module: m.Module, device: SimtDevice) -> None:
+        self.module = module
+        self._device = device
+        self._interpreter = m.Interpreter(module)
+        self._launches = [statement for statement in module.body if isinstance(statement, m.Launch)]
+        calls = calls_of(module.kernels)
+        self._functions = dict(zip(calls, device.load(calls), strict=True))
         has_checks = any(isinstance(call, Kernel) and call.has_checks for call in calls)
         self._status: Any = device.upload(np.zeros(STATUS_WORDS, np.int64)) if has_checks else None
-        self._frame = _Frame()
+        self._frame = self._new_frame()
         self._lock = threading.Lock()
+
+    def _new_frame(self) -> Frame:
+        return Frame(self._interpreter, self._device, self._functions, self._status)
 
     def run(self, inputs: Sequence[Any], sizes: Sizes, outputs: Sequence[Any] | None = None) -> list[Any]:
         with self._lock:
-            frame = self._bound(self._frame, sizes)
+            frame = self._frame.bind(sizes)
             self._device.wait_for((*inputs, *(outputs or ())))
             results = self._targets(frame, inputs, outputs)
             self._device.launch(list(frame.launches((*inputs, *results)).values()))
@@ -87,7 +56,8 @@ class SimtExecutable(Executable):
 
     def capture(self, inputs: Sequence[Any], sizes: Sizes) -> Replay:
         """One recording has tensors of its own, to copy in and out. Once the caller's stay put, a second uses those."""
-        device, frame = self._device, self._bound(_Frame(), sizes)
+        device = self._device
+        frame = self._new_frame().bind(sizes)
         own_inputs = [device.allocate(x.shape, x.dtype) for x in inputs]
         own_results = self._targets(frame, own_inputs, None)
 
@@ -129,84 +99,33 @@ class SimtExecutable(Executable):
 
     def profile(self, inputs: Sequence[Any], sizes: Sizes) -> tuple[list[Any], list[KernelTime]]:
         with self._lock:
-            frame, seconds = self._bound(self._frame, sizes), [0.0] * len(self._steps)
+            frame = self._frame.bind(sizes)
+            seconds = [0.0] * len(self._launches)
             self._device.wait_for(inputs)
             results = self._targets(frame, inputs, None)
             launches = frame.launches((*inputs, *results))
             for number, taken in zip(launches, self._device.time(list(launches.values())), strict=True):
-                seconds[frame.entries[number].step] += taken
+                seconds[frame.queued[number].statement] += taken
             return self._finish(inputs, results, None), self._report(frame.kinds, seconds, sizes)
 
     def kernels(self) -> list[KernelTime]:
-        kinds = [" or ".join(way.kind for way in ways) for ways in self.program.ways]
+        kinds = [" or ".join(way.kind for way in self.module.kernels[x.kernel]) for x in self._launches]
         return self._report(kinds, [0.0] * len(kinds), None)
 
     def release_memory(self) -> None:
         with self._lock:
-            self._frame = _Frame()
+            self._frame = self._new_frame()
         self._device.pool.release()
 
-    def _bound(self, frame: _Frame, sizes: Sizes) -> _Frame:
-        if frame.sizes is sizes:
-            return frame
-        frame.sizes, frame.entries, frame.kinds = None, [], []
-        evaluate = functools.cache(functools.partial(dims.evaluate, sizes=sizes, memo={}))
-        frame.results = [(tuple(map(evaluate, y.shape)), y.dtype.numpy) for y in self.program.graph.outputs]
-        locate = self._place(frame, sizes, evaluate)
-        for number, (step, ways) in enumerate(zip(self._steps, self.program.ways, strict=True)):
-            choice = next(n for n, way in enumerate(ways) if all(evaluate(need) >= 0 for need in way.needs))
-            frame.kinds.append(ways[choice].kind)
-            is_copy = isinstance(step.kernel, Nest) and step.kernel.is_copy
-            for call, function in zip(ways[choice].calls, self._functions[number][choice], strict=True):
-                if evaluate(call.groups) <= 0:
-                    continue
-                launch, externals = Launch(function, evaluate(call.groups), [], list(map(evaluate, call.numbers))), []
-                for position, slot in enumerate(call.slots):
-                    buffer, start = step.operands[slot]
-                    # Only an empty view starts further off than an address reaches.
-                    offset = start * buffer.dtype.itemsize if abs(start) < 2**56 else 0
-                    if buffer in self._externals:
-                        externals.append((position, self._externals[buffer], offset))
-                    memory, first = locate(buffer)
-                    launch.pointers.append((memory, first + offset))
-                if isinstance(call, Kernel) and call.has_checks:
-                    launch.pointers.append(self._status.pointer)
-                    launch.numbers.append(number)
-                frame.entries.append(_Entry(number, launch, externals, is_copy))
-        frame.sizes = sizes
-        return frame
-
-    def _place(self, frame: _Frame, sizes: Sizes, evaluate: Callable[[Dim], int]) -> Callable[[Buffer], Pointer]:
-        """Each slot is an allocation of its own, so only a single tensor can exceed the device's largest."""
-        for slot, candidates in enumerate(self._slots.sizes):
-            nbytes = max(map(evaluate, candidates))
-            if slot not in frame.arena or frame.arena[slot].block.size < nbytes:
-                frame.arena.pop(slot, None)
-                frame.arena[slot] = self._device.allocate((nbytes,), _BYTE)
-        frame.symbolic = []
-
-        @functools.cache
-        def locate(buffer: Buffer) -> Pointer:
-            if buffer in self._externals:
-                return None, 0
-            if buffer.known is None:
-                return frame.arena[self._slots.number[buffer]].pointer
-            if buffer in self._weights:
-                return self._weights[buffer].pointer
-            numbers = buffer.known.read(sizes)
-            frame.symbolic.append(self._device.allocate(numbers.shape, numbers.dtype))
-            self._device.write(frame.symbolic[-1], numbers)
-            return frame.symbolic[-1].pointer
-
-        return locate
-
-    def _targets(self, frame: _Frame, inputs: Sequence[SimtBuffer], outputs: Sequence[Any] | None) -> list[SimtBuffer]:
+    def _targets(self, frame: Frame, inputs: Sequence[SimtBuffer], outputs: Sequence[Any] | None) -> list[SimtBuffer]:
         """The caller's buffers, except those that kernels cannot safely write into."""
         if outputs is None:
             return [self._device.allocate(*kind) for kind in frame.results]
-        shared, results = _overlapping((*inputs, *outputs)), []
+        shared = m.overlapping([_span(x) for x in (*inputs, *outputs)])
+        results = []
         for n, (target, kind) in enumerate(zip(outputs, frame.results, strict=True)):
-            own, sources = len(inputs) + n, self.program.overwrites.get(n, ())
+            own = len(inputs) + n
+            sources = self.module.given[n]
             fits = target is not None and (target.shape, target.dtype) == kind
             is_safe = fits and all(
                 other == own or (other in sources and inputs[other].start == target.start) for other in shared[own]
@@ -227,32 +146,18 @@ class SimtExecutable(Executable):
             self._device.synchronize()
         elif (status := self._device.download(self._status))[0]:
             self._device.write(self._status, np.zeros_like(status))
-            raise self._failure(inputs, *status[1:].tolist())
+            number, check, found, limit = status[1:].tolist()
+            raise self._launches[number].checks[check].error(found, limit, inputs)
         return delivered
-
-    def _failure(self, inputs: Sequence[Any], number: int, check: int, found: int, limit: int) -> FerruleError:
-        step, names = self._steps[number], self.program.graph.inputs
-        source, position = step.checks[check].operands[1], None
-        if source in names:
-            places = np.argwhere(self._device.download(inputs[names.index(source)]) == found)
-            position = tuple(places[0].tolist()) if len(places) else None
-        return step.failure(check, found, limit, position)
 
     def _report(self, kinds: Sequence[str], times: Sequence[float], sizes: Sizes | None) -> list[KernelTime]:
         report = []
-        for step, kind, seconds in zip(self._steps, kinds, times, strict=True):
-            origins = tuple(dict.fromkeys(name for node in step.nodes for name in node.origins))
-            moved = sum(buffer.size * buffer.dtype.itemsize for buffer in dict(step.operands))
-            flops, size = (0, 0) if sizes is None else dims.evaluate_shape((step.flops, moved), sizes)
-            report.append(KernelTime(step.nodes[0].name, step.nodes[0].op, origins, kind, seconds, flops, size))
+        for launch, kind, seconds in zip(self._launches, kinds, times, strict=True):
+            work = launch.work
+            flops, moved = (0, 0) if sizes is None else dims.evaluate_shape((work.flops, work.bytes), sizes)
+            report.append(KernelTime(work.node, work.op, work.origins, kind, seconds, flops, moved))
         return report
 
 
-def _overlapping(buffers: Sequence[SimtBuffer | None]) -> list[list[int]]:
-    """For each buffer, the positions of all those that a chain of overlaps joins it to."""
-    clusters, cluster, end = [[n] for n in range(len(buffers))], list[int](), (-1, 0)
-    for start, nbytes, n in sorted((x.start, x.nbytes, n) for n, x in enumerate(buffers) if x and x.nbytes):
-        cluster = cluster if start < end else []
-        cluster.append(n)
-        clusters[n], end = cluster, max(end, (start[0], start[1] + nbytes))
-    return clusters
+def _span(x: SimtBuffer | None) -> tuple[tuple[int, int], tuple[int, int]] | None:
+    return None if x is None or not x.nbytes else (x.start, (x.start[0], x.start[1] + x.nbytes))

@@ -9,6 +9,7 @@ from ferrule import debug
 from ferrule.graph import Constant, Graph, Node
 from ferrule.providers import Executable, KernelList, Provider, ProviderSettings
 from ferrule_simt import operators
+from ferrule_simt.calls import calls_of
 from ferrule_simt.compiler import Compiler
 from ferrule_simt.device import SimtDevice, program_text
 from ferrule_simt.executable import SimtExecutable
@@ -34,12 +35,10 @@ class SimtProvider(Provider):
         return operators.refusal(node, self._compiler.target)
 
     def compile(self, graph: Graph) -> Executable:
-        program = self._compiler.compile(graph)
+        module = self._compiler.compile(graph, self._upload)
         if debug.enabled("ir"):
-            debug.show("ir", graph.name, program_text(self._compiler.target, program.calls))
-        buffers = dict.fromkeys(buffer for step in program.schedule.steps for buffer, _ in step.operands)
-        weights = {buffer: self._upload(buffer.constant) for buffer in buffers if buffer.constant is not None}
-        return SimtExecutable(program, self._device, weights)
+            debug.show("ir", graph.name, program_text(self._compiler.target, calls_of(module.kernels)))
+        return SimtExecutable(module, self._device)
 
     def _upload(self, constant: Constant) -> SimtBuffer:
         buffer = self._weights.get(constant.key)
