@@ -27,15 +27,27 @@ from ferrule.generation.text import TextFiles
 @click.option("--top-p", type=click.FloatRange(0, 1), default=1.0, help="Sample among those that make up this share.")
 @click.option("--seed", type=click.IntRange(0), help="Makes sampling repeatable.")
 def command(
-    model: str, providers: list[str], level: str, threads: int, prompt: str, system: str | None, chat: bool | None,
-    max_tokens: int, temperature: float, top_k: int, top_p: float, seed: int | None,
-) -> None:  # fmt: skip
+    model: str,
+    providers: list[str],
+    level: str,
+    threads: int,
+    prompt: str,
+    system: str | None,
+    chat: bool | None,
+    max_tokens: int,
+    temperature: float,
+    top_k: int,
+    top_p: float,
+    seed: int | None,
+) -> None:
     """Stream text from a language model. MODEL is an ONNX file or its folder, with a tokenizer.json."""
     path = Path(model)
     if path.is_dir():
         path = next((p for p in (path / "model.onnx", path / "onnx/model.onnx") if p.exists()), path / "model.onnx")
-    session, files = open_session(str(path), providers, level, threads), TextFiles(path)
-    labels, shape = files.settings.get("id2label"), session.get_outputs()[0].shape
+    session = open_session(str(path), providers, level, threads)
+    files = TextFiles(path)
+    labels = files.settings.get("id2label")
+    shape = session.get_outputs()[0].shape
     if isinstance(labels, dict) and shape and shape[-1] == len(labels) < files.tokenizer.get_vocab_size():
         raise InvalidArgument(f"'{model}' scores {len(labels)} labels, not the next token. Use `ferrule classify`.")
     if chat is False and system is not None:
@@ -53,7 +65,8 @@ def command(
     on_host = session.get_providers()[0] == "CPUExecutionProvider"
     shares = on_host and files.runtime.get("search", {}).get("past_present_share_buffer")
     decoder = Decoder(session, files.settings, len(context) + room if shares else None)
-    sampler, times = Sampler(np.random.default_rng(seed), temperature, top_k, top_p), [time.perf_counter()]
+    sampler = Sampler(np.random.default_rng(seed), temperature, top_k, top_p)
+    times = [time.perf_counter()]
 
     def timed() -> Iterator[int]:
         for token in decoder.generate(context, sampler, files.stop_tokens, room):

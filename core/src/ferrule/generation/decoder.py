@@ -21,8 +21,11 @@ class Decoder:
     """With a `capacity`, past and present share buffers of that length, and a step copies none of the cache."""
 
     def __init__(self, session: InferenceSession, settings: Mapping[str, Any], capacity: int | None = None) -> None:
-        self._session, self._capacity, self._seen = session, capacity, list[int]()
-        inputs, outputs = session.get_inputs(), [found.name for found in session.get_outputs()]
+        self._session = session
+        self._capacity = capacity
+        self._seen: list[int] = []
+        inputs = session.get_inputs()
+        outputs = [found.name for found in session.get_outputs()]
         self._dtypes = {
             found.name: DType[found.type[7:-1].upper()].numpy for found in inputs if "tensor(" in found.type[:7]
         }

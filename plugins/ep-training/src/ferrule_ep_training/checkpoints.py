@@ -88,9 +88,11 @@ class Checkpoint:
 
     def read(self, tensor: str, start: int, size: int) -> Array:
         """Any range of a flat tensor, whichever shards it lies in. Past their end it is zero."""
-        result, shard = np.zeros(size, np.float32), self.header["shard_size"]
+        result = np.zeros(size, np.float32)
+        shard = self.header["shard_size"]
         for rank in range(len(self.header["checksums"])):
-            low, high = max(start, rank * shard), min(start + size, (rank + 1) * shard)
+            low = max(start, rank * shard)
+            high = min(start + size, (rank + 1) * shard)
             if low < high:
                 with safetensors.safe_open(self.folder / _shard_name(rank), "np") as file:
                     part = file.get_slice(tensor)[low - rank * shard : high - rank * shard]
@@ -107,7 +109,8 @@ class Checkpoints:
     """Those of one job, as `root/run/step-N`. Each launch has a run of its own, as Ray Train wants."""
 
     def __init__(self, root: Path, run: str) -> None:
-        self.root, self.run = root, run
+        self.root = root
+        self.run = run
 
     def all(self) -> list[Checkpoint]:
         """Newest first."""

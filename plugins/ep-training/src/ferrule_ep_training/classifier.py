@@ -23,8 +23,10 @@ from ferrule_ep_training.tasks import TextInputs, logits_name
 class Classifier:
     def __init__(self, path: Path, providers: Any = None) -> None:
         path = path / "model.onnx" if path.is_dir() else path
-        model, self._files = read_model(path), TextFiles(path)
-        self._inputs, self._output = TextInputs(model, self._files.settings), logits_name(model)
+        model = read_model(path)
+        self._files = TextFiles(path)
+        self._inputs = TextInputs(model, self._files.settings)
+        self._output = logits_name(model)
         try:
             self.labels = class_names(self._files.settings)
         except (KeyError, TypeError):
@@ -39,7 +41,8 @@ class Classifier:
         if cut := sum(one.is_cut for one in encoded):
             warnings.warn(f"texts cut to the model's {limit} tokens: {cut}", stacklevel=2)
         lengths = np.array([len(one.tokens) for one in encoded])
-        order, scores = lengths.argsort(), np.empty((len(texts), len(self.labels)))
+        order = lengths.argsort()
+        scores = np.empty((len(texts), len(self.labels)))
         fixed = {name: constant.read() for name, constant in self._inputs.constants.items()}
         for piece in micro_batches(lengths[order], 2048, 32, may_pad="attention_mask" in self._inputs.types):
             chosen = order[piece]

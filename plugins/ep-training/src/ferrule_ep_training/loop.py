@@ -34,9 +34,13 @@ def train(job: Job, checkpoints: Checkpoints, log: Path, team: Team) -> None:
 
 
 def _run(job: Job, worker: Worker, start: Checkpoint | None, checkpoints: Checkpoints, log: Path, team: Team) -> None:
-    settings, examples, order, held_out = job.settings, job.examples(), job.order(), job.split()[1]
+    settings = job.settings
+    examples = job.examples()
+    order = job.order()
+    held_out = job.split()[1]
     assert settings.learning_rate is not None and settings.eval_steps is not None
-    best, saved_at = start.header.get("best") if start and settings.keep_best else None, time.monotonic()
+    best = start.header.get("best") if start and settings.keep_best else None
+    saved_at = time.monotonic()
 
     def record(row: dict[str, Any]) -> None:
         if team.rank == 0:
@@ -45,18 +49,21 @@ def _run(job: Job, worker: Worker, start: Checkpoint | None, checkpoints: Checkp
             team.publish(row)
 
     for step in range(start.step + 1 if start else 1, job.steps + 1):
-        began, samples = time.perf_counter(), order.batch(step)
+        began = time.perf_counter()
+        samples = order.batch(step)
         rate = learning_rate(settings.learning_rate, step, job.steps, settings.warmup, settings.schedule)
         loss, norm = worker.update(examples, samples, step, rate)
         row = {"step": step, "epoch": step / order.steps_per_epoch, "loss": loss, "gradient_norm": norm}
         row |= {"learning_rate": rate, "samples": len(samples), "tokens": int(examples.lengths[samples].sum())}
         record(row | {"seconds": time.perf_counter() - began})
-        is_last, is_best = step == job.steps, False
+        is_last = step == job.steps
+        is_best = False
         if len(held_out) and (step % settings.eval_steps == 0 or is_last):
             scores = worker.evaluate(examples, held_out)
             record({"step": step} | {f"eval_{name}": score for name, score in scores.items()})
             merit = [scores.get("accuracy", 0), -scores["loss"]]
-            if is_best := settings.keep_best and math.isfinite(merit[1]) and (best is None or merit > best["merit"]):
+            is_best = settings.keep_best and math.isfinite(merit[1]) and (best is None or merit > best["merit"])
+            if is_best:
                 best = {"step": step, "merit": merit}
         is_due = step % settings.save_steps == 0 if settings.save_steps else time.monotonic() - saved_at > SAVE_SECONDS
         is_due, is_stopping = team.gather((is_due, team.rank == 0 and team.is_stopping()))[0]

@@ -11,8 +11,14 @@ import numpy as np
 
 from ferrule_ep_training.checkpoints import write_atomically
 
-METRICS_FILE, CURVE_FILE = "metrics.jsonl", "loss.svg"
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 720, 400, 64, 696, 40, 352
+METRICS_FILE = "metrics.jsonl"
+CURVE_FILE = "loss.svg"
+_WIDTH = 720
+_HEIGHT = 400
+_LEFT = 64
+_RIGHT = 696
+_TOP = 40
+_BOTTOM = 352
 _POINTS = 400
 
 
@@ -42,11 +48,13 @@ def loss_curve(rows: list[dict[str, Any]]) -> str:
     )
     held_out = [(row["step"], row["eval_loss"]) for row in rows if math.isfinite(row.get("eval_loss") or math.nan)]
     losses = [loss for _, loss in (*training, *held_out)]
-    steps, levels = _ticks(max([row["step"] for row in rows] + [5])), _ticks(max([*map(abs, losses), 1e-6]))
+    steps = _ticks(max([row["step"] for row in rows] + [5]))
+    levels = _ticks(max([*map(abs, losses), 1e-6]))
     low = -levels[-1] if min(losses, default=0) < 0 else 0
 
     def place(step: float, loss: float) -> tuple[str, str]:
-        across, up = step / steps[-1], (loss - low) / (levels[-1] - low)
+        across = step / steps[-1]
+        up = (loss - low) / (levels[-1] - low)
         return f"{_LEFT + across * (_RIGHT - _LEFT):.1f}", f"{_BOTTOM - up * (_BOTTOM - _TOP):.1f}"
 
     parts = [f'<rect width="{_WIDTH}" height="{_HEIGHT}" fill="white"/>']
@@ -56,11 +64,10 @@ def loss_curve(rows: list[dict[str, Any]]) -> str:
         parts.append(f'<text x="{_LEFT - 8}" y="{y}" dy="4" text-anchor="end">{level:g}</text>')
     parts += [f'<text x="{place(n, 0)[0]}" y="{_BOTTOM + 18}" text-anchor="middle">{n:g}</text>' for n in steps]
     parts.append(f'<text x="{(_LEFT + _RIGHT) // 2}" y="{_HEIGHT - 10}" text-anchor="middle">step</text>')
-    series: list[tuple[str, str, Any]] = [
-        ("training loss", "#1f6fb2", training),
-        ("evaluation loss", "#c2500a", held_out),
-    ]
-    for number, (name, colour, points) in enumerate(series[: 1 + bool(held_out)]):
+    series: list[tuple[str, str, Any]] = [("training loss", "#1f6fb2", training)]
+    if held_out:
+        series.append(("evaluation loss", "#c2500a", held_out))
+    for number, (name, colour, points) in enumerate(series):
         line = " ".join(",".join(place(*point)) for point in points)
         parts.append(f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="1.5"/>')
         parts.append(f'<text x="{_LEFT + 120 * number}" y="24" fill="{colour}">{name}</text>')

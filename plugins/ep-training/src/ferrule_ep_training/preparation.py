@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import itertools
 import json
 import math
 import warnings
@@ -39,7 +40,8 @@ def prepare(
     say: Callable[[str], None] = lambda _: None,
 ) -> Job:
     """The data is checked before the model is exported, since that takes longer."""
-    path, parts = sources.find_onnx(origin), [part for part in (data, eval_data) if part is not None]
+    path = sources.find_onnx(origin)
+    parts = [part for part in (data, eval_data) if part is not None]
     folder.mkdir(parents=True)
     if settings.loss is not None:
         if path is None:
@@ -75,7 +77,7 @@ def prepare(
         config = files.settings
         settings = dataclasses.replace(settings, max_length=max_length(files, settings.max_length))
         ends, digest = _tokenize(spools, files, folder, settings)
-    if any(start == end for start, end in zip(ends, ends[1:], strict=False)):  # noqa: RUF007
+    if any(start == end for start, end in itertools.pairwise(ends)):
         raise InvalidArgument(f"the {'evaluation data' if ends[1] else 'data'} makes no example")
     names = json.dumps(config.get("id2label") if settings.task == "classification" else None)
     fingerprints = {"model": _fingerprint(model), "data": hashlib.sha256(f"{digest}{ends}{names}".encode()).hexdigest()}
@@ -133,7 +135,8 @@ def max_length(files: TextFiles, asked: int | None) -> int:
 
 
 def _tokenize(spools: list[Path], files: TextFiles, folder: Path, settings: Settings) -> tuple[list[int], str]:
-    labels, ends = class_names(files.settings) if settings.task == "classification" else None, [0]
+    labels = class_names(files.settings) if settings.task == "classification" else None
+    ends = [0]
     with ExampleWriter(folder / "examples", pad_token(files.settings)) as writer:
         for spool in spools:
             TextEncoder(files, writer, settings).encode(_spooled(spool), labels)
@@ -166,6 +169,10 @@ def _with_defaults(job: Job, model: Model) -> Settings:
         rate = min(max(3e-4 * (384 / width) ** 2, 1e-5), 1e-3)
     steps = settings.steps or (settings.epochs or epochs) * per_epoch
     return dataclasses.replace(
-        settings, batch_size=batch_size, learning_rate=rate, steps=steps, epochs=None,
+        settings,
+        batch_size=batch_size,
+        learning_rate=rate,
+        steps=steps,
+        epochs=None,
         eval_steps=settings.eval_steps or per_epoch,
-    )  # fmt: skip
+    )

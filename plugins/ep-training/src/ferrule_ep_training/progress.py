@@ -14,7 +14,8 @@ _LOG_SECONDS = 30  # Between lines, where the output is a log and not a terminal
 
 class Progress:
     def __init__(self, *, is_shown: bool) -> None:
-        self._is_shown, self._is_terminal = is_shown, sys.stderr.isatty()
+        self._is_shown = is_shown
+        self._is_terminal = sys.stderr.isatty()
         self._bar: Any = None
         self._recent: deque[dict[str, Any]] = deque(maxlen=20)
         self._logged_at = time.monotonic()

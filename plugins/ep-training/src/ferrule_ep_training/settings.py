@@ -71,21 +71,26 @@ class Settings:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            value, kind, (low, high) = getattr(self, field.name), field.metadata["kind"], field.metadata["range"]
+            value = getattr(self, field.name)
+            kind = field.metadata["kind"]
+            low, high = field.metadata["range"]
             if value is None and field.default is None:
                 continue
             if isinstance(kind, tuple):
-                fits, wanted = value in kind, " or ".join(map(repr, kind))
+                fits = value in kind
+                wanted = " or ".join(map(repr, kind))
             elif kind is list:
                 value = [value] if isinstance(value, str) else value
-                fits, wanted = isinstance(value, Sequence) and all(isinstance(x, str) for x in value), "a list of names"
+                fits = isinstance(value, Sequence) and all(isinstance(x, str) for x in value)
+                wanted = "a list of names"
                 object.__setattr__(self, field.name, list(value) if fits else value)
             elif kind in (int, float):
                 fits = isinstance(value, int | kind) and math.isfinite(value) and low <= value <= high
                 wanted = "an integer" if kind is int else "a number"
                 wanted += f" of at least {low}" if high == math.inf else f" from {low} to {high}"
             else:
-                fits, wanted = isinstance(value, kind), f"a {kind.__name__}"
+                fits = isinstance(value, kind)
+                wanted = f"a {kind.__name__}"
             if not fits:
                 raise InvalidArgument(f"{field.name} is {value!r}, but must be {wanted}")
         if self.epochs is not None and self.steps is not None:

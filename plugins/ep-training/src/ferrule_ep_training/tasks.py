@@ -14,7 +14,8 @@ from ferrule.ops.common import cast, reshape
 from ferrule_ep_training.data.examples import IGNORED, Examples
 from ferrule_ep_training.models.network import Network
 
-_BATCH, _LENGTH = dims.symbol("batch"), dims.symbol("length")
+_BATCH = dims.symbol("batch")
+_LENGTH = dims.symbol("length")
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 
 
@@ -39,7 +40,8 @@ class OwnLoss(Task):
     """The model computes its loss: one for each sample, or their mean."""
 
     def __init__(self, model: Model, loss: str) -> None:
-        self._names, self._loss = [found.name for found in model.inputs], model.value(loss).name
+        self._names = [found.name for found in model.inputs]
+        self._loss = model.value(loss).name
 
     def graph(self, network: Network) -> Graph:
         return network.graph(self._loss)
@@ -116,7 +118,8 @@ class _TextTask(Task):
     _labels: TensorType
 
     def __init__(self, model: Model, settings: Mapping[str, object]) -> None:
-        self._inputs, self._output = TextInputs(model, settings), logits_name(model)
+        self._inputs = TextInputs(model, settings)
+        self._output = logits_name(model)
 
     def graph(self, network: Network) -> Graph:
         graph = network.graph(self._output, self._inputs.types, self._inputs.constants)
@@ -152,8 +155,6 @@ class CausalLanguageModel(_TextTask):
 
     def totals(self, g: Builder, output: Value, batch: Sequence[Value]) -> list[Value]:
         rows = batch[0].size
-        scores, labels = (
-            reshape(g, cast(g, output, DType.FLOAT), [rows, output.shape[-1]]),
-            reshape(g, batch[0], [rows]),
-        )
+        scores = reshape(g, cast(g, output, DType.FLOAT), [rows, output.shape[-1]])
+        labels = reshape(g, batch[0], [rows])
         return [g.SoftmaxCrossEntropyLoss(scores, labels, ignore_index=IGNORED, reduction="sum")]

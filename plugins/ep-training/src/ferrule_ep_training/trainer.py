@@ -59,11 +59,19 @@ class Trainer:
     """
 
     def __init__(
-        self, model: str | os.PathLike[str], data: Any, out: str | os.PathLike[str], *, eval_data: Any = None,
-        progress: bool = True, **settings: Any,
-    ) -> None:  # fmt: skip
+        self,
+        model: str | os.PathLike[str],
+        data: Any,
+        out: str | os.PathLike[str],
+        *,
+        eval_data: Any = None,
+        progress: bool = True,
+        **settings: Any,
+    ) -> None:
         self.settings = Settings(**settings)
-        self._model, self._data, self._eval_data = os.fspath(model), data, eval_data
+        self._model = os.fspath(model)
+        self._data = data
+        self._eval_data = eval_data
         self._out = local_path(out, "the output folder").absolute()
         self._shows_progress = progress
 
@@ -130,14 +138,16 @@ class Trainer:
         return _run_here if settings.workers == 1 and settings.address is None else cluster.run
 
     def _finish(self, job: Job, checkpoints: Checkpoints, log: Path) -> Result:
-        last, rows = checkpoints.latest(), read_metrics(log)
+        last = checkpoints.latest()
+        rows = read_metrics(log)
         if last is None:
             raise Fail(f"the workers left no checkpoint in '{checkpoints.root}'")
         if last.step < job.steps:
             raise Interrupted(f"Stopped, and saved step {last.step} of {job.steps}. Go on with --resume.")
         best = last.header.get("best")
         final = checkpoints.latest(best["step"]) or last if best else last
-        network, staged = job.network(), job.folder / "result"
+        network = job.network()
+        staged = job.folder / "result"
         try:
             staged.mkdir()
             write_result(
@@ -167,7 +177,9 @@ def _run_here(
 
 
 def _describe(job: Job) -> str:
-    settings, (training, held_out), network = job.settings, job.split(), job.network()
+    settings = job.settings
+    training, held_out = job.split()
+    network = job.network()
     job.task(network.model)
     trained = sum(map(math.prod, network.layout.shapes.values()))
     what = settings.task

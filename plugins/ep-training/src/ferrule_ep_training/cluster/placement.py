@@ -42,7 +42,9 @@ class _Board:
         return self._is_stopping
 
     def collect(self, is_stopping: bool) -> list[dict[str, Any]]:
-        events, self._events, self._is_stopping = self._events, [], is_stopping
+        events = self._events
+        self._events = []
+        self._is_stopping = is_stopping
         return events
 
     def error(self, new: Exception | None = None) -> list[Exception]:
@@ -52,7 +54,8 @@ class _Board:
 
 def _work(config: dict[str, Any]) -> None:
     """Ray restarts the workers after any exception, which cures none of Ferrule's own. After one, they just return."""
-    board, job = config["board"], config["job"]
+    board = config["board"]
+    job = config["job"]
     if ray.get(board.error.remote()):
         return
     team = RayTeam(board)
@@ -70,7 +73,8 @@ def _work(config: dict[str, Any]) -> None:
 class Placement:
     def __init__(self, settings: Settings, threads: int) -> None:
         """Fails at once if the cluster cannot hold the workers. With no `threads`, they share out its free cores."""
-        self._settings, self._threads = settings, threads
+        self._settings = settings
+        self._threads = threads
         self._gpus = int(tuple(ferrule.get_manifest(settings.provider.partition(":")[0]).devices) == ("gpu",))
         deadline = time.monotonic() + _RELEASE_SECONDS
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
@@ -96,9 +100,13 @@ class Placement:
         return min(sum(map(room, nodes)), room(free)) >= self._settings.workers
 
     def run(
-        self, job: Job, checkpoints: Checkpoints, log: Path, show: Callable[[dict[str, Any]], None],
+        self,
+        job: Job,
+        checkpoints: Checkpoints,
+        log: Path,
+        show: Callable[[dict[str, Any]], None],
         is_stopping: Callable[[], bool],
-    ) -> None:  # fmt: skip
+    ) -> None:
         settings = self._settings
         job = dataclasses.replace(job, settings=dataclasses.replace(job.settings, threads=self._threads))
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}

@@ -21,14 +21,18 @@ from ferrule_ep_training.step.team import Team
 
 class _MeetingPoint:
     def __init__(self, size: int) -> None:
-        self._size, self._items, self._round = size, dict[int, Any](), asyncio.Event()
+        self._size = size
+        self._items: dict[int, Any] = {}
+        self._round = asyncio.Event()
 
     async def swap(self, rank: int, items: list[Any]) -> list[Any]:
         """Each worker leaves an item for every worker, and gets those that were left for it."""
-        left, is_complete = self._items, self._round
+        left = self._items
+        is_complete = self._round
         left[rank] = items
         if len(left) == self._size:
-            self._items, self._round = {}, asyncio.Event()
+            self._items = {}
+            self._round = asyncio.Event()
             is_complete.set()
         await is_complete.wait()
         return [left[sender][rank] for sender in range(self._size)]
@@ -38,8 +42,11 @@ class RayTeam(Team):
     def __init__(self, board: Any) -> None:
         super().__init__(self._post, self._is_asked_to_stop)
         context = ray.train.get_context()
-        self.rank, self.size = context.get_world_rank(), context.get_world_size()
-        self._board, self._reply, name = board, None, f"ferrule-{uuid.uuid4().hex}"
+        self.rank = context.get_world_rank()
+        self.size = context.get_world_size()
+        self._board = board
+        self._reply = None
+        name = f"ferrule-{uuid.uuid4().hex}"
         if self.rank == 0:  # It ends with its owner, so restarted workers meet at a new one.
             here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
             actor: Any = ray.remote(num_cpus=0, label_selector=here)(_MeetingPoint)
@@ -77,7 +84,8 @@ class _ObjectStoreExchange(Exchange):
         self._team = team
 
     def reduce_scatter(self, whole: Any) -> None:
-        team, host = self._team, move(whole, None)
+        team = self._team
+        host = move(whole, None)
         parts = host.reshape(team.size, -1)
         sent = [None if rank == team.rank else ray.put(part) for rank, part in enumerate(parts)]
         for part in ray.get([reference for reference in team.swap(sent) if reference is not None]):
@@ -86,7 +94,8 @@ class _ObjectStoreExchange(Exchange):
             assign(whole, host)
 
     def all_gather(self, whole: Any) -> None:
-        team, host = self._team, move(whole, None)
+        team = self._team
+        host = move(whole, None)
         parts = host.reshape(team.size, -1)
         references = dict(enumerate(team.gather(ray.put(parts[team.rank]))))
         del references[team.rank]

@@ -161,7 +161,8 @@ class TextEncoder:
         self._writer.add(len(targets), int((targets != IGNORED).sum()), {"tokens": ids[:-1], "targets": targets})
 
     def _plain_text(self, pieces: Iterable[str]) -> Iterator[list[int]]:
-        held, size = list[str](), 0
+        held: list[str] = []
+        size = 0
         for piece in pieces:
             held.append(piece)
             size += len(piece)
@@ -169,7 +170,8 @@ class TextEncoder:
                 text = "".join(held)
                 end = found.end() if (found := _LAST_BREAK.match(text)) else len(text)
                 yield self._tokens(text[:end])
-                held, size = [text[end:]], 0
+                held = [text[end:]]
+                size = 0
         yield self._tokens("".join(held))
 
     def _pack(self, texts: Iterable[list[int]]) -> None:

@@ -20,7 +20,8 @@ class ExampleWriter(contextlib.ExitStack):
     def __init__(self, folder: Path, pad_token: int = 0) -> None:
         super().__init__()
         folder.mkdir()
-        self._folder, self._pad_token = folder, pad_token
+        self._folder = folder
+        self._pad_token = pad_token
         self._files: dict[str, IO[bytes]] = {}
         self._columns: dict[str, Any] = {}
         self._hash = hashlib.sha256()

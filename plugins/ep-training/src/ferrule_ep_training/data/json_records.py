@@ -91,16 +91,19 @@ def _json_values(text: TextFile) -> Iterator[tuple[int, Any]]:
     def fill() -> bool:
         """At least doubles what is left, so that parsing a value again and again takes linear time."""
         nonlocal buffer, position
-        pieces, size = [buffer[position:]], 0
+        pieces = [buffer[position:]]
+        size = 0
         while size <= max(len(pieces[0]), CHUNK) and (piece := next(chunks, "")):
             pieces.append(piece)
             size += len(piece)
-        buffer, position = "".join(pieces), 0
+        buffer = "".join(pieces)
+        position = 0
         return size > 0
 
     def advance(end: int) -> None:
         nonlocal position, line
-        line, position = line + buffer.count("\n", position, end), end
+        line = line + buffer.count("\n", position, end)
+        position = end
 
     def peek(gap: re.Pattern[str]) -> str:
         while True:
@@ -109,7 +112,8 @@ def _json_values(text: TextFile) -> Iterator[tuple[int, Any]]:
                 return buffer[position : position + 1]
 
     in_array = peek(_SPACE) == "[" and not re.match(r'\[\s*\{\s*"(role|content)"', buffer[position:])
-    advance(position + in_array)
+    if in_array:
+        advance(position + 1)
     while (first := peek(_SEPARATOR)) or in_array:
         if in_array and first == "]":
             in_array = False
@@ -135,6 +139,7 @@ def _json_values(text: TextFile) -> Iterator[tuple[int, Any]]:
             problem = InvalidArgument(f"{text.place(line)} is not JSON: {reason}{where}")
             if in_array:
                 raise problem from None
-            value, end = problem, buffer.find("\n", position) + 1 or len(buffer)
+            value = problem
+            end = buffer.find("\n", position) + 1 or len(buffer)
         yield line, value
         advance(end)

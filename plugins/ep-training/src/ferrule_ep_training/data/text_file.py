@@ -41,7 +41,8 @@ class TextFile:
                     f"{self.place(self._line)} is not {self._file.encoding} text: it has the byte "
                     f"{ord(bad[0]) & 0xFF:#04x}. Save the file as UTF-8, or name its encoding, as in --encoding cp1252."
                 )
-            self._line += piece.endswith("\n")
+            if piece.endswith("\n"):
+                self._line += 1
             yield piece
 
     def chunks(self) -> Iterator[str]:

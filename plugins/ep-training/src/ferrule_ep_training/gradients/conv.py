@@ -28,7 +28,8 @@ def _framed(g: Builder, x: Value, before: Sequence[Dim], sizes: Sequence[Dim], f
 
 def _patches(g: Builder, x: Value, found: Window, counts: Sequence[Dim], fill: float = 0) -> Value:
     """[batch, channels, taps, windows]"""
-    x, spatial = _framed(g, x, found.pads_begin, _touched(found, counts), fill), len(counts)
+    x = _framed(g, x, found.pads_begin, _touched(found, counts), fill)
+    spatial = len(counts)
     for i in reversed(range(spatial)):
         taps = positions(g, found.kernel[i], 0, 2) * found.dilations[i]
         x = g.Gather(x, taps + positions(g, counts[i]) * found.strides[i], axis=2 + i)
@@ -38,8 +39,10 @@ def _patches(g: Builder, x: Value, found: Window, counts: Sequence[Dim], fill: f
 
 def _by_weight(g: Builder, image: Value, responses: Value, w: Value, found: Window, group: int) -> Value:
     """One product for each group, over the windows of all samples."""
-    batch, windows = image.shape[0], dims.product(responses.shape[2:])
-    depth, width = dims.product(w.shape[1:]), dims.floordiv(w.shape[0], group)
+    batch = image.shape[0]
+    windows = dims.product(responses.shape[2:])
+    depth = dims.product(w.shape[1:])
+    width = dims.floordiv(w.shape[0], group)
     patches = reshape(g, _patches(g, image, found, responses.shape[2:]), [batch, group, depth, windows])
     patches = reshape(g, transpose(g, patches, 1, 0, 3, 2), [group, batch * windows, depth])
     responses = transpose(g, reshape(g, responses, [batch, group, width, windows]), 1, 2, 0, 3)

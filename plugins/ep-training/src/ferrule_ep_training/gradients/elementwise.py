@@ -98,7 +98,8 @@ def extremum(g: Builder, dy: Value, y: Value, *inputs: Value) -> list[Value]:
 def clip(g: Builder, dy: Value, y: Value, x: Value, low: Value | None, high: Value | None) -> list[Gradient]:
     clipped = g.Where(g.Equal(x, y), 0, dy)
     at_high = g.constant(False) if high is None else g.Equal(y, reshape(g, high, []))
-    by_low, by_high = g.Where(at_high, 0, clipped), g.Where(at_high, clipped, 0)
+    by_low = g.Where(at_high, 0, clipped)
+    by_high = g.Where(at_high, clipped, 0)
     return [g.Where(g.Equal(x, y), dy, 0), sum_to(g, by_low, []), sum_to(g, by_high, [])]
 
 
@@ -115,7 +116,8 @@ def relu(g: Builder, dy: Value, y: Value, x: Value) -> Value:
 @gradient("Gelu")
 def gelu(g: Builder, dy: Value, y: Value, x: Value, *, approximate: str) -> Value:
     if approximate == "tanh":
-        scale, square = math.sqrt(2 / math.pi), x * x
+        scale = math.sqrt(2 / math.pi)
+        square = x * x
         t = g.Tanh(x * (square * (0.044715 * scale) + scale))
         return dy * ((1 + t) * 0.5 * (1 + x * (1 - t) * (square * (3 * 0.044715 * scale) + scale)))
     density = g.Exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))

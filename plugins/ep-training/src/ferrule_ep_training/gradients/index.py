@@ -43,7 +43,8 @@ def scatter(
         return [put(dy, indices, updates, reduction="mul", **axis), None, _by_factor(g, dy, x, indices, updates, axis)]
     if reduction not in ("max", "min"):
         return NotImplemented
-    kept, won = cast(g, g.Equal(x, y), y.dtype), cast(g, g.Equal(updates, take(y, indices, **axis)), y.dtype)
+    kept = cast(g, g.Equal(x, y), y.dtype)
+    won = cast(g, g.Equal(updates, take(y, indices, **axis)), y.dtype)
     share = dy / put(kept, indices, won, reduction="add", **axis)
     return [share * kept, None, take(share, indices, **axis) * won]
 

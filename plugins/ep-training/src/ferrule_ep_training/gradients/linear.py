@@ -9,11 +9,14 @@ from ferrule_ep_training.gradients.rules import gradient, sum_to
 
 @gradient("MatMul")
 def matmul(g: Builder, dy: Value, y: Value, a: Value, b: Value) -> list[Value]:
-    left, right = a, b
+    left = a
+    right = b
     if b.rank == 1:
-        right, dy = reshape(g, b, [*b.shape, 1]), reshape(g, dy, [*dy.shape, 1])
+        right = reshape(g, b, [*b.shape, 1])
+        dy = reshape(g, dy, [*dy.shape, 1])
     if a.rank == 1:
-        left, dy = reshape(g, a, [1, *a.shape]), reshape(g, dy, [*dy.shape[:-1], 1, dy.shape[-1]])
+        left = reshape(g, a, [1, *a.shape])
+        dy = reshape(g, dy, [*dy.shape[:-1], 1, dy.shape[-1]])
     da = sum_to(g, dy @ move_axis(g, right, -1, -2), left.shape)
     if right.rank == 2:  # One product over all rows, in place of one for each sample and their sum.
         left, dy = (reshape(g, x, [dims.product(x.shape[:-1]), x.shape[-1]]) for x in (left, dy))

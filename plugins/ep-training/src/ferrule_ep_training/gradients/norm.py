@@ -21,26 +21,37 @@ def log_softmax(g: Builder, dy: Value, y: Value, x: Value, *, axis: int) -> Valu
 def normalization(
     g: Builder, dy: Value, y: Value, x: Value, scale: Value, *bias: Value, axis: int, epsilon: float, stash_type: int
 ) -> list[Value]:
-    axes, is_centred = range(x.rank)[axis:], g.check.op == "LayerNormalization"
+    axes = range(x.rank)[axis:]
+    is_centred = g.check.op == "LayerNormalization"
     x = widen(g, x)
-    dy, scale = cast(g, dy, x.dtype), cast(g, scale, x.dtype)
+    dy = cast(g, dy, x.dtype)
+    scale = cast(g, scale, x.dtype)
     if is_centred:
         x = x - g.ReduceMean(x, axes)
     inverse = 1 / g.Sqrt(g.ReduceMean(x * x, axes) + epsilon)
-    normal, scaled = x * inverse, dy * scale
+    normal = x * inverse
+    scaled = dy * scale
     dx = scaled - normal * g.ReduceMean(scaled * normal, axes)
     return [(dx - g.ReduceMean(scaled, axes) if is_centred else dx) * inverse, dy * normal, dy]
 
 
 @gradient("SoftmaxCrossEntropyLoss")
 def cross_entropy(
-    g: Builder, dy: Value, y: Value, scores: Value, labels: Value, weights: Value | None, *,
-    ignore_index: int | None, reduction: str,
-) -> Value:  # fmt: skip
+    g: Builder,
+    dy: Value,
+    y: Value,
+    scores: Value,
+    labels: Value,
+    weights: Value | None,
+    *,
+    ignore_index: int | None,
+    reduction: str,
+) -> Value:
     """(softmax - one hot) * weight, which is one pass over the scores."""
     if weights is not None:
         return NotImplemented
-    scores, labels = widen(g, scores), reshape(g, cast(g, labels, DType.INT64), with_size(scores.shape, 1, 1))
+    scores = widen(g, scores)
+    labels = reshape(g, cast(g, labels, DType.INT64), with_size(scores.shape, 1, 1))
     counts = g.Equal(labels, labels) if ignore_index is None else g.Not(g.Equal(labels, ignore_index))
     dy = widen(g, reshape(g, dy, labels.shape) if reduction == "none" else dy)
     if reduction == "mean":

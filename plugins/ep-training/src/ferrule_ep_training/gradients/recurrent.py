@@ -26,14 +26,17 @@ _ACTIVATIONS: dict[str, Callable[[Builder, Value, float, float], Value]] = {
 
 class _Cell:
     def __init__(self, g: Builder, h: Value, options: dict[str, Any]) -> None:
-        self._g, self._width, self._options = g, h.shape[1], options
+        self._g = g
+        self._width = h.shape[1]
+        self._options = options
 
     def gates(self, x: Value, first: int, count: int = 1) -> Value:
         """Some of the gates that lie side by side along the last axis."""
         return section(self._g, x, -1, first * self._width, (first + count) * self._width)
 
     def activate(self, position: int, x: Value, *, clips: bool = True) -> Value:
-        g, limit = self._g, self._options["clip"]
+        g = self._g
+        limit = self._options["clip"]
         if clips and limit is not None:
             x = g.Min(g.Max(x, -limit), limit)
         name, alpha, beta = (self._options[key][position] for key in ("activations", "alphas", "betas"))
@@ -42,12 +45,15 @@ class _Cell:
     def unroll(
         self, gates: Value, lengths: Value | None, step: Callable[..., list[Value]], *start: Value
     ) -> list[Value]:
-        g, states, outputs = self._g, list(start), list[Value]()
+        g = self._g
+        states = list(start)
+        outputs: list[Value] = []
         order = -1 if self._options["reverse"] else 1
         for t in range(g.check.concrete(gates.shape[0]))[::order]:
             new = step(g.Gather(gates, t), *states)
             if lengths is None:
-                output, states = new[0], new
+                output = new[0]
+                states = new
             else:
                 is_live = g.Less(t, along(g, cast(g, lengths, DType.INT64), 0, 2))
                 output = g.Where(is_live, new[0], 0)
@@ -58,7 +64,8 @@ class _Cell:
 
 @equivalent("ferrule.RNNScan")
 def rnn(g: Builder, gates: Value, r: Value, h: Value, lengths: Value | None, **options: Any) -> list[Value]:
-    cell, weights = _Cell(g, h, options), transpose(g, r, 1, 0)
+    cell = _Cell(g, h, options)
+    weights = transpose(g, r, 1, 0)
     return cell.unroll(gates, lengths, lambda x, h: [cell.activate(0, x + h @ weights)], h)
 
 
@@ -66,12 +73,16 @@ def rnn(g: Builder, gates: Value, r: Value, h: Value, lengths: Value | None, **o
 def gru(
     g: Builder, gates: Value, r: Value, h: Value, lengths: Value | None, bias: Value | None, **options: Any
 ) -> list[Value]:
-    cell, weights = _Cell(g, h, options), transpose(g, r, 1, 0)
-    of_gates, of_memory, offset = cell.gates(weights, 0, 2), cell.gates(weights, 2), bias or 0
+    cell = _Cell(g, h, options)
+    weights = transpose(g, r, 1, 0)
+    of_gates = cell.gates(weights, 0, 2)
+    of_memory = cell.gates(weights, 2)
+    offset = bias or 0
 
     def step(x: Value, h: Value) -> list[Value]:
         both = cell.activate(0, cell.gates(x, 0, 2) + h @ of_gates)
-        update, reset = cell.gates(both, 0), cell.gates(both, 1)
+        update = cell.gates(both, 0)
+        reset = cell.gates(both, 1)
         memory = (
             reset * (h @ of_memory + offset) if options["linear_before_reset"] else (reset * h) @ of_memory + offset
         )
@@ -82,10 +93,17 @@ def gru(
 
 @equivalent("ferrule.LSTMScan")
 def lstm(
-    g: Builder, gates: Value, r: Value, h: Value, c: Value, lengths: Value | None, peepholes: Value | None,
+    g: Builder,
+    gates: Value,
+    r: Value,
+    h: Value,
+    c: Value,
+    lengths: Value | None,
+    peepholes: Value | None,
     **options: Any,
-) -> list[Value]:  # fmt: skip
-    cell, weights = _Cell(g, h, options), transpose(g, r, 1, 0)
+) -> list[Value]:
+    cell = _Cell(g, h, options)
+    weights = transpose(g, r, 1, 0)
 
     def step(x: Value, h: Value, c: Value) -> list[Value]:
         x = x + h @ weights

@@ -37,7 +37,8 @@ def differentiate(
 
 class _Sweep:
     def __init__(self, graph: Graph, wrt: Sequence[Value]) -> None:
-        self.graph, self.wrt = graph, set(wrt)
+        self.graph = graph
+        self.wrt = set(wrt)
         self.added: list[Node] = []
         self._active = set(filter(_is_real, wrt))  # The values that depend on `wrt`.
         self._parts: dict[Value, list[Gradient]] = {}
@@ -140,7 +141,8 @@ def _hoisted(nodes: list[Node], first: int) -> list[Node]:
 
 
 def _leading_to(results: Iterable[Value | None], nodes: list[Node]) -> list[Node]:
-    needed, kept = set(results), []
+    needed = set(results)
+    kept = []
     for node in reversed(nodes):
         if needed.isdisjoint(node.outputs):
             node.detach()

@@ -46,7 +46,9 @@ def sliced(g: Builder, dy: Value, y: Value, x: Value, *bounds: Value) -> Value:
     before: list[Dim] = []
     for axis, (first, step, length) in enumerate(slice_ranges(g.check, x, *bounds)):
         if step < 0:
-            dy, first, step = flip(g, dy, axis), first + step * (length - 1), -step
+            dy = flip(g, dy, axis)
+            first = first + step * (length - 1)
+            step = -step
         if step > 1 and length != 1:
             spaced = g.Pad(reshape(g, dy, with_size(dy.shape, axis, length, 1)), [0, step - 1], None, [axis + 1])
             dy = reshape(g, spaced, with_size(dy.shape, axis, length * step))

@@ -30,5 +30,6 @@ def pad_token(config: dict[str, Any]) -> int:
 
 def token_limit(files: TextFiles) -> int | None:
     """RoBERTa and its kin count positions from the one after the padding token's."""
-    limit, is_shifted = files.context_length, str(files.settings.get("model_type")).endswith(_SHIFTED_POSITIONS)
+    limit = files.context_length
+    is_shifted = str(files.settings.get("model_type")).endswith(_SHIFTED_POSITIONS)
     return limit - pad_token(files.settings) - 1 if limit and is_shifted else limit

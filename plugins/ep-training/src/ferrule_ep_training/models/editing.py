@@ -59,7 +59,8 @@ def save_proto(proto: onnx.ModelProto, path: Path, changed: Collection[str], rea
     if any(t.data_location == t.EXTERNAL for found in attributes for t in (found.t, *found.g.initializer)):
         raise Unsupported("the model keeps data outside the file for a tensor that is not in its main graph")
     stale = [t for t in proto.graph.initializer if t.name in changed or t.data_location == t.EXTERNAL]
-    embedded, data_path = 0, path.with_name(f"{path.name}.data")
+    embedded = 0
+    data_path = path.with_name(f"{path.name}.data")
     with data_path.open("wb") as data:
         for tensor in stale:
             tensor.CopyFrom(numpy_helper.from_array(read(tensor.name), tensor.name))

@@ -24,7 +24,8 @@ def _source(value: Value) -> Value:
 
 def output_layer(model: Model, output: str) -> tuple[Node, list[str]] | None:
     """The linear layer that makes scores over classes or tokens, if there is one, and the names of its weights."""
-    value, nodes = model.value(output), list[Node]()
+    value = model.value(output)
+    nodes: list[Node] = []
     while value.producer is not None and not re.search("hidden|embed|pool", output):
         nodes.append(node := value.producer)
         if node.op in ("MatMul", "Gemm") and _source(node.operands[1]).constant is not None:

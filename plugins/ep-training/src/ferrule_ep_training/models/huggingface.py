@@ -10,7 +10,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-WEIGHTS_FILE, UNUSED_FILE = "weights.json", "unused.safetensors"
+WEIGHTS_FILE = "weights.json"
+UNUSED_FILE = "unused.safetensors"
 
 
 def _load(source: str, labels: list[str] | None) -> tuple[Any, set[str], list[str] | None]:
@@ -27,7 +28,8 @@ def _load(source: str, labels: list[str] | None) -> tuple[Any, set[str], list[st
         return loaded[0], set(loaded[1]["missing_keys"]), None
     known = [str(config.id2label[n]) for n in sorted(config.id2label)]
     labels = known if set(labels) <= set(known) else labels
-    config.id2label, config.label2id = dict(enumerate(labels)), {label: n for n, label in enumerate(labels)}
+    config.id2label = dict(enumerate(labels))
+    config.label2id = {label: n for n, label in enumerate(labels)}
     config.problem_type = "single_label_classification"
     model, report = transformers.AutoModelForSequenceClassification.from_pretrained(
         source, config=config, ignore_mismatched_sizes=True, **options
@@ -63,9 +65,15 @@ def export(source: str, folder: Path, labels: list[str] | None, seed: int, has_p
     if has_pairs and getattr(model.config, "type_vocab_size", 0) > 1:
         inputs["token_type_ids"] = torch.zeros(3, 5, dtype=torch.int64)
     program = torch.onnx.export(
-        Logits().train(), tuple(inputs.values()), input_names=list(inputs), output_names=["logits"],
-        dynamic_shapes=[{0: "batch", 1: "length"}] * len(inputs), dynamo=True, optimize=False, verbose=False,
-    )  # fmt: skip
+        Logits().train(),
+        tuple(inputs.values()),
+        input_names=list(inputs),
+        output_names=["logits"],
+        dynamic_shapes=[{0: "batch", 1: "length"}] * len(inputs),
+        dynamo=True,
+        optimize=False,
+        verbose=False,
+    )
     assert program is not None
     first_names = {id(tensor): name for name, tensor in model.named_parameters()}
     names = {name: first_names[id(tensor)] for name, tensor in model.named_parameters(remove_duplicate=False)}

@@ -37,7 +37,8 @@ class Adapter:
 
 def products(weight: Value) -> list[tuple[Node, bool]]:
     """The linear layers that use a matrix, and whether each transposes it. Empty if anything else uses it."""
-    found, pending = [], [(weight, False)]
+    found = []
+    pending = [(weight, False)]
     while pending:
         x, is_transposed = pending.pop()
         for node in x.users:
@@ -78,6 +79,7 @@ def attach(graph: Graph, adapters: Mapping[str, Adapter], parameters: Mapping[st
             down, up = (emit(node, "Transpose", parameters[name], perm=(1, 0)) for name in layers[node].names)
             scale = Value.of(Constant.of(layers[node].scale, DType.FLOAT))
             change = emit(node, "MatMul", emit(node, "Mul", emit(node, "MatMul", node.inputs[0], down), scale), up)
-            result, node.outputs = node.output, [Value(f"{node.output.name}.frozen", producer=node)]
+            result = node.output
+            node.outputs = [Value(f"{node.output.name}.frozen", producer=node)]
             nodes.append(Node("Add", [node.output, change], [result], {}, f"{node.name}/lora/Add", node.origins))
     graph.nodes = nodes

@@ -19,7 +19,8 @@ class Network:
     """`weights` are the initializers that may be trained. Those of the `head` are trained whole, even with LoRA."""
 
     def __init__(self, model: Model, weights: Sequence[str], head: Sequence[str], settings: Settings) -> None:
-        self.model, initializers = model, model.initializers
+        self.model = model
+        initializers = model.initializers
         if not weights:
             raise InvalidArgument(
                 f"{model.source} has no float32 weights. Use an export that is not quantized or half."
@@ -43,7 +44,9 @@ class Network:
         self, output: str, types: Mapping[str, Type] | None = None, fixed: Mapping[str, Constant] | None = None
     ) -> Graph:
         """A new untyped graph that takes the model's inputs, but for those in `fixed`, and then the parameters."""
-        model, types, fixed = self.model, types or {}, fixed or {}
+        model = self.model
+        types = types or {}
+        fixed = fixed or {}
         inputs = [value for value in model.graph.inputs if value.name not in fixed]
         inputs += map(model.value, self._whole)
         changes = {value: Value(value.name, types.get(value.name, value.type)) for value in inputs}

@@ -18,9 +18,13 @@ from ferrule_ep_training.models.network import Network
 from ferrule_ep_training.models.sources import MODEL_FILE, TEXT_FILES
 
 RESULT_FILES = (
-    MODEL_FILE, f"{MODEL_FILE}.data", *TEXT_FILES, "model.safetensors", "adapter_model.safetensors",
+    MODEL_FILE,
+    f"{MODEL_FILE}.data",
+    *TEXT_FILES,
+    "model.safetensors",
+    "adapter_model.safetensors",
     "adapter_config.json",
-)  # fmt: skip
+)
 
 
 def write_result(job: Job, network: Network, trained: Mapping[str, Array], folder: Path) -> None:

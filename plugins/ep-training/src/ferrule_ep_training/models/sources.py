@@ -74,9 +74,13 @@ def find_onnx(model: str) -> Path | None:
 def from_hugging_face(model: str, folder: Path, labels: list[str] | None, seed: int, has_pairs: bool) -> Source:
     request = json.dumps({"source": model, "folder": str(folder), "labels": labels, "seed": seed, "pairs": has_pairs})
     run = subprocess.run(
-        [sys.executable, "-P", huggingface.__file__], input=request, capture_output=True, text=True, errors="replace",
+        [sys.executable, "-P", huggingface.__file__],
+        input=request,
+        capture_output=True,
+        text=True,
+        errors="replace",
         env=os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"},
-    )  # fmt: skip
+    )
     if run.returncode:
         report = folder / "error.txt"
         cause = (
@@ -89,7 +93,8 @@ def from_hugging_face(model: str, folder: Path, labels: list[str] | None, seed: 
 def from_onnx(path: Path, folder: Path, labels: list[str] | None, seed: int, *, is_text: bool) -> Source:
     model = read_model(path)
     model.require_known_operators()
-    proto, head = load_proto(path), list[str]()
+    proto = load_proto(path)
+    head: list[str] = []
     if is_text:
         files = TextFiles(path)
         for name in TEXT_FILES:
@@ -117,13 +122,16 @@ def _fit_head(
 ) -> list[str]:
     """Keep a head that knows these labels, and otherwise make one. config.json gets the order of the classes."""
     config = json.loads(path.read_bytes()) if (path := folder / "config.json").exists() else {}
-    output, tokens = logits_name(model), np.ones((2, 3), np.int64)
-    shape, layer = _probe(model, files, output, tokens).shape, output_layer(model, output)
+    output = logits_name(model)
+    tokens = np.ones((2, 3), np.int64)
+    shape = _probe(model, files, output, tokens).shape
+    layer = output_layer(model, output)
     names = config["id2label"] if isinstance(config.get("id2label"), dict) else {}
     known = [str(names.get(str(n), n)) for n in range(shape[-1])]
     gives_scores = layer is not None and not model.value(output).made_by("Softmax")
     if layer is not None and gives_scores and len(shape) == 2 and set(labels) <= set(known):
-        labels, head = known, layer[1]
+        labels = known
+        head = layer[1]
     else:
         if layer is not None:
             output = layer[0].operands[0].name

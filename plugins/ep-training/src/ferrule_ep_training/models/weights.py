@@ -59,7 +59,8 @@ def _angles(model: Model) -> set[Value]:
 
 
 def find_weights(model: Model) -> list[str]:
-    angles, names = _angles(model), []
+    angles = _angles(model)
+    names = []
     for name, constant in model.initializers.items():
         roles = list(uses(model.values[name]))
         if constant.dtype is not DType.FLOAT or not roles or model.values[name] in angles or _TABLE_NAME.search(name):

@@ -11,14 +11,18 @@ _MOST_CUTS = 256  # Candidates for a micro-batch's end, which bounds the time to
 
 class Order:
     def __init__(self, samples: Array, batch_size: int, seed: int) -> None:
-        self._samples, self._batch_size, self._seed = samples, batch_size, seed
+        self._samples = samples
+        self._batch_size = batch_size
+        self._seed = seed
         self.steps_per_epoch = -(-len(samples) // batch_size)
-        self._epoch, self._shuffled = -1, samples
+        self._epoch = -1
+        self._shuffled = samples
 
     def batch(self, step: int) -> Array:
         epoch, position = divmod(step - 1, self.steps_per_epoch)
         if epoch != self._epoch:
-            self._epoch, self._shuffled = epoch, shuffled(self._samples, self._seed, epoch + 1)
+            self._epoch = epoch
+            self._shuffled = shuffled(self._samples, self._seed, epoch + 1)
         return self._shuffled[position * self._batch_size :][: self._batch_size]
 
 
@@ -39,14 +43,17 @@ def micro_batches(lengths: Array, most_tokens: int, overhead: int, *, may_pad: b
     count = len(lengths)
     stride = 1 if not may_pad or count <= _MOST_CUTS else min(count // _MOST_CUTS, max(most_tokens // lengths[-1], 1))
     cuts = np.array([*range(0, count, stride), count])
-    cost, previous = np.zeros(len(cuts)), np.zeros(len(cuts), int)
+    cost = np.zeros(len(cuts))
+    previous = np.zeros(len(cuts), int)
     for n in range(1, len(cuts)):
         longest = lengths[cuts[n] - 1]
         first = cuts[n] - max(most_tokens // longest, 1)
         low = min(int(np.searchsorted(cuts, first if may_pad else max(first, lengths.searchsorted(longest)))), n - 1)
         options = cost[low:n] + (cuts[n] - cuts[low:n]) * longest
-        previous[n], cost[n] = low + options.argmin(), options.min() + overhead
-    pieces, n = [], len(cuts) - 1
+        previous[n] = low + options.argmin()
+        cost[n] = options.min() + overhead
+    pieces = []
+    n = len(cuts) - 1
     while n:
         pieces.append(slice(cuts[previous[n]], cuts[n]))
         n = previous[n]

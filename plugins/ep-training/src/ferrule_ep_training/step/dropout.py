@@ -47,8 +47,11 @@ def hash_dropouts(graph: Graph, keys: Value) -> None:
 
     @rewrites("Dropout")
     def by_hash(g: Builder, node: Node) -> list[Value]:
-        x, ratio, site = node.operands[0], node.input(1), node.attributes["seed"]
-        shape, row = list(x.shape), section(g, keys, 0, site, site + 1)
+        x = node.operands[0]
+        ratio = node.input(1)
+        site = node.attributes["seed"]
+        shape = list(x.shape)
+        row = section(g, keys, 0, site, site + 1)
         merged = dims.exact_quotient(shape[0], batch) if shape and batch not in shape else None
         if merged is not None:  # The exporter has folded heads or positions into the batch axis.
             shape[:1] = batch, merged
@@ -70,7 +73,8 @@ def hash_dropouts(graph: Graph, keys: Value) -> None:
 
 def switch_dropouts(graph: Graph, ratio: float | None, *, is_training: bool) -> int:
     """Turn the Dropout nodes of an untyped graph on or off, and number them. Returns how many there are."""
-    nodes, g = [node for node in graph.nodes if node.op == "Dropout"], Builder(graph)
+    nodes = [node for node in graph.nodes if node.op == "Dropout"]
+    g = Builder(graph)
     for site, node in enumerate(nodes):
         node.detach()
         share = node.input(1) if ratio is None else g.constant(ratio, DType.FLOAT)

@@ -13,7 +13,9 @@ from ferrule.providers.devices import move
 from ferrule.runtime import Function, Runtime
 from ferrule_ep_training.step.state import ROW, State
 
-BETAS, EPSILON, MOMENTUM = (0.9, 0.999), 1e-8, 0.9
+BETAS = (0.9, 0.999)
+EPSILON = 1e-8
+MOMENTUM = 0.9
 _TINY = 1e-30  # A moment that only decays would reach the subnormal numbers, on which CPUs are slow.
 
 
@@ -31,14 +33,16 @@ def _flushed(g: Builder, x: Value) -> Value:
 
 
 def _adamw(g: Builder, gradient: Value, state: Sequence[Value], numbers: Sequence[Value]) -> list[Value]:
-    (weight, mean, square), (scale, keep, rate, root_correction) = state, numbers
+    weight, mean, square = state
+    scale, keep, rate, root_correction = numbers
     mean = _flushed(g, mean * BETAS[0] + gradient * (scale * (1 - BETAS[0])))
     square = _flushed(g, square * BETAS[1] + gradient * gradient * (scale * scale * (1 - BETAS[1])))
     return [weight * keep - rate * mean / (g.Sqrt(square) * root_correction + EPSILON), mean, square]
 
 
 def _sgd(g: Builder, gradient: Value, state: Sequence[Value], numbers: Sequence[Value]) -> list[Value]:
-    (weight, velocity), (scale, keep, rate, _) = state, numbers
+    weight, velocity = state
+    scale, keep, rate, _ = numbers
     velocity = _flushed(g, velocity * MOMENTUM + gradient * scale)
     return [weight * keep - rate * velocity, velocity]
 
@@ -59,9 +63,12 @@ class Optimizer:
     """Weight decay is decoupled in both: it shrinks the weights, and does not enter the moments."""
 
     def __init__(self, runtime: Runtime, state: State, name: str, weight_decay: float) -> None:
-        self._state, self._name, self._weight_decay = state, name, weight_decay
+        self._state = state
+        self._name = name
+        self._weight_decay = weight_decay
         update, moments = OPTIMIZERS[name]
-        vector, scalar = TensorType(DType.FLOAT, [dims.symbol("n")]), TensorType(DType.FLOAT, [])
+        vector = TensorType(DType.FLOAT, [dims.symbol("n")])
+        scalar = TensorType(DType.FLOAT, [])
         rows = TensorType(DType.FLOAT, [dims.symbol("n"), ROW])
         self._update = _compile(
             runtime, [vector] * (2 + moments) + [scalar] * 4, lambda g, dw, *x: update(g, dw, x[:-4], x[-4:])
@@ -86,10 +93,8 @@ class Optimizer:
         for start, end, decay in ((0, border, self._weight_decay), (border, state.shard_size, 0)):
             if start == end:
                 continue
-            gradient, weight = (
-                state.view(whole, state.shard_start + start, (end - start,))
-                for whole in (state.gradients, state.parameters)
-            )
+            gradient = state.view(state.gradients, state.shard_start + start, (end - start,))
+            weight = state.view(state.parameters, state.shard_start + start, (end - start,))
             kept = [weight, *(state.view(moment, start, (end - start,)) for moment in state.moments)]
             numbers = (scale, 1 - rate * decay, corrected, (1 - BETAS[1] ** step) ** -0.5)
             self._update([gradient, *kept, *(np.array(n, np.float32) for n in numbers)], kept)

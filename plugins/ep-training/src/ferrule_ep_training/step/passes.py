@@ -22,7 +22,8 @@ from ferrule_ep_training.step.recompute import recompute
 from ferrule_ep_training.step.state import State
 from ferrule_ep_training.tasks import Task
 
-_SCALAR, _ONE = TensorType(DType.FLOAT, []), np.array(1, np.float32)
+_SCALAR = TensorType(DType.FLOAT, [])
+_ONE = np.array(1, np.float32)
 
 half_products = passes.Rewrites("mixed precision")
 
@@ -52,8 +53,12 @@ class Passes:
     def __init__(
         self, runtime: Runtime, network: Network, task: Task, state: State, settings: Settings, *, casts: bool = False
     ) -> None:
-        self._task, self._state, self._settings, self._casts = task, state, settings, casts
-        training, evaluation = task.graph(network), task.graph(network)
+        self._task = task
+        self._state = state
+        self._settings = settings
+        self._casts = casts
+        training = task.graph(network)
+        evaluation = task.graph(network)
         self._sites = switch_dropouts(training, settings.dropout, is_training=True)
         switch_dropouts(evaluation, None, is_training=False)
         self._fed = len(training.inputs) - len(state.parameter_views)
@@ -74,7 +79,8 @@ class Passes:
 
     def _add_backward(self, graph: Graph) -> None:
         count = len(self._state.parameter_views)
-        parameters, (keys, scale, one, *sums) = graph.inputs[self._fed :][:count], graph.inputs[self._fed + count :]
+        parameters = graph.inputs[self._fed :][:count]
+        keys, scale, one, *sums = graph.inputs[self._fed + count :]
         Builder(graph).check.equal(keys.shape[1], graph.inputs[0].shape[0] + 1, "each sample needs a key")
         graph.refresh_types()
         hash_dropouts(graph, keys)
@@ -82,7 +88,8 @@ class Passes:
         graph.set_outputs(graph.outputs[:1])
         graph.remove_dead_nodes()
         passes.optimize(graph, 2)  # Fused operators have the better gradients.
-        (loss,), forward_count = graph.outputs, len(graph.nodes)
+        (loss,) = graph.outputs
+        forward_count = len(graph.nodes)
         totals = differentiate(graph, {loss: scale}, parameters, into=sums)
         if totals == sums:
             raise InvalidArgument("the loss does not depend on any of the trained weights")
@@ -95,7 +102,8 @@ class Passes:
 
     def accumulate(self, batch: Sequence[Array], samples: Array, step: int, scale: float) -> Any:
         """Add `scale` times the gradients of the summed loss, and return that sum, which may lie on the device."""
-        keys, sums = dropout_keys(self._settings.seed, step, samples, self._sites), self._state.gradient_views.values()
+        keys = dropout_keys(self._settings.seed, step, samples, self._sites)
+        sums = self._state.gradient_views.values()
         numbers = [keys, np.array(scale, np.float32), _ONE]
         return self._train([*batch, *self._state.parameter_views.values(), *numbers, *sums], list(sums))[-1]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -21,9 +22,10 @@ def _cuts(forward: Sequence[Node]) -> list[int]:
             size = estimate(value.size) if isinstance(value.type, TensorType) else 0
             change[n + 1] += size
             change[max((position.get(user, n) for user in value.users), default=n) + 1] -= size
-    alive, count = change.cumsum(), math.isqrt(sum(node.op in ("MatMul", "Gemm", "Conv") for node in forward)) + 1
+    alive = change.cumsum()
+    count = math.isqrt(sum(node.op in ("MatMul", "Gemm", "Conv") for node in forward)) + 1
     edges = [(2 * n + 1) * len(forward) // (2 * count) for n in range(count)]
-    windows = [(start, end) for start, end in zip(edges, edges[1:], strict=False) if start < end]  # noqa: RUF007
+    windows = [(start, end) for start, end in itertools.pairwise(edges) if start < end]
     return [0, *(start + int(alive[start:end].argmin()) for start, end in windows)]
 
 
@@ -32,9 +34,10 @@ def recompute(graph: Graph, forward_count: int, one: Value) -> None:
 
     `one` is an input that holds 1. Each stretch starts from products with it, or the optimizer would merge the copies.
     """
-    forward, backward = graph.nodes[:forward_count], graph.nodes[forward_count:]
+    forward = graph.nodes[:forward_count]
+    backward = graph.nodes[forward_count:]
     cuts = _cuts(forward)
-    stretches = [forward[start:end] for start, end in zip(cuts, cuts[1:], strict=False)]  # noqa: RUF007
+    stretches = [forward[start:end] for start, end in itertools.pairwise(cuts)]
     home = {node: n for n, stretch in enumerate(stretches) for node in stretch}  # The last stretch is not repeated.
     later = set(forward)
     kept = {

@@ -24,8 +24,10 @@ class Layout:
     """Where each parameter lies. Those that decay come first. The number of workers changes nothing here."""
 
     def __init__(self, shapes: Mapping[str, tuple[int, ...]], decayed: Collection[str]) -> None:
-        self.shapes, self.starts = dict(shapes), dict[str, int]()
-        self.size = self.decayed_size = 0
+        self.shapes = dict(shapes)
+        self.starts: dict[str, int] = {}
+        self.size = 0
+        self.decayed_size = 0
         for name in sorted(shapes, key=lambda name: name not in decayed):
             self.starts[name] = self.size
             self.size += _round_up(math.prod(shapes[name]), ALIGNMENT)
@@ -42,15 +44,18 @@ class State:
     def __init__(self, layout: Layout, moments: int, device: Device | None, rank: int, workers: int) -> None:
         if device is not None and device.view(device.allocate((ROW,), np.dtype(np.float32)), 0, (1,)) is None:
             device = None
-        self.layout, self.device = layout, device
+        self.layout = layout
+        self.device = device
         self.shard_size = _round_up(layout.size, ROW * workers) // workers
         self.shard_start = rank * self.shard_size
-        self.parameters, self.gradients = (self._zeros(self.shard_size * workers) for _ in range(2))
+        self.parameters = self._zeros(self.shard_size * workers)
+        self.gradients = self._zeros(self.shard_size * workers)
         self.moments = [self._zeros(self.shard_size) for _ in range(moments)]
-        self.parameter_views, self.gradient_views = (
-            {name: self.view(whole, layout.starts[name], shape) for name, shape in layout.shapes.items()}
-            for whole in (self.parameters, self.gradients)
-        )
+        self.parameter_views = self._views(self.parameters)
+        self.gradient_views = self._views(self.gradients)
+
+    def _views(self, whole: Any) -> dict[str, Any]:
+        return {name: self.view(whole, self.layout.starts[name], shape) for name, shape in self.layout.shapes.items()}
 
     def _zeros(self, size: int) -> Any:
         spare = np.zeros(size + ALIGNMENT, np.float32)  # A vector that spans two cache lines is slow.

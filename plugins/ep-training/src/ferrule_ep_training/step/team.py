@@ -12,10 +12,12 @@ from ferrule.providers import Device, Exchange
 class Team:
     """A lone worker. All workers make the same calls in the same order, except `publish`."""
 
-    rank, size = 0, 1
+    rank = 0
+    size = 1
 
     def __init__(self, publish: Callable[[dict[str, Any]], None], is_stopping: Callable[[], bool]) -> None:
-        self.publish, self.is_stopping = publish, is_stopping
+        self.publish = publish
+        self.is_stopping = is_stopping
 
     def gather(self, item: Any) -> list[Any]:
         """Every worker's small `item`, by rank."""

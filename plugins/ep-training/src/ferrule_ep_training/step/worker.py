@@ -21,7 +21,8 @@ from ferrule_ep_training.step.team import Team
 from ferrule_ep_training.tasks import Task
 
 # What one more pass costs, in tokens. A CPU reads the weights and gradients again; a GPU also wants large launches.
-_HOST_OVERHEAD, _DEVICE_OVERHEAD = 64, 1024
+_HOST_OVERHEAD = 64
+_DEVICE_OVERHEAD = 1024
 
 
 class Diverged(Fail):
@@ -30,7 +31,9 @@ class Diverged(Fail):
 
 class Worker:
     def __init__(self, network: Network, task: Task, settings: Settings, team: Team) -> None:
-        self._task, self._settings, self._team = task, settings, team
+        self._task = task
+        self._settings = settings
+        self._team = team
         runtime, casts = open_runtime(settings)
         self.state = State(network.layout, OPTIMIZERS[settings.optimizer][1], runtime.device, team.rank, team.size)
         for name, initial in network.parameters.items():
@@ -42,7 +45,8 @@ class Worker:
 
     def _my_batches(self, examples: Examples, samples: Array) -> Iterator[Array]:
         samples = samples[worker_share(examples.lengths[samples], self._team.rank, self._team.size)]
-        lengths, most = examples.lengths[samples], self._settings.micro_batch_tokens
+        lengths = examples.lengths[samples]
+        most = self._settings.micro_batch_tokens
         return (samples[piece] for piece in micro_batches(lengths, most, self._overhead, may_pad=self._task.may_pad))
 
     def backward(self, examples: Examples, samples: Array, step: int) -> float:
@@ -61,7 +65,8 @@ class Worker:
         if self._exchange is not None:
             self._exchange.reduce_scatter(self.state.gradients)
         loss, square = map(sum, zip(*self._team.gather((loss, self._optimizer.squared_norm())), strict=True))
-        norm, limit = math.sqrt(square), self._settings.clip
+        norm = math.sqrt(square)
+        limit = self._settings.clip
         if not math.isfinite(loss + norm):
             what = f"the norm of the gradients is {norm}" if math.isfinite(loss) else f"the loss is {loss}"
             raise Diverged(f"{what} at step {step}")

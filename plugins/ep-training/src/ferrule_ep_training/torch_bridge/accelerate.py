@@ -36,8 +36,10 @@ class _Forward:
     """An object and not a closure, so that a copied or pickled module gets one that calls the copy."""
 
     def __init__(self, forward: Callable[..., Any], strict: bool) -> None:
-        self.__wrapped__, self._strict = forward, strict
-        self.__name__, self.__signature__ = "forward", inspect.signature(forward)
+        self.__wrapped__ = forward
+        self._strict = strict
+        self.__name__ = "forward"
+        self.__signature__ = inspect.signature(forward)
 
     def __reduce__(self) -> tuple[Any, ...]:
         original = self.__wrapped__

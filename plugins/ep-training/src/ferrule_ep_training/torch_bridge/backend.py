@@ -29,7 +29,9 @@ class CaptureWarning(UserWarning):
 
 def report(problems: Sequence[str], *, strict: bool) -> None:
     lines = list(dict.fromkeys(problems))
-    text = "\n".join([*lines[:_MOST_SHOWN], *[f"  and {len(lines) - _MOST_SHOWN} more"] * (len(lines) > _MOST_SHOWN)])
+    text = "\n".join(lines[:_MOST_SHOWN])
+    if len(lines) > _MOST_SHOWN:
+        text += f"\n  and {len(lines) - _MOST_SHOWN} more"
     if strict:
         raise Unsupported(f"Ferrule cannot run all of this module. Without strict=True, PyTorch would run:\n{text}")
     warnings.warn(f"Ferrule leaves these to PyTorch, which costs only speed:\n{text}", CaptureWarning, stacklevel=2)
@@ -125,8 +127,10 @@ def _view_base(node: fx.Node) -> fx.Node:
 
 class _Assembler:
     def __init__(self, source: fx.Graph, refused: Mapping[fx.Node, str], needs_grad: set[fx.Node]) -> None:
-        self._source, self._needs_grad = source, needs_grad
-        self._graph, self._copies = fx.Graph(), dict[fx.Node, fx.Node]()
+        self._source = source
+        self._needs_grad = needs_grad
+        self._graph = fx.Graph()
+        self._copies: dict[fx.Node, fx.Node] = {}
         self._sizes = {
             x.meta["val"].node.expr: x
             for x in source.nodes

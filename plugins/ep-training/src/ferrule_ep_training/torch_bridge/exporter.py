@@ -77,7 +77,8 @@ def export(
 class _ByName(torch.nn.Module):
     def __init__(self, model: torch.nn.Module, names: Sequence[str]) -> None:
         super().__init__()
-        self.model, self.names = model, list(names)
+        self.model = model
+        self.names = list(names)
 
     def forward(self, *values: torch.Tensor) -> Any:
         if not self.names:
@@ -192,9 +193,14 @@ def _decoder(model: Any, tokens: torch.Tensor) -> _Job:
 def _write(job: _Job, path: Path) -> None:
     try:
         program = torch.onnx.export(
-            job.module, tuple(job.inputs.values()), input_names=list(job.inputs), output_names=job.output_names,
-            dynamic_shapes=(tuple(job.axes.values()),), dynamo=True, verbose=False,
-        )  # fmt: skip
+            job.module,
+            tuple(job.inputs.values()),
+            input_names=list(job.inputs),
+            output_names=job.output_names,
+            dynamic_shapes=(tuple(job.axes.values()),),
+            dynamo=True,
+            verbose=False,
+        )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().splitlines()
         raise Fail("PyTorch cannot export this model: " + "\n".join(cause[:4])) from error

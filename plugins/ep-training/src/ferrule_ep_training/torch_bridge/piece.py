@@ -42,8 +42,11 @@ class Piece:
 
     def __init__(self, graph: Graph, device: torch.device, needs_grad: Sequence[bool], keys: int) -> None:
         self.__name__ = "ferrule"
-        self.device, self.runtime = device, runtime_for(device, torch.get_num_threads())
-        self.tensor_count, self.output_count, self._keys = len(needs_grad), len(graph.outputs), keys
+        self.device = device
+        self.runtime = runtime_for(device, torch.get_num_threads())
+        self.tensor_count = len(needs_grad)
+        self.output_count = len(graph.outputs)
+        self._keys = keys
         self.wrt = [n for n, needs in enumerate(needs_grad) if needs]
         active = {graph.inputs[n] for n in self.wrt}
         for node in graph.nodes:
@@ -60,7 +63,8 @@ class Piece:
         self.forward = self.runtime.compile(graph)
 
     def share(self, tensor: torch.Tensor) -> Any:
-        tensor, device = tensor.detach().contiguous(), self.runtime.device
+        tensor = tensor.detach().contiguous()
+        device = self.runtime.device
         return tensor.numpy() if tensor.device.type == "cpu" or device is None else device.from_dlpack(tensor)
 
     def wrap(self, result: Any) -> torch.Tensor:
@@ -86,7 +90,8 @@ class _Differentiable(torch.autograd.Function):
     def forward(context: Any, piece: Piece, *arguments: Any) -> tuple[torch.Tensor, ...]:
         inputs, results = piece.start(arguments)
         tensors = [piece.wrap(result) for result in results]
-        context.piece, context.others = piece, inputs[piece.tensor_count :]
+        context.piece = piece
+        context.others = inputs[piece.tensor_count :]
         # Autograd frees these after the backward pass, and refuses one that was changed before it.
         read = (x if is_read else x.detach().data for x, is_read in zip(arguments, piece.is_read, strict=False))
         context.save_for_backward(*read, *tensors[piece.output_count :])

@@ -16,9 +16,15 @@ from ferrule.ops.common import cast
 from ferrule_ep_training.torch_bridge.operators import DTYPES, RULES, Call
 
 _FUNCTIONS: dict[str, Callable[[Dim, Dim], Dim]] = {
-    "Add": lambda a, b: a + b, "Mul": lambda a, b: a * b, "Max": dims.maximum, "Min": dims.minimum,
-    "FloorDiv": dims.floordiv, "CleanDiv": dims.floordiv, "Mod": lambda a, b: a % b, "PythonMod": lambda a, b: a % b,
-}  # fmt: skip
+    "Add": lambda a, b: a + b,
+    "Mul": lambda a, b: a * b,
+    "Max": dims.maximum,
+    "Min": dims.minimum,
+    "FloorDiv": dims.floordiv,
+    "CleanDiv": dims.floordiv,
+    "Mod": lambda a, b: a % b,
+    "PythonMod": lambda a, b: a % b,
+}
 
 
 def is_size(node: fx.Node) -> bool:
@@ -50,7 +56,9 @@ class Translator:
         self.graph = Graph("torch", constraints=Constraints(), evaluator=evaluator)
         self.sizes: list[fx.Node] = []
         self.keys: list[Value] = []
-        self._available, self._dims, self._size_inputs = available, dict[sympy.Expr, Dim](), list[Value]()
+        self._available = available
+        self._dims: dict[sympy.Expr, Dim] = {}
+        self._size_inputs: list[Value] = []
         self.values: dict[fx.Node, Any] = {}
         for node in tensors:
             example = node.meta["val"]

@@ -15,9 +15,17 @@ def _per_axis(numbers: Sequence[int] | int, count: int) -> list[int]:
 
 @rule("convolution")
 def convolution(
-    c: Call, x: Value, weight: Value, bias: Value | None, strides: Sequence[int], pads: Sequence[int],
-    dilations: Sequence[int], is_transposed: bool, output_padding: Sequence[int], groups: int,
-) -> Value:  # fmt: skip
+    c: Call,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    strides: Sequence[int],
+    pads: Sequence[int],
+    dilations: Sequence[int],
+    is_transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Value:
     count = x.rank - 2
     options = {"strides": _per_axis(strides, count), "pads": _per_axis(pads, count) * 2, "group": groups}
     options |= {"dilations": _per_axis(dilations, count)}
@@ -33,16 +41,26 @@ def _window(kernel: Sequence[int], strides: Sequence[int], pads: Sequence[int] |
 
 @rule("max_pool2d_with_indices")
 def max_pool(
-    c: Call, x: Value, kernel: Sequence[int], strides: Sequence[int] = (), pads: Any = 0, dilations: Any = 1,
+    c: Call,
+    x: Value,
+    kernel: Sequence[int],
+    strides: Sequence[int] = (),
+    pads: Any = 0,
+    dilations: Any = 1,
     ceil_mode: bool = False,
-) -> Value:  # fmt: skip
+) -> Value:
     return c.g.MaxPool(x, dilations=_per_axis(dilations, 2), ceil_mode=int(ceil_mode), **_window(kernel, strides, pads))
 
 
 @rule("avg_pool2d")
 def average_pool(
-    c: Call, x: Value, kernel: Sequence[int], strides: Sequence[int] = (), pads: Any = 0, ceil_mode: bool = False,
+    c: Call,
+    x: Value,
+    kernel: Sequence[int],
+    strides: Sequence[int] = (),
+    pads: Any = 0,
+    ceil_mode: bool = False,
     count_include_pad: bool = True,
-) -> Value:  # fmt: skip
+) -> Value:
     flags = {"ceil_mode": int(ceil_mode), "count_include_pad": int(count_include_pad)}
     return c.g.AveragePool(x, **flags, **_window(kernel, strides, pads))

@@ -50,7 +50,7 @@ def _comparison(name: str, op: str) -> None:
         # PyTorch's promotion: a number or a 0-d tensor counts only for its kind.
         names = {ours: theirs for theirs, ours in DTYPES.items()}
         examples = [
-            torch.empty((1,) * min(x.rank, 1), dtype=names[x.dtype], device="meta") if isinstance(x, Value) else x
+            torch.empty((1,) if x.rank else (), dtype=names[x.dtype], device="meta") if isinstance(x, Value) else x
             for x in (a, 0 if isinstance(b, dims.Expr) else b)
         ]
         common = DTYPES[torch.result_type(*examples)]
@@ -106,7 +106,8 @@ def where(c: Call, condition: Value, a: Any, b: Any) -> Value:
 @rule("clamp", "hardtanh")
 def clamp(c: Call, x: Value, low: Any = None, high: Any = None) -> Value:
     if low is None and high is None:  # hardtanh's defaults.
-        low, high = -1, 1
+        low = -1
+        high = 1
     return c.g.Clip(c.tensor(x), *(None if bound is None else c.tensor(bound) for bound in (low, high)))
 
 

@@ -39,7 +39,8 @@ def gather(c: Call, x: Value, axis: int, indices: Value, sparse_grad: bool = Fal
 
 @rule("index")
 def index(c: Call, x: Value, indices: Sequence[Value | None]) -> Value:
-    g, given = c.g, {axis: found for axis, found in enumerate(indices) if found is not None}
+    g = c.g
+    given = {axis: found for axis, found in enumerate(indices) if found is not None}
     if any(found.dtype in (DType.BOOL, DType.UINT8) for found in given.values()):
         raise NotImplementedError("the shape of its result depends on a mask")
     if len(given) == 1:

@@ -41,7 +41,8 @@ def softmax(c: Call, x: Value, axis: int, half_to_float: bool) -> Value:
 @rule("_safe_softmax")
 def safe_softmax(c: Call, x: Value, axis: int, dtype: Any = None) -> Value:
     """A row that is masked whole gives zeros, and so does its gradient."""
-    g, x = c.g, c.tensor(x)
+    g = c.g
+    x = c.tensor(x)
     is_empty = g.Equal(g.ReduceMax(x, [axis]), -INFINITY)
     return g.Where(is_empty, 0, g.Softmax(g.Where(is_empty, 0, x), axis=axis))
 
@@ -88,9 +89,16 @@ def frozen_batch_norm(
 
 @rule("_native_batch_norm_legit_functional")
 def batch_norm(
-    c: Call, x: Value, scale: Value | None, bias: Value | None, running_mean: Value, running_variance: Value,
-    is_training: bool, momentum: float, epsilon: float,
-) -> list[Value]:  # fmt: skip
+    c: Call,
+    x: Value,
+    scale: Value | None,
+    bias: Value | None,
+    running_mean: Value,
+    running_variance: Value,
+    is_training: bool,
+    momentum: float,
+    epsilon: float,
+) -> list[Value]:
     if not is_training:
         raise NotImplementedError("it is not in training mode")
     *moments, count = _moments(c, x, [0, *range(2, x.rank)])
@@ -103,9 +111,16 @@ def batch_norm(
 
 @rule("native_group_norm")
 def group_norm(
-    c: Call, x: Value, scale: Value | None, bias: Value | None, batch: Dim, channels: Dim, area: Dim, groups: int,
+    c: Call,
+    x: Value,
+    scale: Value | None,
+    bias: Value | None,
+    batch: Dim,
+    channels: Dim,
+    area: Dim,
+    groups: int,
     epsilon: float,
-) -> Value:  # fmt: skip
+) -> Value:
     rows = reshape(c.g, x, (batch, groups, dims.floordiv(channels, groups) * area))
     mean, variance, _ = _moments(c, rows, [2])
     return _scale_and_shift(c, reshape(c.g, (rows - mean) / c.g.Sqrt(variance + epsilon), c.shape), scale, bias)
@@ -119,9 +134,16 @@ def affine(c: Call, bias: Value, a: Value, b: Value, beta: float = 1, alpha: flo
 
 @rule("_scaled_dot_product_flash_attention_for_cpu")
 def attention(
-    c: Call, q: Value, k: Value, v: Value, dropout_p: float = 0.0, is_causal: bool = False, *,
-    attn_mask: Value | None = None, scale: float | None = None,
-) -> Value:  # fmt: skip
+    c: Call,
+    q: Value,
+    k: Value,
+    v: Value,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Value | None = None,
+    scale: float | None = None,
+) -> Value:
     g = c.g
     k, v = (repeat(g, x, 1, dims.floordiv(q.shape[1], x.shape[1])) for x in (k, v))
     scores = (q @ transpose(g, k, 0, 1, 3, 2)) * (1 / g.Sqrt(c.tensor(q.shape[3])) if scale is None else scale)

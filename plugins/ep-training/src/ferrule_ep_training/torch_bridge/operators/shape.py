@@ -88,5 +88,6 @@ def empty(c: Call, *_: Any, **__: Any) -> Value:
 
 @rule("arange")
 def count(c: Call, *bounds: Any, **_: Any) -> Value:
-    start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
+    start = bounds[0] if len(bounds) > 1 else 0
+    step = bounds[2] if len(bounds) > 2 else 1
     return c.tensor(positions(c.g, c.shape[0])) * c.tensor(step) + c.tensor(start)
