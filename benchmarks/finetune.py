@@ -28,7 +28,7 @@ from ferrule_ep_training.data.examples import IGNORED
 from ferrule_ep_training.job import Job
 from ferrule_ep_training.preparation import prepare
 from ferrule_ep_training.step.optimizer import learning_rate
-from ferrule_ep_training.step.team import Team
+from ferrule_ep_training.step.process_group import ProcessGroup
 from ferrule_ep_training.step.worker import Worker
 
 DATA = Path(os.environ.get("FERRULE_DATA", "data"))
@@ -67,7 +67,7 @@ def run_steps(job: Job, update: Callable[[Any, int], object]) -> float:
 
 def with_ferrule(job: Job) -> dict[str, float]:
     network, examples, held_out = job.network(), job.examples(), job.split()[1]
-    worker = Worker(network, job.task(network.model), job.settings, Team(print, bool))
+    worker = Worker(network, job.task(network.model), job.settings, ProcessGroup(print, bool))
     speed = run_steps(job, lambda samples, step: worker.update(examples, samples, step, rate_at(job, step)))
     result = {"speed": speed, "memory": peak_gigabytes()}
     return result | (worker.evaluate(examples, held_out) if len(held_out) else {})
@@ -154,7 +154,7 @@ def lora(folder: Path, steps: int | None) -> None:
     )
     job = prepare(DECODER, DATA / "shakespeare.txt", None, folder / "job", settings)
     network = job.network()
-    untrained = Worker(network, job.task(network.model), settings, Team(print, bool))
+    untrained = Worker(network, job.task(network.model), settings, ProcessGroup(print, bool))
     print(f"Held-out loss before training: {untrained.evaluate(job.examples(), job.split()[1])['loss']:.3f}")
     race("LoRA on distilgpt2", job)
 

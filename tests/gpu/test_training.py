@@ -51,11 +51,11 @@ def test_two_workers_exchange_through_nccl(stand_in, tmp_path):
     from ferrule_ep_training.checkpoints import Checkpoints
     from ferrule_ep_training.preparation import prepare
     from ferrule_ep_training.settings import Settings
-    from ferrule_ep_training.step.team import Team
+    from ferrule_ep_training.step.process_group import ProcessGroup
 
     barrier, items, rows = threading.Barrier(2, timeout=120), [None, None], []
 
-    class Threads(Team):
+    class Threads(ProcessGroup):
         size = 2
 
         def gather(self, item):
@@ -72,11 +72,11 @@ def test_two_workers_exchange_through_nccl(stand_in, tmp_path):
     job = prepare(str(path), data, None, tmp_path / "job", Settings(**fine_tuning.settings("cuda", steps=5)))
 
     def work(rank):
-        team = Threads(rows.append, lambda: False)
-        team.rank = rank
+        group = Threads(rows.append, lambda: False)
+        group.rank = rank
         own = dataclasses.replace(job.settings, provider=f"{job.settings.provider},device_id={rank}")
         checkpoints = Checkpoints(tmp_path / "state", "run")
-        loop.train(dataclasses.replace(job, settings=own), checkpoints, tmp_path / "log", team)
+        loop.train(dataclasses.replace(job, settings=own), checkpoints, tmp_path / "log", group)
 
     stand_in.runtime.calls.clear()
     with ThreadPoolExecutor(2) as pool:

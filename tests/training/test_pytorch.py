@@ -13,7 +13,7 @@ from ferrule_ep_training.data.examples import IGNORED
 from ferrule_ep_training.models import huggingface, sources
 from ferrule_ep_training.preparation import prepare
 from ferrule_ep_training.step.optimizer import learning_rate
-from ferrule_ep_training.step.team import Team
+from ferrule_ep_training.step.process_group import ProcessGroup
 from ferrule_ep_training.step.worker import Worker
 from training import tiny
 
@@ -72,7 +72,7 @@ def export_each_once(monkeypatch, folders, request):
             kept.mkdir()
             (usual if model.endswith("roberta") else huggingface.export)(model, kept, labels, seed, has_pairs)
         shutil.copytree(kept, folder, dirs_exist_ok=True)
-        return sources.Source(**json.loads((folder / huggingface.WEIGHTS_FILE).read_text()))
+        return sources.SourceWeights(**json.loads((folder / huggingface.WEIGHTS_FILE).read_text()))
 
     monkeypatch.setattr(sources, "from_hugging_face", export_once)
 
@@ -89,7 +89,7 @@ def test_gradients_and_fifty_steps_match_pytorch(name, folders, tmp_path):
     job = prepare(str(folders / name), data_for(name), None, tmp_path / "job", Settings(dropout=0, batch_size=12))
     network, examples, order = job.network(), job.examples(), job.order()
     worker = Worker(
-        network, job.task(network.model), dataclasses.replace(job.settings, weight_decay=0.1), Team(print, bool)
+        network, job.task(network.model), dataclasses.replace(job.settings, weight_decay=0.1), ProcessGroup(print, bool)
     )
     model = auto_class(name).from_pretrained(folders / name, **({} if name in DECODERS else {"num_labels": 3})).eval()
     theirs = dict(model.named_parameters())

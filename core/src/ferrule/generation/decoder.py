@@ -54,12 +54,13 @@ class Decoder:
         start = len(self._seen) if self._cache else 0
         self._seen += tokens
         total = len(self._seen)
-        given: list[Any] = [[self._seen[start:]], np.ones((1, total)), [np.arange(start, total)], [start > 0]]
-        feed = {
-            name: np.asarray(x, self._dtypes[name])
-            for name, x in zip(_KNOWN, given, strict=True)
-            if name in self._dtypes
+        given: dict[str, Any] = {
+            "input_ids": [self._seen[start:]],
+            "attention_mask": np.ones((1, total)),
+            "position_ids": [np.arange(start, total)],
+            "use_cache_branch": [start > 0],
         }
+        feed = {name: np.asarray(x, self._dtypes[name]) for name, x in given.items() if name in self._dtypes}
         if self._capacity:
             for name, array in feed.items():
                 self._binding.bind_cpu_input(name, array)

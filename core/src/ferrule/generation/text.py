@@ -12,6 +12,7 @@ from ferrule.errors import InvalidArgument, NoSuchFile
 from ferrule.generation.chat import ChatTemplate
 
 _INSTALL = "generating text needs these packages: pip install 'tokenizers>=0.21,<1' 'jinja2>=3.1.6'"
+_LOOKBACK = 8  # Tokens. Whether a word gets its space depends on what came before.
 _TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 
 
@@ -106,6 +107,6 @@ class TextFiles:
         from tokenizers.decoders import DecodeStream
 
         decoder = DecodeStream(skip_special_tokens=True)
-        for token in context[-8:]:  # Whether a word gets its space depends on what came before.
+        for token in context[-_LOOKBACK:]:
             decoder.step(self.tokenizer, token)
         return filter(None, (decoder.step(self.tokenizer, token) for token in tokens))

@@ -20,11 +20,12 @@ from ferrule.errors import Fail, InvalidArgument
 from ferrule.graph import Array
 from ferrule.providers.devices import assign, move
 from ferrule_ep_training.job import Job
+from ferrule_ep_training.step.process_group import ProcessGroup
 from ferrule_ep_training.step.state import State
-from ferrule_ep_training.step.team import Team
 
 VERSION = 1
 HEADER = "checkpoint.json"
+_BLOCK_BYTES = 1 << 22
 _TENSORS = ("parameters", "first_moment", "second_moment")
 
 
@@ -48,7 +49,7 @@ def sync(path: Path) -> None:
 def _checksum(path: Path) -> int:
     total = 0
     with path.open("rb") as file:
-        while block := file.read(1 << 22):
+        while block := file.read(_BLOCK_BYTES):
             total = zlib.crc32(block, total)
     return total
 
@@ -139,15 +140,15 @@ class Checkpoints:
                 warnings.warn(f"the checkpoint '{checkpoint.folder}' is damaged, and is passed over", stacklevel=2)
         return None
 
-    def save(self, job: Job, state: State, team: Team, step: int, best: dict[str, Any] | None) -> None:
+    def save(self, job: Job, state: State, group: ProcessGroup, step: int, best: dict[str, Any] | None) -> None:
         folder = self.root / self.run / _folder_name(step)
         tensors = {name: move(data, None) for name, data in zip(_TENSORS, state.shard(), strict=False)}
-        own = folder / _shard_name(team.rank)
+        own = folder / _shard_name(group.rank)
         try:
-            team.store(folder, lambda place: safetensors.numpy.save_file(tensors, place / own.name))
+            group.store(folder, lambda place: safetensors.numpy.save_file(tensors, place / own.name))
             sync(own)
-            checksums = team.gather(_checksum(own))
-            if team.rank == 0:
+            checksums = group.gather(_checksum(own))
+            if group.rank == 0:
                 header = {"version": VERSION, "step": step, "shard_size": state.shard_size, "checksums": checksums}
                 header |= {"fingerprints": job.fingerprints, "settings": job.settings._deciding(), "best": best}
                 header["layout"] = {name: [state.layout.starts[name], s] for name, s in state.layout.shapes.items()}
@@ -157,7 +158,7 @@ class Checkpoints:
             raise Fail(
                 f"cannot write the checkpoint '{folder}': {error}. Earlier ones are intact. Make room, and --resume."
             ) from None
-        if team.rank == 0:
+        if group.rank == 0:
             self._remove_all_but(folder, best["step"] if best else None)
 
     def _remove_all_but(self, newest: Path, best: int | None) -> None:

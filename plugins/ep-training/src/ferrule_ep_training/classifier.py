@@ -15,9 +15,12 @@ from ferrule.formats import read_model
 from ferrule.generation.text import TextFiles
 from ferrule.graph import Array
 from ferrule_ep_training.data.encoding import encode_within
-from ferrule_ep_training.models.config import PAIRS_KEY, class_names, pad_token, token_limit
+from ferrule_ep_training.models.config import PAIRS_KEY, USUAL_LENGTH, class_names, pad_token, token_limit
 from ferrule_ep_training.step.batches import micro_batches
 from ferrule_ep_training.tasks import TextInputs, logits_name
+
+_PASS_TOKENS = 2048
+_PASS_OVERHEAD = 32  # What one more run costs, in tokens.
 
 
 class Classifier:
@@ -36,7 +39,7 @@ class Classifier:
 
     def probabilities(self, texts: Sequence[Sequence[str]]) -> Array:
         """[texts, labels]. Each of `texts` holds one text, or a pair."""
-        limit = token_limit(self._files) or 512
+        limit = token_limit(self._files) or USUAL_LENGTH
         encoded = [encode_within(self._files, text, pair[0] if pair else None, limit) for text, *pair in texts]
         if cut := sum(one.is_cut for one in encoded):
             warnings.warn(f"texts cut to the model's {limit} tokens: {cut}", stacklevel=2)
@@ -44,7 +47,9 @@ class Classifier:
         order = lengths.argsort()
         scores = np.empty((len(texts), len(self.labels)))
         fixed = {name: constant.read() for name, constant in self._inputs.constants.items()}
-        for piece in micro_batches(lengths[order], 2048, 32, may_pad="attention_mask" in self._inputs.types):
+        for piece in micro_batches(
+            lengths[order], _PASS_TOKENS, _PASS_OVERHEAD, may_pad="attention_mask" in self._inputs.types
+        ):
             chosen = order[piece]
             mask = np.arange(lengths[chosen].max()) < lengths[chosen, None]
             padded = np.full(mask.shape, pad_token(self._files.settings))

@@ -16,6 +16,7 @@ import click
 from ferrule.cli.common import parse_provider, provider_option
 from ferrule_ep_training.settings import Settings
 
+_INTERRUPTED_STATUS = 130  # As a shell reports Ctrl-C.
 _BATCH = 256  # Texts that are classified at once.
 
 
@@ -83,7 +84,7 @@ def finetune(
         )
     except Interrupted as stopped:
         click.echo(stopped, err=True)
-        sys.exit(130)
+        sys.exit(_INTERRUPTED_STATUS)
     scores = "".join(f", {name} {score:.4f}" for name, score in result.evaluation.items() if score is not None)
     click.echo(f"Wrote {Path(out) / result.model.name}: step {result.step}{scores}")
     if result.task == "classification":

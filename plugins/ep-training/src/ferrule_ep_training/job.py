@@ -13,7 +13,7 @@ from ferrule.formats import Model, read_model
 from ferrule.graph import Array
 from ferrule_ep_training.data.examples import Examples
 from ferrule_ep_training.models.network import Network
-from ferrule_ep_training.models.sources import MODEL_FILE, Source
+from ferrule_ep_training.models.sources import MODEL_FILE, SourceWeights
 from ferrule_ep_training.settings import Settings
 from ferrule_ep_training.step.batches import Order, shuffled
 from ferrule_ep_training.tasks import CausalLanguageModel, Classification, OwnLoss, Task
@@ -25,7 +25,7 @@ _MOST_HELD_OUT = 10_000
 class Job:
     folder: Path
     origin: str
-    source: Source
+    source: SourceWeights
     settings: Settings  # With the defaults chosen.
     model_config: dict[str, Any]
     counts: tuple[int, int]  # Of the examples from the data, and of those from the evaluation data, which follow.

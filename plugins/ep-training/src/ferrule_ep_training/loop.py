@@ -13,27 +13,29 @@ from ferrule_ep_training.checkpoints import Checkpoint, Checkpoints
 from ferrule_ep_training.job import Job
 from ferrule_ep_training.metrics import rewind_metrics
 from ferrule_ep_training.step.optimizer import learning_rate
-from ferrule_ep_training.step.team import Team
+from ferrule_ep_training.step.process_group import ProcessGroup
 from ferrule_ep_training.step.worker import Worker
 
 SAVE_SECONDS = 300
 
 
-def train(job: Job, checkpoints: Checkpoints, log: Path, team: Team) -> None:
-    """Returns at the last step, or after saving when the team is asked to stop."""
+def train(job: Job, checkpoints: Checkpoints, log: Path, group: ProcessGroup) -> None:
+    """Returns at the last step, or after saving when the group is asked to stop."""
     network = job.network()
-    with contextlib.closing(Worker(network, job.task(network.model), job.settings, team)) as worker:
+    with contextlib.closing(Worker(network, job.task(network.model), job.settings, group)) as worker:
         # One worker chooses, since a network file system may not show all of them the same files yet.
-        start: Checkpoint | None = team.gather(checkpoints.latest() if team.rank == 0 else None)[0]
+        start: Checkpoint | None = group.gather(checkpoints.latest() if group.rank == 0 else None)[0]
         if start is not None:
             start.restore(worker.state)
-        if team.rank == 0:
+        if group.rank == 0:
             rewind_metrics(log, start.step if start else 0)
-            team.publish({"start": start.step if start else 0})
-        _run(job, worker, start, checkpoints, log, team)
+            group.publish({"start": start.step if start else 0})
+        _run(job, worker, start, checkpoints, log, group)
 
 
-def _run(job: Job, worker: Worker, start: Checkpoint | None, checkpoints: Checkpoints, log: Path, team: Team) -> None:
+def _run(
+    job: Job, worker: Worker, start: Checkpoint | None, checkpoints: Checkpoints, log: Path, group: ProcessGroup
+) -> None:
     settings = job.settings
     examples = job.examples()
     order = job.order()
@@ -43,10 +45,10 @@ def _run(job: Job, worker: Worker, start: Checkpoint | None, checkpoints: Checkp
     saved_at = time.monotonic()
 
     def record(row: dict[str, Any]) -> None:
-        if team.rank == 0:
+        if group.rank == 0:
             with log.open("a") as file:
                 file.write(json.dumps({key: x if math.isfinite(x) else None for key, x in row.items()}) + "\n")
-            team.publish(row)
+            group.publish(row)
 
     for step in range(start.step + 1 if start else 1, job.steps + 1):
         began = time.perf_counter()
@@ -66,9 +68,9 @@ def _run(job: Job, worker: Worker, start: Checkpoint | None, checkpoints: Checkp
             if is_best:
                 best = {"step": step, "merit": merit}
         is_due = step % settings.save_steps == 0 if settings.save_steps else time.monotonic() - saved_at > SAVE_SECONDS
-        is_due, is_stopping = team.gather((is_due, team.rank == 0 and team.is_stopping()))[0]
+        is_due, is_stopping = group.gather((is_due, group.rank == 0 and group.is_stopping()))[0]
         if is_due or is_stopping or is_best or is_last:
-            checkpoints.save(job, worker.state, team, step, best)
+            checkpoints.save(job, worker.state, group, step, best)
             saved_at = time.monotonic()
         if is_stopping:
             return

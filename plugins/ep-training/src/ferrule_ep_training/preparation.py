@@ -24,10 +24,23 @@ from ferrule_ep_training.data.rows import read_rows
 from ferrule_ep_training.data.tensors import TensorEncoder
 from ferrule_ep_training.job import Job
 from ferrule_ep_training.models import sources
-from ferrule_ep_training.models.config import class_names, pad_token, record_pairs, token_limit
+from ferrule_ep_training.models.config import USUAL_LENGTH, class_names, pad_token, record_pairs, token_limit
 from ferrule_ep_training.models.sources import MODEL_FILE
 from ferrule_ep_training.settings import Settings
 
+_BATCH_SIZE = 32
+_LANGUAGE_BATCH_SIZE = 8  # Its examples are long.
+_EPOCHS = 5
+_LANGUAGE_EPOCHS = 3
+_MOST_EPOCHS = 50
+_SGD_RATE = 0.01
+_OWN_LOSS_RATE = 1e-3
+_LORA_RATES = {"classification": 1e-3, "causal-lm": 5e-4}
+# Wider models want smaller steps, so the rate falls with the square of the width from this point.
+_REFERENCE_WIDTH = 384
+_REFERENCE_RATE = 3e-4
+_LOWEST_RATE = 1e-5
+_HIGHEST_RATE = 1e-3
 _FEWEST_STEPS = 300  # A new head needs about this many, however little data there is.
 
 
@@ -131,7 +144,7 @@ def max_length(files: TextFiles, asked: int | None) -> int:
     limit = token_limit(files)
     if asked is not None and limit is not None and asked > limit:
         raise InvalidArgument(f"max_length is {asked}, but the model reads at most {limit} tokens")
-    return asked or min(limit or 512, 512)
+    return asked or min(limit or USUAL_LENGTH, USUAL_LENGTH)
 
 
 def _tokenize(spools: list[Path], files: TextFiles, folder: Path, settings: Settings) -> tuple[list[int], str]:
@@ -153,20 +166,26 @@ def _fingerprint(model: Model) -> str:
     return digest.hexdigest()
 
 
+def _default_rate(job: Job, model: Model) -> float:
+    settings = job.settings
+    if settings.optimizer == "sgd":
+        return _SGD_RATE
+    if settings.task is None:
+        return _OWN_LOSS_RATE
+    if settings.lora:
+        return _LORA_RATES[settings.task]
+    tables = [shape for name in job.source.weights if len(shape := model.initializers[name].shape) == 2]
+    width = min(max(tables, key=math.prod, default=(1,)))
+    return min(max(_REFERENCE_RATE * (_REFERENCE_WIDTH / width) ** 2, _LOWEST_RATE), _HIGHEST_RATE)
+
+
 def _with_defaults(job: Job, model: Model) -> Settings:
     settings = job.settings
-    batch_size = settings.batch_size or (8 if settings.task == "causal-lm" else 32)
-    per_epoch = -(-len(job.split()[0]) // batch_size)
-    epochs = 3 if settings.task == "causal-lm" else min(max(5, -(-_FEWEST_STEPS // per_epoch)), 50)
-    rate = settings.learning_rate
-    if rate is None and settings.optimizer == "sgd":
-        rate = 0.01
-    elif rate is None and (settings.lora or settings.loss):
-        rate = 1e-3 if settings.loss or settings.task == "classification" else 5e-4
-    elif rate is None:  # Wider models want smaller steps: 3e-4 at a width of 384, and 7.5e-5 at 768.
-        tables = [shape for name in job.source.weights if len(shape := model.initializers[name].shape) == 2]
-        width = min(max(tables, key=math.prod, default=(1,)))
-        rate = min(max(3e-4 * (384 / width) ** 2, 1e-5), 1e-3)
+    is_language = settings.task == "causal-lm"
+    batch_size = settings.batch_size or (_LANGUAGE_BATCH_SIZE if is_language else _BATCH_SIZE)
+    per_epoch = math.ceil(len(job.split()[0]) / batch_size)
+    epochs = _LANGUAGE_EPOCHS if is_language else min(max(_EPOCHS, math.ceil(_FEWEST_STEPS / per_epoch)), _MOST_EPOCHS)
+    rate = _default_rate(job, model) if settings.learning_rate is None else settings.learning_rate
     steps = settings.steps or (settings.epochs or epochs) * per_epoch
     return dataclasses.replace(
         settings,

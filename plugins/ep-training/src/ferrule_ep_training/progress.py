@@ -9,6 +9,7 @@ from typing import Any
 
 from tqdm import tqdm  # type: ignore[import-untyped]
 
+_AVERAGED_STEPS = 20
 _LOG_SECONDS = 30  # Between lines, where the output is a log and not a terminal.
 
 
@@ -17,7 +18,7 @@ class Progress:
         self._is_shown = is_shown
         self._is_terminal = sys.stderr.isatty()
         self._bar: Any = None
-        self._recent: deque[dict[str, Any]] = deque(maxlen=20)
+        self._recent: deque[dict[str, Any]] = deque(maxlen=_AVERAGED_STEPS)
         self._logged_at = time.monotonic()
         self.steps = 0
 

@@ -31,7 +31,7 @@ from ferrule_ep_training.paths import local_path
 from ferrule_ep_training.preparation import prepare
 from ferrule_ep_training.progress import Progress
 from ferrule_ep_training.settings import Settings
-from ferrule_ep_training.step.team import Team
+from ferrule_ep_training.step.process_group import ProcessGroup
 from ferrule_ep_training.step.worker import Diverged
 
 STATE_FOLDER = "ferrule-checkpoints"
@@ -173,7 +173,7 @@ class Trainer:
 def _run_here(
     job: Job, checkpoints: Checkpoints, log: Path, show: Callable[[dict[str, Any]], None], stops: Callable[[], bool]
 ) -> None:
-    loop.train(job, checkpoints, log, Team(show, stops))
+    loop.train(job, checkpoints, log, ProcessGroup(show, stops))
 
 
 def _describe(job: Job) -> str:

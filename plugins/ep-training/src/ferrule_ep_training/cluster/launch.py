@@ -15,7 +15,7 @@ from ferrule_ep_cpu.runtime.pool import default_threads
 from ferrule_ep_training.settings import Settings
 
 if TYPE_CHECKING:
-    from ferrule_ep_training.cluster.placement import Placement
+    from ferrule_ep_training.cluster.ray_cluster import RayCluster
 
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TRAIN_METRICS_ENABLED": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
 _LOCAL = {
@@ -55,7 +55,7 @@ def _require_listener(address: str) -> None:
 
 
 @contextlib.contextmanager
-def connect(settings: Settings) -> Iterator[Placement]:
+def connect(settings: Settings) -> Iterator[RayCluster]:
     """A Ray that the program has already started or joined is used, and left running."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(loopback_only() if settings.address is None else mock.patch.dict(os.environ, _QUIET))
@@ -76,6 +76,6 @@ def connect(settings: Settings) -> Iterator[Placement]:
                 doing = "start Ray" if settings.address is None else f"join the Ray cluster at {settings.address}"
                 raise Fail(f"cannot {doing}: {error}") from None
             stack.callback(ray.shutdown)
-        from ferrule_ep_training.cluster.placement import Placement
+        from ferrule_ep_training.cluster.ray_cluster import RayCluster
 
-        yield Placement(settings, threads)
+        yield RayCluster(settings, threads)

@@ -11,14 +11,15 @@ from pathlib import Path
 from typing import IO, Any
 
 from ferrule.errors import InvalidArgument, NoSuchFile
+from ferrule_ep_training.data.decoded_file import DecodedFile, IsHeader, Record
 from ferrule_ep_training.data.json_records import read_json
 from ferrule_ep_training.data.tables import read_table
-from ferrule_ep_training.data.text_file import IsHeader, Record, TextFile
 from ferrule_ep_training.settings import Settings
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 _GZIP_MAGIC = b"\x1f\x8b"
+_PARQUET_ROWS = 1024  # That are in memory at once.
 _PARQUET_MAGIC = b"PAR1"
 _OFFICE_MAGICS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _BOMS = (
@@ -48,7 +49,7 @@ def read_records(path: Path, settings: Settings, is_header: IsHeader) -> Iterato
             if start.startswith(_OFFICE_MAGICS):
                 raise InvalidArgument(f"'{path}' is a spreadsheet or a zip archive. Save it as {_FORMATS}.")
             encoding = next((name for bom, name in _BOMS if start.startswith(bom)), settings.encoding)
-            text = TextFile(file, path, encoding)
+            text = DecodedFile(file, path, encoding)
             if suffix not in (*_JSON_SUFFIXES, *_TABLE_SUFFIXES):
                 suffix = _format_of(text, is_header)
             if suffix in _JSON_SUFFIXES:
@@ -61,7 +62,7 @@ def read_records(path: Path, settings: Settings, is_header: IsHeader) -> Iterato
         raise InvalidArgument(f"cannot read '{path}': {error}") from None
 
 
-def _format_of(text: TextFile, is_header: IsHeader) -> str:
+def _format_of(text: DecodedFile, is_header: IsHeader) -> str:
     """Spreadsheets save tables as .txt, and a pipe has no suffix at all."""
     if re.match(r'\s*\[?\s*\{\s*"', "".join(text.head)):
         return ".json"
@@ -79,7 +80,9 @@ def _parquet(file: IO[bytes], path: Path) -> Iterator[Record]:
     import pyarrow.parquet  # type: ignore[import-untyped]
 
     try:
-        rows = (row for batch in pyarrow.parquet.ParquetFile(file).iter_batches(1024) for row in batch.to_pylist())
+        rows = (
+            row for batch in pyarrow.parquet.ParquetFile(file).iter_batches(_PARQUET_ROWS) for row in batch.to_pylist()
+        )
         yield from ((f"'{path}' row {number}", row) for number, row in enumerate(rows, 1))
     except pyarrow.ArrowException as error:
         raise InvalidArgument(f"'{path}' is not a whole Parquet file: {error}") from None

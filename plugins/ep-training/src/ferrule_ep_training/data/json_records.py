@@ -11,14 +11,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from ferrule.errors import InvalidArgument
-from ferrule_ep_training.data.text_file import CHUNK, MAX_RECORD, IsHeader, Record, TextFile
+from ferrule_ep_training.data.decoded_file import CHUNK, MAX_RECORD, DecodedFile, IsHeader, Record
 
 _SPACE = re.compile(r"\s*")
 _SEPARATOR = re.compile(r"[\s,]*")
 _WRAPPER_KEYS = ("data", "rows", "records", "examples", "items", "train")
 
 
-def read_json(text: TextFile, is_header: IsHeader) -> Iterator[Record]:
+def read_json(text: DecodedFile, is_header: IsHeader) -> Iterator[Record]:
     values = _json_values(text)
     first_two = list(itertools.islice(values, 2))
     for line, value in itertools.chain(first_two, values):
@@ -72,7 +72,7 @@ def _rows_of_columns(value: dict[str, Any]) -> list[Any] | None:
     return None
 
 
-def _json_values(text: TextFile) -> Iterator[tuple[int, Any]]:
+def _json_values(text: DecodedFile) -> Iterator[tuple[int, Any]]:
     """The items of one top-level array, or values that follow each other, with their lines."""
     chunks = text.chunks()
     buffer = ""

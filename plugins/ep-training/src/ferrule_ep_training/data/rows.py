@@ -11,9 +11,9 @@ from typing import Any
 from ferrule.errors import InvalidArgument
 from ferrule_ep_training.data import cells
 from ferrule_ep_training.data.columns import Columns, asked_columns, is_header
+from ferrule_ep_training.data.decoded_file import Record
 from ferrule_ep_training.data.files import read_records
 from ferrule_ep_training.data.notices import Notices
-from ferrule_ep_training.data.text_file import Record
 from ferrule_ep_training.paths import local_path
 from ferrule_ep_training.settings import Settings
 

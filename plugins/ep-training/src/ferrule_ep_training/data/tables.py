@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from ferrule.errors import InvalidArgument
-from ferrule_ep_training.data.text_file import MAX_RECORD, IsHeader, Record, TextFile
+from ferrule_ep_training.data.decoded_file import MAX_RECORD, DecodedFile, IsHeader, Record
 
 UNNAMED = "unnamed column"
 _BLANK = " \t\n,;|"
@@ -18,7 +18,7 @@ _MOST_REMEMBERED = 1000  # Cells that are kept to tell a swallowed row by its la
 _LONGEST_REMEMBERED = 80
 
 
-def read_table(text: TextFile, is_header: IsHeader, suffix: str, quoting: str | None) -> Iterator[Record]:
+def read_table(text: DecodedFile, is_header: IsHeader, suffix: str, quoting: str | None) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
     skipped, mark = _find_header(text.head, is_header, suffix)
     if any(line.strip(_BLANK) and not line.lower().startswith("sep=") for line in text.head[:skipped]):
@@ -60,7 +60,7 @@ def _find_header(head: list[str], is_header: IsHeader, suffix: str) -> tuple[int
 class _Splitter:
     """Splits lines into cells. A quote that is only part of a text must not swallow the rows below it."""
 
-    def __init__(self, text: TextFile, skipped: int, mark: str, quoting: str | None) -> None:
+    def __init__(self, text: DecodedFile, skipped: int, mark: str, quoting: str | None) -> None:
         self.header: list[str] = []  # The caller fills it from the first row.
         self._text = text
         self._lines = itertools.islice(text.lines(), skipped, None)

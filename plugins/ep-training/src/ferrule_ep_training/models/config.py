@@ -8,6 +8,7 @@ from typing import Any
 
 from ferrule.generation.text import TextFiles
 
+USUAL_LENGTH = 512  # Tokens that most text models can read.
 PAIRS_KEY = "classifies_text_pairs"
 _SHIFTED_POSITIONS = ("roberta", "camembert", "mpnet")
 

@@ -12,6 +12,9 @@ from ferrule.errors import NotImplemented as Unsupported
 from ferrule.formats.exporter import MAX_EMBEDDED_BYTES
 from ferrule.graph import Array
 
+_ALWAYS_EMBEDDED_BYTES = 1024  # Shape inference reads small tensors, and only from the model itself.
+_ALIGNMENT = 64  # Bytes, so that a mapped tensor starts on a cache line.
+
 
 def load_proto(path: Path) -> onnx.ModelProto:
     return onnx.load_model(path, "protobuf", load_external_data=False)
@@ -65,12 +68,12 @@ def save_proto(proto: onnx.ModelProto, path: Path, changed: Collection[str], rea
         for tensor in stale:
             tensor.CopyFrom(numpy_helper.from_array(read(tensor.name), tensor.name))
             size = len(tensor.raw_data)
-            if embedded + size <= MAX_EMBEDDED_BYTES or size < 1024:
+            if embedded + size <= MAX_EMBEDDED_BYTES or size < _ALWAYS_EMBEDDED_BYTES:
                 embedded += size
                 continue
             onnx.external_data_helper.set_external_data(tensor, data_path.name, data.tell(), size)
             data.write(tensor.raw_data)
-            data.write(bytes(-size % 64))
+            data.write(bytes(-size % _ALIGNMENT))
             tensor.ClearField("raw_data")
     if not data_path.stat().st_size:
         data_path.unlink()

@@ -40,7 +40,7 @@ TEXT_FILES = (
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceWeights:
     weights: list[str]
     head: list[str]  # New weights, and those of a classifier's last layers.
     stored: list[str] | None = None  # For a Hugging Face model, the initializers that its safetensors file holds.
@@ -71,7 +71,7 @@ def find_onnx(model: str) -> Path | None:
     return None
 
 
-def from_hugging_face(model: str, folder: Path, labels: list[str] | None, seed: int, has_pairs: bool) -> Source:
+def from_hugging_face(model: str, folder: Path, labels: list[str] | None, seed: int, has_pairs: bool) -> SourceWeights:
     request = json.dumps({"source": model, "folder": str(folder), "labels": labels, "seed": seed, "pairs": has_pairs})
     run = subprocess.run(
         [sys.executable, "-P", huggingface.__file__],
@@ -87,10 +87,10 @@ def from_hugging_face(model: str, folder: Path, labels: list[str] | None, seed: 
             report.read_text() if report.exists() else f"it ended with status {run.returncode}. {run.stderr[-2000:]}"
         )
         raise InvalidArgument(f"cannot export '{model}': {cause[:3000]}")
-    return Source(**json.loads((folder / huggingface.WEIGHTS_FILE).read_text()))
+    return SourceWeights(**json.loads((folder / huggingface.WEIGHTS_FILE).read_text()))
 
 
-def from_onnx(path: Path, folder: Path, labels: list[str] | None, seed: int, *, is_text: bool) -> Source:
+def from_onnx(path: Path, folder: Path, labels: list[str] | None, seed: int, *, is_text: bool) -> SourceWeights:
     model = read_model(path)
     model.require_known_operators()
     proto = load_proto(path)
@@ -104,7 +104,7 @@ def from_onnx(path: Path, folder: Path, labels: list[str] | None, seed: int, *, 
         if labels is not None:
             head = _fit_head(model, proto, files, labels, folder, np.random.default_rng(seed))
     save_proto(proto, folder / MODEL_FILE, (), lambda name: model.values[name].read({}))
-    return Source(find_weights(read_model(folder / MODEL_FILE)), head)
+    return SourceWeights(find_weights(read_model(folder / MODEL_FILE)), head)
 
 
 def _probe(model: Model, files: TextFiles, output: str, tokens: Array) -> Array:

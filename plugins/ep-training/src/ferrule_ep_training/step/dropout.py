@@ -11,6 +11,7 @@ from ferrule import passes
 from ferrule.graph import Array, Builder, DType, Graph, Node, Value, dims
 from ferrule.ops.common import along, cast, positions, reshape, section
 
+_LARGEST_THRESHOLD = 2.0**32 - 256  # The largest float32 that fits in a uint32.
 _GOLDEN = 0x9E3779B97F4A7C15
 
 
@@ -64,7 +65,7 @@ def hash_dropouts(graph: Graph, keys: Value) -> None:
             if batch not in shape or axis != shape.index(batch):
                 offset = offset + cast(g, positions(g, size, axis, len(shape)), DType.UINT32) * (int(_key(axis)[0]) | 1)
         share = g.constant(0.5) if ratio is None else reshape(g, cast(g, ratio, DType.FLOAT), [])
-        keep = g.LessOrEqual(cast(g, share * (2.0**32 - 256), DType.UINT32), mix(g, key + offset))
+        keep = g.LessOrEqual(cast(g, share * _LARGEST_THRESHOLD, DType.UINT32), mix(g, key + offset))
         keep = reshape(g, keep, x.shape)
         return [g.Where(keep, x * cast(g, 1 / (1 - share), x.dtype), 0), keep][: len(node.outputs)]
 

@@ -17,6 +17,7 @@ from torch.fx.experimental import _config as shape_config
 from ferrule.errors import FerruleError, InvalidArgument
 from ferrule_ep_training.torch_bridge.backend import backend, report
 
+_MOST_TRACES = 64  # Modes and sizes of 1 multiply, and past its limit of 8 PyTorch would stop capturing.
 Module = TypeVar("Module", bound=torch.nn.Module)
 
 
@@ -57,7 +58,7 @@ class _Forward:
         breaks = len(graph_break_reasons)
         # Two sizes that happen to be equal in the first batch need not be in the next.
         settings = torch._dynamo.config.patch(
-            specialize_float=True, recompile_limit=64, suppress_errors=not self._strict
+            specialize_float=True, recompile_limit=_MOST_TRACES, suppress_errors=not self._strict
         )
         # transformers adds this method, and each of its notices would cut the graph in two.
         ignored = {*torch._dynamo.config.ignore_logging_functions, getattr(logging.Logger, "warning_once", None)}

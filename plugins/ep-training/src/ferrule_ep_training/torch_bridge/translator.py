@@ -13,7 +13,7 @@ from torch import fx
 from ferrule.graph import Builder, Dim, DType, Graph, Node, TensorType, Value, dims
 from ferrule.graph.constraints import Constraints
 from ferrule.ops.common import cast
-from ferrule_ep_training.torch_bridge.operators import DTYPES, RULES, Call
+from ferrule_ep_training.torch_bridge.operators import DTYPES, RULES, AtenCall
 
 _FUNCTIONS: dict[str, Callable[[Dim, Dim], Dim]] = {
     "Add": lambda a, b: a + b,
@@ -105,7 +105,7 @@ class Translator:
         with Builder(self.graph, Node(str(node.target), [], [], name=node.name, origins=(node.name,))) as g:
             try:
                 args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._argument)
-                call = Call(g, DTYPES[first.dtype], tuple(map(self._size, first.shape)), wanted, self._key)
+                call = AtenCall(g, DTYPES[first.dtype], tuple(map(self._size, first.shape)), wanted, self._key)
                 result = RULES[node.target.overloadpacket](call, *args, **kwargs)
                 results = result if isinstance(result, list) else [result]
                 if max(wanted, default=0) >= len(results):

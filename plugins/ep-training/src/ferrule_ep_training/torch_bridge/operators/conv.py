@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ferrule.graph import Value
-from ferrule_ep_training.torch_bridge.operators.rules import Call, rule
+from ferrule_ep_training.torch_bridge.operators.rules import AtenCall, rule
 
 
 def _per_axis(numbers: Sequence[int] | int, count: int) -> list[int]:
@@ -15,7 +15,7 @@ def _per_axis(numbers: Sequence[int] | int, count: int) -> list[int]:
 
 @rule("convolution")
 def convolution(
-    c: Call,
+    c: AtenCall,
     x: Value,
     weight: Value,
     bias: Value | None,
@@ -41,7 +41,7 @@ def _window(kernel: Sequence[int], strides: Sequence[int], pads: Sequence[int] |
 
 @rule("max_pool2d_with_indices")
 def max_pool(
-    c: Call,
+    c: AtenCall,
     x: Value,
     kernel: Sequence[int],
     strides: Sequence[int] = (),
@@ -54,7 +54,7 @@ def max_pool(
 
 @rule("avg_pool2d")
 def average_pool(
-    c: Call,
+    c: AtenCall,
     x: Value,
     kernel: Sequence[int],
     strides: Sequence[int] = (),

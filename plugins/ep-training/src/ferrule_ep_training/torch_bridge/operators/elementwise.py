@@ -9,16 +9,18 @@ import torch
 from ferrule.graph import DType, Value, dims
 from ferrule.ops.common import cast, expand, positions
 from ferrule_ep_training.step.dropout import mix
-from ferrule_ep_training.torch_bridge.operators.rules import DTYPES, Call, rule
+from ferrule_ep_training.torch_bridge.operators.rules import DTYPES, AtenCall, rule
+
+_GOLDEN = 0x9E3779B1  # A prime near 2**32 over the golden ratio, which spreads neighbouring offsets.
 
 
 @rule("clone", "alias", "lift_fresh_copy", "_to_copy")
-def same(c: Call, x: Value, **_: Any) -> Value:
+def same(c: AtenCall, x: Value, **_: Any) -> Value:
     return x
 
 
 @rule("copy")
-def copy(c: Call, target: Value, source: Value, non_blocking: bool = False) -> Value:
+def copy(c: AtenCall, target: Value, source: Value, non_blocking: bool = False) -> Value:
     return expand(c.g, source, c.shape)
 
 
@@ -36,7 +38,7 @@ for _op in ("And", "Or", "Xor", "Not"):
 
 def _bitwise(op: str) -> None:
     @rule(f"bitwise_{op.lower()}")
-    def apply(c: Call, *operands: Any) -> Value:
+    def apply(c: AtenCall, *operands: Any) -> Value:
         return c.g.emit(op if c.dtype is DType.BOOL else f"Bitwise{op}", *map(c.tensor, operands))[0]
 
 
@@ -46,7 +48,7 @@ for _op in ("And", "Or", "Xor", "Not"):
 
 def _comparison(name: str, op: str) -> None:
     @rule(name)
-    def compare(c: Call, a: Value, b: Any) -> Value:
+    def compare(c: AtenCall, a: Value, b: Any) -> Value:
         # PyTorch's promotion: a number or a 0-d tensor counts only for its kind.
         names = {ours: theirs for theirs, ours in DTYPES.items()}
         examples = [
@@ -64,47 +66,47 @@ _comparison("ge", "GreaterOrEqual")
 
 
 @rule("add")
-def add(c: Call, a: Any, b: Any, alpha: float = 1) -> Value:
+def add(c: AtenCall, a: Any, b: Any, alpha: float = 1) -> Value:
     return c.tensor(a) + (c.tensor(b) if alpha == 1 else c.tensor(b) * alpha)
 
 
 @rule("sub")
-def subtract(c: Call, a: Any, b: Any, alpha: float = 1) -> Value:
+def subtract(c: AtenCall, a: Any, b: Any, alpha: float = 1) -> Value:
     return c.tensor(a) - (c.tensor(b) if alpha == 1 else c.tensor(b) * alpha)
 
 
 @rule("mul")
-def multiply(c: Call, a: Any, b: Any) -> Value:
+def multiply(c: AtenCall, a: Any, b: Any) -> Value:
     return c.g.And(c.tensor(a), c.tensor(b)) if c.dtype is DType.BOOL else c.tensor(a) * c.tensor(b)
 
 
 @rule("div")
-def divide(c: Call, a: Any, b: Any) -> Value:
+def divide(c: AtenCall, a: Any, b: Any) -> Value:
     return c.tensor(a) / c.tensor(b)
 
 
 @rule("pow")
-def power(c: Call, a: Any, b: Any) -> Value:
+def power(c: AtenCall, a: Any, b: Any) -> Value:
     return c.g.Pow(c.tensor(a), c.tensor(b))
 
 
 @rule("rsqrt")
-def inverse_root(c: Call, x: Value) -> Value:
+def inverse_root(c: AtenCall, x: Value) -> Value:
     return 1 / c.g.Sqrt(c.tensor(x))
 
 
 @rule("isnan")
-def is_nan(c: Call, x: Value) -> Value:
+def is_nan(c: AtenCall, x: Value) -> Value:
     return c.g.Not(c.g.Equal(x, x))
 
 
 @rule("where")
-def where(c: Call, condition: Value, a: Any, b: Any) -> Value:
+def where(c: AtenCall, condition: Value, a: Any, b: Any) -> Value:
     return c.g.Where(condition, c.tensor(a), c.tensor(b))
 
 
 @rule("clamp", "hardtanh")
-def clamp(c: Call, x: Value, low: Any = None, high: Any = None) -> Value:
+def clamp(c: AtenCall, x: Value, low: Any = None, high: Any = None) -> Value:
     if low is None and high is None:  # hardtanh's defaults.
         low = -1
         high = 1
@@ -112,23 +114,23 @@ def clamp(c: Call, x: Value, low: Any = None, high: Any = None) -> Value:
 
 
 @rule("gelu")
-def gelu(c: Call, x: Value, approximate: str = "none") -> Value:
+def gelu(c: AtenCall, x: Value, approximate: str = "none") -> Value:
     return c.g.Gelu(x, approximate=approximate)
 
 
 @rule("leaky_relu")
-def leaky_relu(c: Call, x: Value, negative_slope: float = 0.01) -> Value:
+def leaky_relu(c: AtenCall, x: Value, negative_slope: float = 0.01) -> Value:
     return c.g.Where(c.g.Less(0, x), x, x * negative_slope)
 
 
 @rule("native_dropout")
-def dropout(c: Call, x: Value, share: float, is_training: bool | None) -> list[Value]:
+def dropout(c: AtenCall, x: Value, share: float, is_training: bool | None) -> list[Value]:
     g = c.g
     if is_training is False or share == 0:
         return [x]
     place = g.BitCast(c.new_key(), to=DType.UINT32)
     for axis, stride in enumerate(dims.strides(c.shape)):
         offsets = positions(g, c.shape[axis], axis, x.rank) * stride
-        place = place + cast(g, offsets, DType.UINT32) * 0x9E3779B1
+        place = place + cast(g, offsets, DType.UINT32) * _GOLDEN
     keep = g.Less(min(int(share * 2**32), 2**32 - 1), mix(g, place))
     return [g.Where(keep, x * (1 / (1 - share) if share < 1 else 0), 0), keep]

@@ -6,18 +6,20 @@ from collections.abc import Sequence
 
 from ferrule.graph import Builder, DType, Value
 from ferrule.ops.common import cast, expand, move_axis, reshape, transpose
-from ferrule_ep_training.torch_bridge.operators.rules import Call, detach, rule
+from ferrule_ep_training.torch_bridge.operators.rules import AtenCall, detach, rule
+
+_OUT_OF_RANGE = -(2**63)
 
 
 def _not_negative(g: Builder, indices: Value) -> Value:
     """ONNX counts a negative index from the end, where these operators of PyTorch refuse it."""
     indices = cast(g, indices, DType.INT64)
-    return g.Where(g.Less(indices, 0), -(2**63), indices)
+    return g.Where(g.Less(indices, 0), _OUT_OF_RANGE, indices)
 
 
 @rule("embedding")
 def embedding(
-    c: Call, table: Value, indices: Value, padding: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
+    c: AtenCall, table: Value, indices: Value, padding: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
 ) -> Value:
     if scale_grad_by_freq or sparse:
         raise NotImplementedError("its gradient is sparse, or scaled by frequency")
@@ -28,17 +30,17 @@ def embedding(
 
 
 @rule("index_select")
-def index_select(c: Call, x: Value, axis: int, indices: Value) -> Value:
+def index_select(c: AtenCall, x: Value, axis: int, indices: Value) -> Value:
     return reshape(c.g, c.g.Gather(x, _not_negative(c.g, indices), axis=axis), c.shape)
 
 
 @rule("gather")
-def gather(c: Call, x: Value, axis: int, indices: Value, sparse_grad: bool = False) -> Value:
+def gather(c: AtenCall, x: Value, axis: int, indices: Value, sparse_grad: bool = False) -> Value:
     return c.g.GatherElements(x, _not_negative(c.g, indices), axis=axis)
 
 
 @rule("index")
-def index(c: Call, x: Value, indices: Sequence[Value | None]) -> Value:
+def index(c: AtenCall, x: Value, indices: Sequence[Value | None]) -> Value:
     g = c.g
     given = {axis: found for axis, found in enumerate(indices) if found is not None}
     if any(found.dtype in (DType.BOOL, DType.UINT8) for found in given.values()):

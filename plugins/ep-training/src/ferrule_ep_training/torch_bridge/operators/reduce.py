@@ -9,12 +9,12 @@ from typing import Any
 from ferrule.graph import Dim, Shape, Value, dims
 from ferrule.ops.common import INFINITY, along, full, positions, reshape, transpose
 from ferrule.ops.shape import repeat
-from ferrule_ep_training.torch_bridge.operators.rules import Call, detach, rule
+from ferrule_ep_training.torch_bridge.operators.rules import AtenCall, detach, rule
 
 
 def _reduction(name: str, op: str) -> None:
     @rule(name)
-    def reduce(c: Call, x: Value, axes: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
+    def reduce(c: AtenCall, x: Value, axes: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
         axes = [] if axes is None or x.rank == 0 else [axes] if isinstance(axes, int) else list(axes)
         return c.g.emit(op, c.tensor(x), axes, keepdims=int(keepdim))[0]
 
@@ -24,22 +24,22 @@ for _name, _op in (("sum", "Sum"), ("mean", "Mean"), ("amax", "Max"), ("amin", "
 
 
 @rule("argmax")
-def arg_max(c: Call, x: Value, axis: int | None = None, keepdim: bool = False) -> Value:
+def arg_max(c: AtenCall, x: Value, axis: int | None = None, keepdim: bool = False) -> Value:
     return reshape(c.g, c.g.ArgMax(reshape(c.g, x, [x.size]) if axis is None else x, axis=axis or 0), c.shape)
 
 
 @rule("cumsum")
-def running_sum(c: Call, x: Value, axis: int, dtype: Any = None) -> Value:
+def running_sum(c: AtenCall, x: Value, axis: int, dtype: Any = None) -> Value:
     return c.g.CumSum(c.tensor(x), axis)
 
 
 @rule("_softmax")
-def softmax(c: Call, x: Value, axis: int, half_to_float: bool) -> Value:
+def softmax(c: AtenCall, x: Value, axis: int, half_to_float: bool) -> Value:
     return c.g.Softmax(x, axis=axis)
 
 
 @rule("_safe_softmax")
-def safe_softmax(c: Call, x: Value, axis: int, dtype: Any = None) -> Value:
+def safe_softmax(c: AtenCall, x: Value, axis: int, dtype: Any = None) -> Value:
     """A row that is masked whole gives zeros, and so does its gradient."""
     g = c.g
     x = c.tensor(x)
@@ -48,17 +48,17 @@ def safe_softmax(c: Call, x: Value, axis: int, dtype: Any = None) -> Value:
 
 
 @rule("_log_softmax")
-def log_softmax(c: Call, x: Value, axis: int, half_to_float: bool) -> Value:
+def log_softmax(c: AtenCall, x: Value, axis: int, half_to_float: bool) -> Value:
     return c.g.LogSoftmax(x, axis=axis)
 
 
 @rule("native_layer_norm")
-def layer_norm(c: Call, x: Value, shape: Shape, scale: Value | None, bias: Value | None, epsilon: float) -> Value:
+def layer_norm(c: AtenCall, x: Value, shape: Shape, scale: Value | None, bias: Value | None, epsilon: float) -> Value:
     scale = full(c.g, shape, 1, x.dtype) if scale is None else scale
     return c.g.LayerNormalization(x, scale, bias, axis=-len(shape), epsilon=epsilon, stash_type=x.dtype)
 
 
-def _moments(c: Call, x: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:
+def _moments(c: AtenCall, x: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:
     """The mean, the biased variance and how many elements each covers."""
     mean = c.g.ReduceMean(x, list(axes))
     count = dims.product(x.shape[axis] for axis in axes or range(x.rank))
@@ -67,21 +67,28 @@ def _moments(c: Call, x: Value, axes: Sequence[int]) -> tuple[Value, Value, Valu
 
 @rule("var", "var_mean")
 def variance(
-    c: Call, x: Value, axes: Sequence[int] | None = None, *, correction: float | None = None, keepdim: bool = False
+    c: AtenCall, x: Value, axes: Sequence[int] | None = None, *, correction: float | None = None, keepdim: bool = False
 ) -> list[Value]:
     mean, biased, count = _moments(c, x, axes or ())
     unbiased = biased * count / c.g.Max(count - (1 if correction is None else correction), 0)
     return [reshape(c.g, y, c.shape) for y in (unbiased, mean)]
 
 
-def _scale_and_shift(c: Call, x: Value, scale: Value | None, bias: Value | None) -> Value:
+def _scale_and_shift(c: AtenCall, x: Value, scale: Value | None, bias: Value | None) -> Value:
     x = x if scale is None else x * along(c.g, scale, 1, x.rank)
     return x if bias is None else x + along(c.g, bias, 1, x.rank)
 
 
 @rule("_native_batch_norm_legit_no_training")
 def frozen_batch_norm(
-    c: Call, x: Value, scale: Value | None, bias: Value | None, mean: Value, variance: Value, _: float, epsilon: float
+    c: AtenCall,
+    x: Value,
+    scale: Value | None,
+    bias: Value | None,
+    mean: Value,
+    variance: Value,
+    _: float,
+    epsilon: float,
 ) -> Value:
     mean, variance = (along(c.g, vector, 1, x.rank) for vector in (mean, variance))
     return _scale_and_shift(c, (x - mean) * (1 / c.g.Sqrt(variance + epsilon)), scale, bias)
@@ -89,7 +96,7 @@ def frozen_batch_norm(
 
 @rule("_native_batch_norm_legit_functional")
 def batch_norm(
-    c: Call,
+    c: AtenCall,
     x: Value,
     scale: Value | None,
     bias: Value | None,
@@ -111,7 +118,7 @@ def batch_norm(
 
 @rule("native_group_norm")
 def group_norm(
-    c: Call,
+    c: AtenCall,
     x: Value,
     scale: Value | None,
     bias: Value | None,
@@ -127,14 +134,14 @@ def group_norm(
 
 
 @rule("addmm")
-def affine(c: Call, bias: Value, a: Value, b: Value, beta: float = 1, alpha: float = 1) -> Value:
+def affine(c: AtenCall, bias: Value, a: Value, b: Value, beta: float = 1, alpha: float = 1) -> Value:
     product = a @ b if alpha == 1 else (a @ b) * alpha
     return product if beta == 0 else product + (bias if beta == 1 else bias * beta)
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu")
 def attention(
-    c: Call,
+    c: AtenCall,
     q: Value,
     k: Value,
     v: Value,

@@ -22,7 +22,7 @@ RULES: dict[Any, Callable[..., Any]] = {}
 
 
 @dataclass(frozen=True)
-class Call:
+class AtenCall:
     g: Builder
     dtype: DType  # Of the first result, as PyTorch has it.
     shape: Shape
@@ -52,5 +52,5 @@ gradient(DETACH)(lambda g, cotangent, y, x: None)
 
 
 @rule("detach")
-def detach(c: Call, x: Value) -> Value:
+def detach(c: AtenCall, x: Value) -> Value:
     return c.g.emit(DETACH, x)[0]

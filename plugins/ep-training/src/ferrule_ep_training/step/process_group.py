@@ -9,7 +9,7 @@ from typing import Any
 from ferrule.providers import Device, Exchange
 
 
-class Team:
+class ProcessGroup:
     """A lone worker. All workers make the same calls in the same order, except `publish`."""
 
     rank = 0

@@ -22,7 +22,7 @@ _TITLE_LINES = 30  # How far down a table's header may be.
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
 
 
-class TextFile:
+class DecodedFile:
     """Decoded text, in which every line ends in a line feed."""
 
     def __init__(self, file: IO[bytes], path: Path, encoding: str | None) -> None:

@@ -20,7 +20,7 @@ import ferrule
 from ferrule.errors import Fail, FerruleError
 from ferrule_ep_training import loop
 from ferrule_ep_training.checkpoints import Checkpoints
-from ferrule_ep_training.cluster.team import RayTeam
+from ferrule_ep_training.cluster.ray_process_group import RayProcessGroup
 from ferrule_ep_training.job import Job
 from ferrule_ep_training.settings import Settings
 from ferrule_ep_training.step.worker import Diverged
@@ -29,7 +29,7 @@ _POLL_SECONDS = 0.2
 _RELEASE_SECONDS = 5  # How long the resources of a job that has just ended may take to come free.
 
 
-class _Board:
+class _Mailbox:
     """Where the workers and the driver leave word for each other. It outlives the workers."""
 
     def __init__(self) -> None:
@@ -54,23 +54,23 @@ class _Board:
 
 def _work(config: dict[str, Any]) -> None:
     """Ray restarts the workers after any exception, which cures none of Ferrule's own. After one, they just return."""
-    board = config["board"]
+    mailbox = config["mailbox"]
     job = config["job"]
-    if ray.get(board.error.remote()):
+    if ray.get(mailbox.error.remote()):
         return
-    team = RayTeam(board)
+    group = RayProcessGroup(mailbox)
     try:
         if not job.folder.is_dir():
             raise Fail(f"a worker cannot see '{job.folder}'. Choose an output folder that all nodes share.")
-        loop.train(job, config["checkpoints"], config["log"], team)
+        loop.train(job, config["checkpoints"], config["log"], group)
     except FerruleError as error:
-        ray.get(board.error.remote(error))
+        ray.get(mailbox.error.remote(error))
         if not isinstance(error, Diverged):  # The others may be waiting for this worker.
             raise
-    barrier()  # The first worker owns the meeting point, which the others may still be reading from.
+    barrier()  # The first worker owns the rendezvous, which the others may still be reading from.
 
 
-class Placement:
+class RayCluster:
     def __init__(self, settings: Settings, threads: int) -> None:
         """Fails at once if the cluster cannot hold the workers. With no `threads`, they share out its free cores."""
         self._settings = settings
@@ -110,10 +110,10 @@ class Placement:
         settings = self._settings
         job = dataclasses.replace(job, settings=dataclasses.replace(job.settings, threads=self._threads))
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-        board: Any = ray.remote(num_cpus=0, label_selector=here)(_Board).remote()
+        mailbox: Any = ray.remote(num_cpus=0, label_selector=here)(_Mailbox).remote()
         trainer = DataParallelTrainer(
             _work,
-            train_loop_config={"board": board, "job": job, "checkpoints": checkpoints, "log": log},
+            train_loop_config={"mailbox": mailbox, "job": job, "checkpoints": checkpoints, "log": log},
             scaling_config=ray.train.ScalingConfig(
                 num_workers=settings.workers, use_gpu=bool(self._gpus), resources_per_worker={"CPU": self._threads}
             ),
@@ -130,11 +130,11 @@ class Placement:
         Thread(target=_fit, args=(trainer, done), daemon=True).start()
         while True:
             is_done = bool(wait([done], _POLL_SECONDS).done)
-            for event in ray.get(board.collect.remote(is_stopping())):
+            for event in ray.get(mailbox.collect.remote(is_stopping())):
                 show(event)
             if is_done:
                 break
-        for error in ray.get(board.error.remote()):
+        for error in ray.get(mailbox.error.remote()):
             raise error
         if (failure := done.result()) is not None:
             raise Fail(f"Ray gave up after {settings.max_restarts} restarts. Use --resume to go on. {failure}")
