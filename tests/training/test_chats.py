@@ -155,6 +155,10 @@ REWRITING = {
         each_turn("{{ m.content }}", "{% if add_generation_prompt %}[assistant]({% endif %}"),
         ["[user]q;[assistant]«a;»[user]r;[assistant]«b;»"],
     ),
+    "the prompt ends as an answer begins": (
+        each_turn("{{ m.content }}", "{% if add_generation_prompt %}[assistant]ah{% endif %}"),
+        ["[user]q;[assistant]«a;»[user]r;[assistant]«b;»"],
+    ),
     "the chat has an ending": (
         each_turn("{{ m.content }}", "{{ '[assistant]' if add_generation_prompt else '.' }}"),
         ["[user]q;[assistant]«a;.»", "[user]q;[assistant]a;[user]r;[assistant]«b;.»"],
@@ -214,6 +218,21 @@ def test_turns_that_are_not_learnt_are_counted(tmp_path):
     assert "in a turn by 'system': 1" in system
     assert "weight is 0: 1" in weight
     assert "turns by 'critic'" in role
+
+
+@pytest.mark.parametrize(
+    ("messages", "message"),
+    [
+        ([{"role": "assistant", "content": "hi"}, *turns("q", "a")], "opening turns by the assistant"),
+        (turns("q", "a", "r"), "last turn has no answer"),
+        ([*turns("q"), {"role": "assistant", "content": "b", "train": False}, *turns("q", "a")], "weight is 0"),
+        ([*turns("q"), {"role": "assistant", "content": "a", "good": False}], "leaves out all or part of 'good'"),
+    ],
+)
+def test_only_the_answer_is_learnt_and_the_rest_reported(messages, message, tmp_path):
+    with pytest.warns(UserWarning, match=message):
+        (text,) = learnt(tmp_path, PLAIN, [{"messages": messages}])
+    assert [part.partition("»")[0] for part in text.split("«")[1:]] == ["a;"]
 
 
 def test_a_prompt_gets_its_system_message_and_context_even_if_the_first_row_has_none(tmp_path):

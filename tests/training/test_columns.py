@@ -146,6 +146,7 @@ def test_rejected_answers_are_left_out_and_counted(data, settings):
     ("data", "message"),
     [
         (answers("label", [1, 0]), "'label' is '1', which may rate the answer.*--verdict-column label"),
+        (answers("article", PROSE[:1]), "'article' at row 1 holds text"),
         (answers("rating", [4.5, 1]), "--ignore-column rating"),
         (answers("liked", [True, False]), "may mark rejected answers.*--verdict-column liked"),
         ([{"prompt": "q", "chosen": "a", "rejected": "b"}], "preferences is not supported.*--ignore-column rejected"),
@@ -169,6 +170,9 @@ def classes_of(labels, encoder, folder, eval_data=None, **settings):
     [
         ([1, 2.5, 4], "look like scores, such as '2.5' at row 2"),
         (["0,5", "2,75", "n/a"], "look like scores"),
+        (["$4.50", "$12.00"], "look like scores"),
+        (["a;b", "c"], "several labels"),
+        (["1 3", "2"], "several labels"),
         (["80%", "15%"], "look like scores"),
         (["tax", "rent", "rent, tax"], "several labels, such as 'rent, tax' at row 3"),
         (["a|b", "b|c"], "several labels"),

@@ -82,6 +82,8 @@ class Checkpoint:
         for what in ("model", "data"):
             if self.header["fingerprints"].get(what) != job.fingerprints[what]:
                 other = "another model" if what == "model" else "other data"
+                if what == "data":
+                    advice += " If it used fewer columns or more labels, give --ignore-column or --literal-labels."
                 raise InvalidArgument(f"the checkpoint '{self.folder}' was made from {other}. {advice}")
         for name, value in job.settings._deciding().items():
             if (before := self.header["settings"].get(name)) != value:

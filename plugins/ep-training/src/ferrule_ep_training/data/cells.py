@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 _SPEAKERS = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
+_WEIGHT_NAMES = ("train", "loss_mask", "loss_weight")  # Other trainers' words for whether to learn a turn.
 _VERDICTS = {"1": True, "yes": True, "0": False, "no": False, "-1": False}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -107,6 +108,9 @@ def _message(given: dict[str, Any]) -> dict[str, Any]:
     content = fields.pop("content" if "content" in fields else "value", None)
     if not isinstance(role, str):
         raise ValueError("must be a list of objects, each with a role and a content")
+    for name in _WEIGHT_NAMES:
+        if name in fields and "weight" not in fields:
+            fields["weight"] = fields.pop(name)
     if fields.get("weight", 1) not in (0, 1):
         raise ValueError(f"has a message with the weight {fields['weight']!r}, but only 0 and 1 are supported")
     role = role.strip().lower()

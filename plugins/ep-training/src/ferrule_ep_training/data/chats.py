@@ -57,7 +57,11 @@ class Chat:
             return len(prompt)
         # The prompt opens a thought, or is laid out apart. The answer starts where other answers would differ.
         others = [self._render([*self._messages[:n], {"role": "assistant", "content": other}]) for other in "ab"]
-        return max(_shared_length(through, *others), _shared_length(through, prompt))
+        start = _shared_length(through, *others)
+        if start == _shared_length(*others):
+            return start
+        # This turn is written unlike a plain answer, as a call is, and that may even change earlier turns.
+        return max(start, _shared_length(through, prompt))
 
     def unrendered(self) -> Iterator[tuple[str, str]]:
         """What the template leaves out: a field with its message's role, or a variable with an empty one."""
@@ -71,7 +75,7 @@ class Chat:
             if last is None:
                 break
             for key, value in turn.items():
-                if key in _BOOKKEEPING or not value or (turn["role"], key) == ("tool", "name"):
+                if key in _BOOKKEEPING or value in ("", [], {}) or (turn["role"], key) == ("tool", "name"):
                     continue
                 if key == "content" and all(word in self._through[last] for word in re.findall(r"\w+", str(value))):
                     continue

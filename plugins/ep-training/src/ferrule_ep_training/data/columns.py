@@ -213,7 +213,8 @@ class Columns:
                 "may mark rejected answers",
                 f"To learn only those that it calls true, give --verdict-column {quoted}",
             )
-        if not seen.varies or seen.prose_rows * 2 <= seen.filled_rows:
+        follows_class = not seen.varies and seen.filled_rows > len(seen.by_label)
+        if follows_class or seen.prose_rows * 2 <= seen.filled_rows:
             return None
         if self.form == ("text", "label"):
             return "holds text", f"To classify pairs of texts, give --text-pair-column {quoted}"

@@ -147,8 +147,12 @@ class TextEncoder:
             )
         for field, role in omitted:
             self._notices.count(
-                f"chats in which the template leaves out text of {field!r} in a turn by {role!r}", place
+                f"chats in which the template leaves out all or part of {field!r} in a turn by {role!r}", place
             )
+        if messages[0]["role"] == "assistant":
+            self._notices.count("opening turns by the assistant, which answer nothing and are not learnt", place)
+        if messages[-1]["role"] != "assistant":
+            self._notices.count("chats whose last turn has no answer to learn", place)
         for turn in messages:
             if turn["role"] not in _USUAL_ROLES:
                 self._notices.count(f"turns by {turn['role']!r}, which are read but not learnt as answers", place)

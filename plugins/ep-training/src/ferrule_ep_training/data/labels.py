@@ -17,7 +17,7 @@ _NUMERIC_MARKS = {"-1", "-100", "-999"}
 _NO_LABEL = {"nan", "null", "n/a", "#n/a", "<na>", "?", "-", "unlabeled", "unlabelled"}
 _PERHAPS_NO_LABEL = {"none", "na", "unknown", "missing"}
 _INTEGER = re.compile(r"-?\d{1,19}")
-_SCORE = re.compile(r"[-+]?(\d*[.,]\d+|\d+[.,]?\d*(e[-+]?\d+|\s?%|/\d+))", re.IGNORECASE)
+_SCORE = re.compile(r"[-+$€£]?(\d*[.,]\d+( stars?| ?[%€])?|\d+[.,]?\d*(e[-+]?\d+|\s?%|/\d+))", re.IGNORECASE)
 _FEW_CLASSES = 20
 
 
@@ -61,13 +61,14 @@ class LabelCounts:
             )
 
     def _refuse_sets(self, labels: list[str]) -> None:
-        """A name may hold a comma. It is a set if it is written as a list, or shares a member with another label."""
+        """A name may hold a comma. It is a set if it is written like one, or shares a member with another label."""
         members = {label: {part.strip() for part in re.split("[,;|\n]", label)} - {""} for label in labels}
         uses = Counter(member for found in members.values() for member in found)
         for label, found in members.items():
             is_list = label[0] in "[({" and label[-1] in "])}" and len(found) > 1
             shares_member = len(found) > 1 and any(uses[member] > 1 for member in found)
-            if is_list or shares_member or _is_set_of(label, members):
+            is_joined = re.search(r"[^\s\d][,;|]\S|^\d+([ ;|]\d+)+$", label)  # Prose has a space after a comma.
+            if is_list or is_joined or shares_member or _is_set_of(label, members):
                 raise InvalidArgument(
                     f"rows seem to have several labels, such as {label!r} at {self._places[label]}. "
                     f"Multi-label training is not supported, so keep one for each row. {LITERAL_ADVICE}"
