@@ -68,7 +68,8 @@ def gpu(session: nox.Session) -> None:
     """OpenCL on a real driver, and CUDA on the stand-in and through NVRTC. It needs g++ and pocl-opencl-icd."""
     install(session, EVERYTHING, "test", "nvidia")
     session.env["FERRULE_TEST_REQUIRE"] = "opencl,cuda,nvrtc,training"
-    reasons = ("it needs a GPU", "FERRULE_ZOO does not hold", "the CPU runs all of this model")
+    without_zoo = ("FERRULE_ZOO does not hold", r"empty parameter set for \(path\)")  # The zoo is too large for CI.
+    reasons = ("it needs a GPU", "the CPU runs all of this model", *without_zoo)
     pytest(session, *PARALLEL, "tests/gpu", may_skip=reasons)
 
 
