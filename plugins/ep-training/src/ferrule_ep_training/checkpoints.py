@@ -20,11 +20,12 @@ from ferrule.errors import Fail, InvalidArgument
 from ferrule.graph import Array
 from ferrule.providers.devices import assign, move
 from ferrule_ep_training.job import Job
+from ferrule_ep_training.step.process_group import ProcessGroup
 from ferrule_ep_training.step.state import State
-from ferrule_ep_training.step.team import Team
 
 VERSION = 1
 HEADER = "checkpoint.json"
+_BLOCK_BYTES = 1 << 22
 _TENSORS = ("parameters", "first_moment", "second_moment")
 
 
@@ -48,7 +49,7 @@ def sync(path: Path) -> None:
 def _checksum(path: Path) -> int:
     total = 0
     with path.open("rb") as file:
-        while block := file.read(1 << 22):
+        while block := file.read(_BLOCK_BYTES):
             total = zlib.crc32(block, total)
     return total
 
@@ -81,6 +82,8 @@ class Checkpoint:
         for what in ("model", "data"):
             if self.header["fingerprints"].get(what) != job.fingerprints[what]:
                 other = "another model" if what == "model" else "other data"
+                if what == "data":
+                    advice += " If it used fewer columns or more labels, give --ignore-column or --literal-labels."
                 raise InvalidArgument(f"the checkpoint '{self.folder}' was made from {other}. {advice}")
         for name, value in job.settings._deciding().items():
             if (before := self.header["settings"].get(name)) != value:
@@ -88,9 +91,11 @@ class Checkpoint:
 
     def read(self, tensor: str, start: int, size: int) -> Array:
         """Any range of a flat tensor, whichever shards it lies in. Past their end it is zero."""
-        result, shard = np.zeros(size, np.float32), self.header["shard_size"]
+        result = np.zeros(size, np.float32)
+        shard = self.header["shard_size"]
         for rank in range(len(self.header["checksums"])):
-            low, high = max(start, rank * shard), min(start + size, (rank + 1) * shard)
+            low = max(start, rank * shard)
+            high = min(start + size, (rank + 1) * shard)
             if low < high:
                 with safetensors.safe_open(self.folder / _shard_name(rank), "np") as file:
                     part = file.get_slice(tensor)[low - rank * shard : high - rank * shard]
@@ -107,7 +112,8 @@ class Checkpoints:
     """Those of one job, as `root/run/step-N`. Each launch has a run of its own, as Ray Train wants."""
 
     def __init__(self, root: Path, run: str) -> None:
-        self.root, self.run = root, run
+        self.root = root
+        self.run = run
 
     def all(self) -> list[Checkpoint]:
         """Newest first."""
@@ -136,15 +142,15 @@ class Checkpoints:
                 warnings.warn(f"the checkpoint '{checkpoint.folder}' is damaged, and is passed over", stacklevel=2)
         return None
 
-    def save(self, job: Job, state: State, team: Team, step: int, best: dict[str, Any] | None) -> None:
+    def save(self, job: Job, state: State, group: ProcessGroup, step: int, best: dict[str, Any] | None) -> None:
         folder = self.root / self.run / _folder_name(step)
         tensors = {name: move(data, None) for name, data in zip(_TENSORS, state.shard(), strict=False)}
-        own = folder / _shard_name(team.rank)
+        own = folder / _shard_name(group.rank)
         try:
-            team.store(folder, lambda place: safetensors.numpy.save_file(tensors, place / own.name))
+            group.store(folder, lambda place: safetensors.numpy.save_file(tensors, place / own.name))
             sync(own)
-            checksums = team.gather(_checksum(own))
-            if team.rank == 0:
+            checksums = group.gather(_checksum(own))
+            if group.rank == 0:
                 header = {"version": VERSION, "step": step, "shard_size": state.shard_size, "checksums": checksums}
                 header |= {"fingerprints": job.fingerprints, "settings": job.settings._deciding(), "best": best}
                 header["layout"] = {name: [state.layout.starts[name], s] for name, s in state.layout.shapes.items()}
@@ -154,7 +160,7 @@ class Checkpoints:
             raise Fail(
                 f"cannot write the checkpoint '{folder}': {error}. Earlier ones are intact. Make room, and --resume."
             ) from None
-        if team.rank == 0:
+        if group.rank == 0:
             self._remove_all_but(folder, best["step"] if best else None)
 
     def _remove_all_but(self, newest: Path, best: int | None) -> None:

@@ -15,16 +15,21 @@ from ferrule.formats import read_model
 from ferrule.generation.text import TextFiles
 from ferrule.graph import Array
 from ferrule_ep_training.data.encoding import encode_within
-from ferrule_ep_training.models.config import PAIRS_KEY, class_names, pad_token, token_limit
+from ferrule_ep_training.models.config import PAIRS_KEY, USUAL_LENGTH, class_names, pad_token, token_limit
 from ferrule_ep_training.step.batches import micro_batches
 from ferrule_ep_training.tasks import TextInputs, logits_name
+
+_PASS_TOKENS = 2048
+_PASS_OVERHEAD = 32  # What one more run costs, in tokens.
 
 
 class Classifier:
     def __init__(self, path: Path, providers: Any = None) -> None:
         path = path / "model.onnx" if path.is_dir() else path
-        model, self._files = read_model(path), TextFiles(path)
-        self._inputs, self._output = TextInputs(model, self._files.settings), logits_name(model)
+        model = read_model(path)
+        self._files = TextFiles(path)
+        self._inputs = TextInputs(model, self._files.settings)
+        self._output = logits_name(model)
         try:
             self.labels = class_names(self._files.settings)
         except (KeyError, TypeError):
@@ -34,14 +39,17 @@ class Classifier:
 
     def probabilities(self, texts: Sequence[Sequence[str]]) -> Array:
         """[texts, labels]. Each of `texts` holds one text, or a pair."""
-        limit = token_limit(self._files) or 512
+        limit = token_limit(self._files) or USUAL_LENGTH
         encoded = [encode_within(self._files, text, pair[0] if pair else None, limit) for text, *pair in texts]
         if cut := sum(one.is_cut for one in encoded):
             warnings.warn(f"texts cut to the model's {limit} tokens: {cut}", stacklevel=2)
         lengths = np.array([len(one.tokens) for one in encoded])
-        order, scores = lengths.argsort(), np.empty((len(texts), len(self.labels)))
+        order = lengths.argsort()
+        scores = np.empty((len(texts), len(self.labels)))
         fixed = {name: constant.read() for name, constant in self._inputs.constants.items()}
-        for piece in micro_batches(lengths[order], 2048, 32, may_pad="attention_mask" in self._inputs.types):
+        for piece in micro_batches(
+            lengths[order], _PASS_TOKENS, _PASS_OVERHEAD, may_pad="attention_mask" in self._inputs.types
+        ):
             chosen = order[piece]
             mask = np.arange(lengths[chosen].max()) < lengths[chosen, None]
             padded = np.full(mask.shape, pad_token(self._files.settings))

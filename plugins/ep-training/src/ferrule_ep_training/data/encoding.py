@@ -147,8 +147,12 @@ class TextEncoder:
             )
         for field, role in omitted:
             self._notices.count(
-                f"chats in which the template leaves out text of {field!r} in a turn by {role!r}", place
+                f"chats in which the template leaves out all or part of {field!r} in a turn by {role!r}", place
             )
+        if messages[0]["role"] == "assistant":
+            self._notices.count("opening turns by the assistant, which answer nothing and are not learnt", place)
+        if messages[-1]["role"] != "assistant":
+            self._notices.count("chats whose last turn has no answer to learn", place)
         for turn in messages:
             if turn["role"] not in _USUAL_ROLES:
                 self._notices.count(f"turns by {turn['role']!r}, which are read but not learnt as answers", place)
@@ -161,7 +165,8 @@ class TextEncoder:
         self._writer.add(len(targets), int((targets != IGNORED).sum()), {"tokens": ids[:-1], "targets": targets})
 
     def _plain_text(self, pieces: Iterable[str]) -> Iterator[list[int]]:
-        held, size = list[str](), 0
+        held: list[str] = []
+        size = 0
         for piece in pieces:
             held.append(piece)
             size += len(piece)
@@ -169,7 +174,8 @@ class TextEncoder:
                 text = "".join(held)
                 end = found.end() if (found := _LAST_BREAK.match(text)) else len(text)
                 yield self._tokens(text[:end])
-                held, size = [text[end:]], 0
+                held = [text[end:]]
+                size = 0
         yield self._tokens("".join(held))
 
     def _pack(self, texts: Iterable[list[int]]) -> None:

@@ -12,6 +12,9 @@ from ferrule.errors import NotImplemented as Unsupported
 from ferrule.formats.exporter import MAX_EMBEDDED_BYTES
 from ferrule.graph import Array
 
+_ALWAYS_EMBEDDED_BYTES = 1024  # Shape inference reads small tensors, and only from the model itself.
+_ALIGNMENT = 64  # Bytes, so that a mapped tensor starts on a cache line.
+
 
 def load_proto(path: Path) -> onnx.ModelProto:
     return onnx.load_model(path, "protobuf", load_external_data=False)
@@ -59,17 +62,18 @@ def save_proto(proto: onnx.ModelProto, path: Path, changed: Collection[str], rea
     if any(t.data_location == t.EXTERNAL for found in attributes for t in (found.t, *found.g.initializer)):
         raise Unsupported("the model keeps data outside the file for a tensor that is not in its main graph")
     stale = [t for t in proto.graph.initializer if t.name in changed or t.data_location == t.EXTERNAL]
-    embedded, data_path = 0, path.with_name(f"{path.name}.data")
+    embedded = 0
+    data_path = path.with_name(f"{path.name}.data")
     with data_path.open("wb") as data:
         for tensor in stale:
             tensor.CopyFrom(numpy_helper.from_array(read(tensor.name), tensor.name))
             size = len(tensor.raw_data)
-            if embedded + size <= MAX_EMBEDDED_BYTES or size < 1024:
+            if embedded + size <= MAX_EMBEDDED_BYTES or size < _ALWAYS_EMBEDDED_BYTES:
                 embedded += size
                 continue
             onnx.external_data_helper.set_external_data(tensor, data_path.name, data.tell(), size)
             data.write(tensor.raw_data)
-            data.write(bytes(-size % 64))
+            data.write(bytes(-size % _ALIGNMENT))
             tensor.ClearField("raw_data")
     if not data_path.stat().st_size:
         data_path.unlink()

@@ -40,7 +40,7 @@ TEXT_FILES = (
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceWeights:
     weights: list[str]
     head: list[str]  # New weights, and those of a classifier's last layers.
     stored: list[str] | None = None  # For a Hugging Face model, the initializers that its safetensors file holds.
@@ -71,25 +71,30 @@ def find_onnx(model: str) -> Path | None:
     return None
 
 
-def from_hugging_face(model: str, folder: Path, labels: list[str] | None, seed: int, has_pairs: bool) -> Source:
+def from_hugging_face(model: str, folder: Path, labels: list[str] | None, seed: int, has_pairs: bool) -> SourceWeights:
     request = json.dumps({"source": model, "folder": str(folder), "labels": labels, "seed": seed, "pairs": has_pairs})
     run = subprocess.run(
-        [sys.executable, "-P", huggingface.__file__], input=request, capture_output=True, text=True, errors="replace",
+        [sys.executable, "-P", huggingface.__file__],
+        input=request,
+        capture_output=True,
+        text=True,
+        errors="replace",
         env=os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"},
-    )  # fmt: skip
+    )
     if run.returncode:
         report = folder / "error.txt"
         cause = (
             report.read_text() if report.exists() else f"it ended with status {run.returncode}. {run.stderr[-2000:]}"
         )
         raise InvalidArgument(f"cannot export '{model}': {cause[:3000]}")
-    return Source(**json.loads((folder / huggingface.WEIGHTS_FILE).read_text()))
+    return SourceWeights(**json.loads((folder / huggingface.WEIGHTS_FILE).read_text()))
 
 
-def from_onnx(path: Path, folder: Path, labels: list[str] | None, seed: int, *, is_text: bool) -> Source:
+def from_onnx(path: Path, folder: Path, labels: list[str] | None, seed: int, *, is_text: bool) -> SourceWeights:
     model = read_model(path)
     model.require_known_operators()
-    proto, head = load_proto(path), list[str]()
+    proto = load_proto(path)
+    head: list[str] = []
     if is_text:
         files = TextFiles(path)
         for name in TEXT_FILES:
@@ -99,7 +104,7 @@ def from_onnx(path: Path, folder: Path, labels: list[str] | None, seed: int, *, 
         if labels is not None:
             head = _fit_head(model, proto, files, labels, folder, np.random.default_rng(seed))
     save_proto(proto, folder / MODEL_FILE, (), lambda name: model.values[name].read({}))
-    return Source(find_weights(read_model(folder / MODEL_FILE)), head)
+    return SourceWeights(find_weights(read_model(folder / MODEL_FILE)), head)
 
 
 def _probe(model: Model, files: TextFiles, output: str, tokens: Array) -> Array:
@@ -117,13 +122,16 @@ def _fit_head(
 ) -> list[str]:
     """Keep a head that knows these labels, and otherwise make one. config.json gets the order of the classes."""
     config = json.loads(path.read_bytes()) if (path := folder / "config.json").exists() else {}
-    output, tokens = logits_name(model), np.ones((2, 3), np.int64)
-    shape, layer = _probe(model, files, output, tokens).shape, output_layer(model, output)
+    output = logits_name(model)
+    tokens = np.ones((2, 3), np.int64)
+    shape = _probe(model, files, output, tokens).shape
+    layer = output_layer(model, output)
     names = config["id2label"] if isinstance(config.get("id2label"), dict) else {}
     known = [str(names.get(str(n), n)) for n in range(shape[-1])]
     gives_scores = layer is not None and not model.value(output).made_by("Softmax")
     if layer is not None and gives_scores and len(shape) == 2 and set(labels) <= set(known):
-        labels, head = known, layer[1]
+        labels = known
+        head = layer[1]
     else:
         if layer is not None:
             output = layer[0].operands[0].name

@@ -11,6 +11,7 @@ from ferrule import passes
 from ferrule.graph import Array, Builder, DType, Graph, Node, Value, dims
 from ferrule.ops.common import along, cast, positions, reshape, section
 
+_LARGEST_THRESHOLD = 2.0**32 - 256  # The largest float32 that fits in a uint32.
 _GOLDEN = 0x9E3779B97F4A7C15
 
 
@@ -47,8 +48,11 @@ def hash_dropouts(graph: Graph, keys: Value) -> None:
 
     @rewrites("Dropout")
     def by_hash(g: Builder, node: Node) -> list[Value]:
-        x, ratio, site = node.operands[0], node.input(1), node.attributes["seed"]
-        shape, row = list(x.shape), section(g, keys, 0, site, site + 1)
+        x = node.operands[0]
+        ratio = node.input(1)
+        site = node.attributes["seed"]
+        shape = list(x.shape)
+        row = section(g, keys, 0, site, site + 1)
         merged = dims.exact_quotient(shape[0], batch) if shape and batch not in shape else None
         if merged is not None:  # The exporter has folded heads or positions into the batch axis.
             shape[:1] = batch, merged
@@ -61,7 +65,7 @@ def hash_dropouts(graph: Graph, keys: Value) -> None:
             if batch not in shape or axis != shape.index(batch):
                 offset = offset + cast(g, positions(g, size, axis, len(shape)), DType.UINT32) * (int(_key(axis)[0]) | 1)
         share = g.constant(0.5) if ratio is None else reshape(g, cast(g, ratio, DType.FLOAT), [])
-        keep = g.LessOrEqual(cast(g, share * (2.0**32 - 256), DType.UINT32), mix(g, key + offset))
+        keep = g.LessOrEqual(cast(g, share * _LARGEST_THRESHOLD, DType.UINT32), mix(g, key + offset))
         keep = reshape(g, keep, x.shape)
         return [g.Where(keep, x * cast(g, 1 / (1 - share), x.dtype), 0), keep][: len(node.outputs)]
 
@@ -70,7 +74,8 @@ def hash_dropouts(graph: Graph, keys: Value) -> None:
 
 def switch_dropouts(graph: Graph, ratio: float | None, *, is_training: bool) -> int:
     """Turn the Dropout nodes of an untyped graph on or off, and number them. Returns how many there are."""
-    nodes, g = [node for node in graph.nodes if node.op == "Dropout"], Builder(graph)
+    nodes = [node for node in graph.nodes if node.op == "Dropout"]
+    g = Builder(graph)
     for site, node in enumerate(nodes):
         node.detach()
         share = node.input(1) if ratio is None else g.constant(ratio, DType.FLOAT)

@@ -13,12 +13,18 @@ from torch import fx
 from ferrule.graph import Builder, Dim, DType, Graph, Node, TensorType, Value, dims
 from ferrule.graph.constraints import Constraints
 from ferrule.ops.common import cast
-from ferrule_ep_training.torch_bridge.operators import DTYPES, RULES, Call
+from ferrule_ep_training.torch_bridge.operators import DTYPES, RULES, AtenCall
 
 _FUNCTIONS: dict[str, Callable[[Dim, Dim], Dim]] = {
-    "Add": lambda a, b: a + b, "Mul": lambda a, b: a * b, "Max": dims.maximum, "Min": dims.minimum,
-    "FloorDiv": dims.floordiv, "CleanDiv": dims.floordiv, "Mod": lambda a, b: a % b, "PythonMod": lambda a, b: a % b,
-}  # fmt: skip
+    "Add": lambda a, b: a + b,
+    "Mul": lambda a, b: a * b,
+    "Max": dims.maximum,
+    "Min": dims.minimum,
+    "FloorDiv": dims.floordiv,
+    "CleanDiv": dims.floordiv,
+    "Mod": lambda a, b: a % b,
+    "PythonMod": lambda a, b: a % b,
+}
 
 
 def is_size(node: fx.Node) -> bool:
@@ -50,7 +56,9 @@ class Translator:
         self.graph = Graph("torch", constraints=Constraints(), evaluator=evaluator)
         self.sizes: list[fx.Node] = []
         self.keys: list[Value] = []
-        self._available, self._dims, self._size_inputs = available, dict[sympy.Expr, Dim](), list[Value]()
+        self._available = available
+        self._dims: dict[sympy.Expr, Dim] = {}
+        self._size_inputs: list[Value] = []
         self.values: dict[fx.Node, Any] = {}
         for node in tensors:
             example = node.meta["val"]
@@ -97,7 +105,7 @@ class Translator:
         with Builder(self.graph, Node(str(node.target), [], [], name=node.name, origins=(node.name,))) as g:
             try:
                 args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._argument)
-                call = Call(g, DTYPES[first.dtype], tuple(map(self._size, first.shape)), wanted, self._key)
+                call = AtenCall(g, DTYPES[first.dtype], tuple(map(self._size, first.shape)), wanted, self._key)
                 result = RULES[node.target.overloadpacket](call, *args, **kwargs)
                 results = result if isinstance(result, list) else [result]
                 if max(wanted, default=0) >= len(results):
