@@ -22,7 +22,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from ferrule_ep_cpu.runtime.pool import default_threads
+from ferrule.toolkit import usable_cores
 from ferrule_ep_training import Settings, Trainer
 from ferrule_ep_training.data.examples import IGNORED
 from ferrule_ep_training.job import Job
@@ -130,7 +130,7 @@ def race(title: str, job: Job) -> None:
 
 
 def speed(folder: Path, steps: int | None) -> None:
-    settings = {"steps": steps or 32, "threads": default_threads(), "eval_share": 0}
+    settings = {"steps": steps or 32, "threads": usable_cores(), "eval_share": 0}
     path = DATA / "banking77/train.csv"
     race("banking77", prepare(ENCODER, path, None, folder / "padded", Settings(**settings)))
     with path.open(newline="", encoding="utf-8") as file:
@@ -150,7 +150,7 @@ def scaling(folder: Path, steps: int | None) -> None:
 
 def lora(folder: Path, steps: int | None) -> None:
     settings = Settings(
-        lora=8, steps=steps or 30, batch_size=4, max_length=64, eval_share=0.005, threads=default_threads()
+        lora=8, steps=steps or 30, batch_size=4, max_length=64, eval_share=0.005, threads=usable_cores()
     )
     job = prepare(DECODER, DATA / "shakespeare.txt", None, folder / "job", settings)
     network = job.network()

@@ -23,7 +23,7 @@ X = floats(np.random.default_rng(1), 3, 64)
 # The ranks differ, so each branch is compiled when a run first takes it.
 BRANCHES = """(float[n, 64] x, bool c) => (y) { y = If(c) <
     then_branch = a () => (float[n, m] p) { p = MatMul(x, w) },
-    else_branch = b () => (float[1, n, m] q) { zero = Constant<value_ints=[0]>() t = Neg(x) q = Unsqueeze(t, zero) }> }"""
+    else_branch = b () => (float[1, n, m] q) { o = Constant<value_ints=[0]>() t = Neg(x) q = Unsqueeze(t, o) }> }"""
 
 
 @pytest.fixture(autouse=True)

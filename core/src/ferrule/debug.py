@@ -13,6 +13,8 @@ import sys
 
 from ferrule.terminal import printable
 
+__all__ = ["enabled", "show"]
+
 
 def enabled(topic: str) -> bool:
     return topic in os.environ.get("FERRULE_DEBUG", "").split(",")

@@ -7,6 +7,8 @@ import zlib
 
 import numpy as np
 
+__all__ = ["generator"]
+
 _process_seed: int | None = None
 
 

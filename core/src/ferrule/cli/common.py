@@ -18,6 +18,8 @@ from ferrule.providers.selection import Request, require_provider
 from ferrule.session.metadata import Interface
 from ferrule.terminal import printable
 
+__all__ = ["parse_provider", "provider_option"]
+
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 LEVELS = {"none": 0, "basic": 1, "extended": 2, "layout": 3, "all": 99}

@@ -1,6 +1,6 @@
 """Reading and writing ONNX files."""
 
 from ferrule.formats.files import read_model
-from ferrule.formats.model import Declaration, Model
+from ferrule.formats.model import MAX_EMBEDDED_BYTES, Declaration, Model
 
-__all__ = ["Declaration", "Model", "read_model"]
+__all__ = ["MAX_EMBEDDED_BYTES", "Declaration", "Model", "read_model"]

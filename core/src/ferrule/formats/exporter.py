@@ -16,7 +16,7 @@ from onnx import AttributeProto, defs, helper, numpy_helper
 import ferrule
 from ferrule.errors import Fail
 from ferrule.errors import NotImplemented as Unsupported
-from ferrule.formats.model import NO_VERSION, Declaration, Model
+from ferrule.formats.model import MAX_EMBEDDED_BYTES, NO_VERSION, Declaration, Model
 from ferrule.formats.size_nodes import SizeNodes
 from ferrule.formats.upgrades import OPSETS, upgrade
 from ferrule.graph import (
@@ -36,8 +36,6 @@ from ferrule.ops.control import CONTROL_FLOW
 from ferrule.ops.microsoft import IN_STANDARD_DOMAIN
 
 OLDEST_OPSET = 18
-# Protobuf stops at 2 GB, so the weights of a model that comes near go into a file beside it.
-MAX_EMBEDDED_BYTES = 1536 * 2**20
 _SMALLEST_EXTERNAL_BYTES = 1024  # Shape inference reads small tensors, and only from the model itself.
 _PAGE_BYTES = 4096  # A tensor that starts a page can be mapped.
 _OLDEST_IR_VERSION = 10  # The first with notes on nodes.

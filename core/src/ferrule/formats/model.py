@@ -12,6 +12,9 @@ from ferrule.graph import Constant, Graph, MapType, Node, OptionalType, Sequence
 
 NO_VERSION = 2**63 - 1  # What onnxruntime reports for a model that gives none.
 
+# Protobuf stops at 2 GB, so the weights of a model that comes near go into a file beside it.
+MAX_EMBEDDED_BYTES = 1536 * 2**20
+
 
 @dataclass(frozen=True)
 class Declaration:

@@ -1,1 +1,1 @@
-"""Text from a causal language model, token by token. Only `chat` is public."""
+"""Text from a causal language model, token by token. Only `chat` and `text` are public."""

@@ -11,6 +11,8 @@ from typing import Any
 from ferrule.errors import InvalidArgument, NoSuchFile
 from ferrule.generation.chat import ChatTemplate
 
+__all__ = ["TextFiles"]
+
 _INSTALL = "generating text needs these packages: pip install 'tokenizers>=0.21,<1' 'jinja2>=3.1.6'"
 _LOOKBACK = 8  # Tokens. Whether a word gets its space depends on what came before.
 _TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}

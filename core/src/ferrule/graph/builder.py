@@ -145,7 +145,7 @@ class Builder:
         return list(node.outputs)
 
     def read_size(self, value: Value, shape: Sequence[int]) -> Value:
-        """A symbolic constant that stands for a computed integer tensor from here on. It is `value` if that is large."""
+        """The symbolic constant that stands for a computed integer tensor from here on, unless that is large."""
         if value.as_sizes is None and math.prod(shape) <= SMALL:
             constraints = self.graph.constraints
             epoch = constraints.new_epoch()

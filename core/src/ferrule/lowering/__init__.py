@@ -1,24 +1,51 @@
-"""What compiling providers share: `prepare` a graph, `lower` it to steps of kernels, and `assemble` a module."""
+"""For providers that generate code: `prepare` a graph, `lower` it to steps of kernels, and `assemble` a module.
 
-from ferrule.lowering import elementwise  # noqa: F401
-from ferrule.lowering.assemble import Arguments, assemble, constants_of
-from ferrule.lowering.body import Body
-from ferrule.lowering.canonical import canonical
-from ferrule.lowering.groups import Group
-from ferrule.lowering.kernels import Attention, Matrix, Nest, Product, Step, Store, volume
-from ferrule.lowering.lower import Lowered, lower
-from ferrule.lowering.memory import Buffer, View, estimate
-from ferrule.lowering.rewrites import prepare
-from ferrule.lowering.scalars import Loops, Scalar
-from ferrule.lowering.schedule import Backend, NodeRule, Schedule
-from ferrule.lowering.support import can_lower
+A provider's own rule for a node or a `Group` adds steps to the `Schedule`, and writes their expressions with a `Body`.
+"""
+
+from ferrule.lowering.elements.body import Body
+from ferrule.lowering.elements.reductions import (
+    COMBINERS,
+    ROW_OPERATORS,
+    layout_of,
+    reduced_count,
+    window_of,
+    window_source,
+)
+from ferrule.lowering.ir import maths, scalars
+from ferrule.lowering.ir.canonical import canonical
+from ferrule.lowering.ir.kernels import Attention, Matrix, Nest, Product, Step, Store, volume
+from ferrule.lowering.ir.memory import Buffer, View
+from ferrule.lowering.ir.scalars import Loops, Scalar
+from ferrule.lowering.operators import NARROW_CONV, NARROW_PRODUCT, SOFTMAX_PRODUCT
+from ferrule.lowering.rewrites.coded_weights import CodedMatrix
+from ferrule.lowering.rewrites.integer_matmul import narrow_matmul, zero_point_of
+from ferrule.lowering.rewrites.prepare import FEW_CHANNELS, prepare
+from ferrule.lowering.scheduling.assemble import Arguments, assemble, constants_of
+from ferrule.lowering.scheduling.groups import Group
+from ferrule.lowering.scheduling.lower import Lowered, lower
+from ferrule.lowering.scheduling.nests import by_cost, channels_last, lower_nest
+from ferrule.lowering.scheduling.products import lower_product, multiply
+from ferrule.lowering.scheduling.schedule import Backend, NodeRule, Schedule
+from ferrule.lowering.support import COMPUTED, LOWERED, MOVERS, STORED, can_lower
 
 __all__ = [
+    "COMBINERS",
+    "COMPUTED",
+    "FEW_CHANNELS",
+    "LOWERED",
+    "MOVERS",
+    "NARROW_CONV",
+    "NARROW_PRODUCT",
+    "ROW_OPERATORS",
+    "SOFTMAX_PRODUCT",
+    "STORED",
     "Arguments",
     "Attention",
     "Backend",
     "Body",
     "Buffer",
+    "CodedMatrix",
     "Group",
     "Loops",
     "Lowered",
@@ -32,11 +59,23 @@ __all__ = [
     "Store",
     "View",
     "assemble",
+    "by_cost",
     "can_lower",
     "canonical",
+    "channels_last",
     "constants_of",
-    "estimate",
+    "layout_of",
     "lower",
+    "lower_nest",
+    "lower_product",
+    "maths",
+    "multiply",
+    "narrow_matmul",
     "prepare",
+    "reduced_count",
+    "scalars",
     "volume",
-]  # fmt: skip
+    "window_of",
+    "window_source",
+    "zero_point_of",
+]

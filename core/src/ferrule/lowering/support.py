@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ferrule.graph import DType, Node, Table, TensorType, dims, is_static
-from ferrule.lowering.body import element_rule
-from ferrule.lowering.nests import node_rule
+from ferrule.lowering.elements.body import element_rule
+from ferrule.lowering.elements.reductions import ROW_OPERATORS
 from ferrule.lowering.operators import NARROW_CONV, NARROW_PRODUCT, SOFTMAX_PRODUCT
-from ferrule.lowering.quantized import N_BITS, has_coded_weight
-from ferrule.lowering.reductions import ROW_OPERATORS
-from ferrule.lowering.views import view_rule
+from ferrule.lowering.rewrites.coded_weights import N_BITS, has_coded_weight
+from ferrule.lowering.scheduling.nests import node_rule
+from ferrule.lowering.scheduling.views import view_rule
 from ferrule.ops.common import HALVES, INTEGERS
 
 COMPUTED = INTEGERS | {DType.BOOL, DType.FLOAT, DType.DOUBLE}
@@ -23,7 +23,7 @@ _FLOAT32_ONLY = frozenset({*ROW_OPERATORS, "Gelu", "Sigmoid", "Conv", "ConvTrans
 # Operators that `prepare` rewrites into ones with a rule.
 _REWRITTEN = frozenset({"ConvTranspose", "MatMulInteger", "Attention", N_BITS})
 
-OPERATORS = frozenset({*element_rule, *view_rule, *node_rule, *_REWRITTEN, SOFTMAX_PRODUCT, NARROW_PRODUCT})
+LOWERED = frozenset({*element_rule, *view_rule, *node_rule, *_REWRITTEN, SOFTMAX_PRODUCT, NARROW_PRODUCT})
 
 _condition: Table[Callable[[Node], bool]] = Table()
 
@@ -36,7 +36,7 @@ def can_lower(node: Node) -> bool:
         return has_coded_weight(node)
     if node.op in (SOFTMAX_PRODUCT, NARROW_PRODUCT, NARROW_CONV):
         return node.output.dtype in (DType.FLOAT, DType.INT32)
-    if node.op not in OPERATORS or len(node.outputs) != 1:
+    if node.op not in LOWERED or len(node.outputs) != 1:
         return False
     types = [value.type for value in (*node.operands, node.output)]
     allowed = {DType.FLOAT} if node.op in _FLOAT32_ONLY else STORED if node.op in MOVERS else COMPUTED

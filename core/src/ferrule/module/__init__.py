@@ -5,6 +5,7 @@ from ferrule.module.contract import Callee, Entry, Event, ModuleProvider, Run, s
 from ferrule.module.interpreter import Interpreter, Machine, has_type
 from ferrule.module.lifetimes import assign_slots, ends_run, last_uses
 from ferrule.module.overlaps import overlapping
+from ferrule.module.printer import format_module
 from ferrule.module.records import record
 from ferrule.module.statements import (
     Alloc,
@@ -27,8 +28,39 @@ from ferrule.module.statements import (
 )
 
 __all__ = [
-    "Alloc", "Assume", "Bind", "Block", "Call", "Callee", "Check", "Copy", "Entry", "Event", "If", "Interpreter",
-    "Launch", "Let", "Machine", "Module", "ModuleProvider", "NodeCallee", "Operand", "ReadSize", "Require", "Run",
-    "Statement", "While", "Work", "assign_slots", "ends_run", "expected_shapes", "has_type", "last_uses", "make_call",
-    "overlapping", "record", "stopped",
-]  # fmt: skip
+    "Alloc",
+    "Assume",
+    "Bind",
+    "Block",
+    "Call",
+    "Callee",
+    "Check",
+    "Copy",
+    "Entry",
+    "Event",
+    "If",
+    "Interpreter",
+    "Launch",
+    "Let",
+    "Machine",
+    "Module",
+    "ModuleProvider",
+    "NodeCallee",
+    "Operand",
+    "ReadSize",
+    "Require",
+    "Run",
+    "Statement",
+    "While",
+    "Work",
+    "assign_slots",
+    "ends_run",
+    "expected_shapes",
+    "format_module",
+    "has_type",
+    "last_uses",
+    "make_call",
+    "overlapping",
+    "record",
+    "stopped",
+]

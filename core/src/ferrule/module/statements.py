@@ -22,7 +22,7 @@ from ferrule.module.records import record
 @record
 @dataclass(frozen=True, slots=True)
 class Operand:
-    """A row-major tensor that starts `offset` bytes into a buffer. Without an offset, the buffer is the value itself."""
+    """A row-major tensor, `offset` bytes into a buffer. Without an offset, the buffer is the value itself."""
 
     buffer: int
     type: Type
@@ -40,8 +40,8 @@ class Check:
     input: int | None  # Which of the module's inputs that is, if any.
 
     def error(self, found: int, limit: int, inputs: Sequence[Any]) -> FerruleError:
-        places = () if self.input is None else np.argwhere(np.asarray(inputs[self.input]) == found)
-        position = tuple(places[0].tolist()) if len(places) else None
+        places = [] if self.input is None else np.argwhere(np.asarray(inputs[self.input]) == found)[:1].tolist()
+        position = tuple(places[0]) if places else None
         return check_error(self.op, self.node, self.source, found, limit, position)
 
 
@@ -177,9 +177,9 @@ Block: TypeAlias = tuple[Statement, ...]
 
 
 @record
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False)
 class Module:
-    """The first buffers are the inputs. `prologue` finds and checks all that follows from them, and computes nothing."""
+    """The first buffers are the inputs. `prologue` finds and checks their sizes, and launches nothing."""
 
     name: str
     inputs: tuple[Operand, ...]
@@ -194,11 +194,6 @@ class Module:
 
     def statements(self) -> Iterator[Statement]:
         return walk((*self.prologue, *self.body))
-
-    def __repr__(self) -> str:
-        from ferrule.module.printer import format_module
-
-        return format_module(self)
 
 
 def regions(statement: Statement) -> tuple[Block, ...]:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
+from ferrule import debug
 from ferrule.graph import Dim, TensorType, dims
 from ferrule.graph.dims import Symbol
 from ferrule.module import statements as s
-from ferrule.module.printer import format_statement
+from ferrule.module.printer import format_module, format_statement
 
 # Symbols, and buffers by number.
 Names: TypeAlias = set[Symbol | int]
@@ -16,11 +17,20 @@ Names: TypeAlias = set[Symbol | int]
 _IN_PROLOGUE = (s.Bind, s.ReadSize, s.Let, s.Require, s.Assume)
 
 
+def finished(module: s.Module) -> s.Module:
+    """Printed and verified, if the debugging switches ask for that."""
+    if debug.enabled("module"):
+        debug.show("module", module.name, format_module(module))
+    if debug.enabled("verify"):
+        verify(module)
+    return module
+
+
 def verify(module: s.Module) -> None:
     def insist(holds: object, statement: s.Statement | None, problem: str) -> None:
         if not holds:
             subject = "the result" if statement is None else f"`{format_statement(statement)}`"
-            raise AssertionError(f"{subject} {problem} in\n{module}")
+            raise AssertionError(f"{subject} {problem} in\n{format_module(module)}")
 
     def use(statement: s.Statement | None, names: Names, known: Names) -> None:
         insist(names <= known, statement, f"uses {names - known}, which has no value there,")
@@ -82,7 +92,7 @@ def _names(operands: Iterable[s.Operand]) -> Names:
 def _defined(statement: s.Statement, known: Names) -> Names:
     match statement:
         case s.Bind(operand):
-            return set(filter(None, map(dims.as_symbol, sizes_of(operand)))) - known
+            return {symbol for symbol in map(dims.as_symbol, sizes_of(operand)) if symbol and symbol not in known}
         case s.Let(symbol):
             return {symbol}
         case s.ReadSize(symbols):

@@ -9,11 +9,12 @@ from ferrule.graph import Graph
 from ferrule.passes.cleanup import cleanup
 from ferrule.passes.driver import ANY, Rewrites, apply, decompose
 from ferrule.passes.duplicates import merge_duplicates
-from ferrule.passes.fold import fold
+from ferrule.passes.folding import fold
 from ferrule.passes.fusions import fusions
+from ferrule.passes.matching import permutation
 from ferrule.passes.narrowing import narrowing
 
-__all__ = ["ANY", "Rewrites", "apply", "decompose", "optimize", "simplify"]
+__all__ = ["ANY", "Rewrites", "apply", "decompose", "fold", "optimize", "permutation", "simplify"]
 
 # Merging duplicates exposes rewrites, and rewrites expose duplicates. Real graphs settle in two or three rounds.
 MAX_ROUNDS = 6

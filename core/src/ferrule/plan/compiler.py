@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ferrule import debug, passes
+from ferrule import passes
 from ferrule.errors import FallbackWarning, FerruleError, InvalidGraph, RuntimeException
 from ferrule.errors import NotImplemented as Unsupported
 from ferrule.formats.model import listing
@@ -17,7 +17,7 @@ from ferrule.graph.regions import pass_constants_in
 from ferrule.graph.specialize import Stage, specialize
 from ferrule.locks import Lock
 from ferrule.module import Callee, Interpreter, ModuleProvider, NodeCallee
-from ferrule.module.verifier import verify
+from ferrule.module.verifier import finished
 from ferrule.ops.control import CONTROL_FLOW
 from ferrule.partition import Placement, place, widen_for
 from ferrule.plan.callees import PlacedNode
@@ -116,7 +116,7 @@ class Compiler:
         return specialize(source, self.evaluator, inputs, f"{stage}." if stage else "", reads_sizes=reads_sizes)
 
     def optimize_and_place(self, whole: Graph) -> dict[Node, Placement]:
-        placements = {}
+        placements: dict[Node, Placement] = {}
         for graph in whole.with_regions():
             widen_for(graph, self.providers)
             passes.optimize(graph, self.level, self.rewrites)
@@ -158,10 +158,7 @@ class Compiler:
         self, graph: Graph, placements: Mapping[Node, Placement], controls: Mapping[Node, Callee]
     ) -> Variant:
         built = SegmentedModule(graph, placements, controls, has_devices=self.has_devices)
-        debug.show("module", graph.name, built.module)
-        if debug.enabled("verify"):
-            verify(built.module)
-        return Variant(Interpreter(built.module, built.callees, built.devices), built.callees)
+        return Variant(Interpreter(finished(built.module), built.callees, built.devices), built.callees)
 
     def _check(self, placements: Mapping[Node, Placement]) -> None:
         refused = {n: found for n, found in placements.items() if found.provider is None and n.op not in CONTROL_FLOW}

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+__all__ = ["cache_folder", "read", "write"]
+
 MAGIC = b"ferrule object 1\n"
 MAX_BYTES = 256 << 20
 

@@ -13,7 +13,8 @@ from ferrule.graph import DType
 from ferrule.providers.contract import KernelList
 
 SCHEMA_VERSION = 1
-API_VERSION = "1.0"
+API_VERSION = "1.1"
+_API_VERSIONS = ("1.0", API_VERSION)  # Each only adds to the one before, so a plugin for any of them works.
 
 _OPTION_TYPES: dict[str, type] = {"bool": bool, "int": int, "float": float, "str": str}
 _SWITCHES = {"1": True, "true": True, "0": False, "false": False}
@@ -119,7 +120,7 @@ def check_api(manifest: Manifest) -> None:
         accepted = SpecifierSet(manifest.api)
     except InvalidSpecifier:
         raise BadManifest(f"its manifest's api is {manifest.api!r}, but must be a range such as '>=1,<2'") from None
-    if API_VERSION not in accepted:
+    if not any(version in accepted for version in _API_VERSIONS):
         is_old = any(limit.operator.startswith("<") and API_VERSION not in limit for limit in accepted)
         raise BadManifest(
             f"it needs plugin API {manifest.api}, and this Ferrule has {API_VERSION}. "

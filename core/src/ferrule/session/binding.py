@@ -79,7 +79,7 @@ class IOBinding:
         _synchronize([value.data for value in self._results or ()])
 
     def _targets(self, positions: Sequence[int]) -> list[Any]:
-        """The bound tensors, by the position of their results. `_deliver` copies into those that a run does not write."""
+        """The bound tensors, by their results' positions. `_deliver` copies into those that a run leaves."""
         targets: list[Any] = [None] * (max(positions) + 1)
         for position, bound in zip(positions, self.outputs.values(), strict=True):
             if isinstance(bound, OrtValue) and bound.is_tensor():

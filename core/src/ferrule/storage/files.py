@@ -83,7 +83,7 @@ def _mapped(descriptor: int, size: int) -> Array:
     weakref.finalize(pages, libc.munmap, ctypes.c_void_p(address), length).atexit = False
     if hasattr(mmap, "MADV_HUGEPAGE"):
         libc.madvise(ctypes.c_void_p(address), length, mmap.MADV_HUGEPAGE)
-    return np.frombuffer(pages, np.uint8)
+    return np.frombuffer(memoryview(pages), np.uint8)
 
 
 @contextlib.contextmanager

@@ -9,15 +9,14 @@ from typing import TYPE_CHECKING
 
 from ferrule.errors import InvalidArgument
 from ferrule.graph import Evaluator, Graph, Node
-from ferrule.locks import cached_property, no_fork
 from ferrule.module import Callee, Entry, Interpreter, Module, ModuleProvider, NodeCallee
 from ferrule.providers import Executable, KernelList, ProviderSettings
-from ferrule.providers.cache import cache_folder
+from ferrule.toolkit import cache, cached_property, no_fork, usable_cores
 from ferrule_ep_cpu.llvm import jit
 from ferrule_ep_cpu.runtime.entry import Host, NativeEntry
 from ferrule_ep_cpu.runtime.frames import Threads
 from ferrule_ep_cpu.runtime.layout import LONG_SPIN, MAX_THREADS, SHORT_SPIN
-from ferrule_ep_cpu.runtime.pool import default_threads, shared_pool
+from ferrule_ep_cpu.runtime.pool import shared_pool
 from ferrule_ep_cpu.runtime.segments import SegmentExecutable
 from ferrule_ep_cpu.target import find_target
 
@@ -31,7 +30,7 @@ class CpuProvider(ModuleProvider):
         options = settings.options
         self._target = find_target(options.get("target", ""))
         self._is_native = options.get("native", True)
-        self._folder = cache_folder("cpu", options.get("cache_dir", ""))
+        self._folder = cache.cache_folder("cpu", options.get("cache_dir", ""))
         precision = options.get("precision", "float32")
         if precision not in ("float32", "bfloat16"):
             raise InvalidArgument(f"the CPU's precision is '{precision}', but must be 'float32' or 'bfloat16'")
@@ -53,7 +52,7 @@ class CpuProvider(ModuleProvider):
     @cached_property
     def _host(self) -> Host:
         spins = LONG_SPIN if self.settings.options.get("spin_after_run", True) else SHORT_SPIN
-        count = min(self.settings.threads or default_threads(), MAX_THREADS)
+        count = min(self.settings.threads or usable_cores(), MAX_THREADS)
         return Host(Threads(shared_pool(self._folder), count, spins))
 
     @classmethod

@@ -12,7 +12,7 @@ from ferrule.errors import EPFail, Fail
 from ferrule.graph import DType
 from ferrule_ep_cuda.handles import MEMORY_ADVICE, Handle
 from ferrule_ep_cuda.libraries import cuda
-from ferrule_simt.calls import Call
+from ferrule_simt import Call
 
 _MATRIX = [c_void_p, c_int, c_int, c_longlong]  # Address, type, leading dimension, stride.
 SIGNATURES: dict[str, list[Any]] = {

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ferrule.errors import InvalidArgument
 from ferrule_ep_cuda.handles import Handle
 from ferrule_ep_cuda.libraries import cuda
-from ferrule_simt.memory import Block, SimtBuffer
+from ferrule_simt import Block, SimtBuffer
 
 if TYPE_CHECKING:
     from ferrule_ep_cuda.device import CudaDevice

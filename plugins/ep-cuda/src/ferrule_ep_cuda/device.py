@@ -14,7 +14,7 @@ import numpy as np
 from ferrule.errors import EPFail, InvalidArgument
 from ferrule.graph import Array
 from ferrule.providers import Exchange
-from ferrule.providers.cache import cache_folder
+from ferrule.toolkit import cache
 from ferrule_ep_cuda import nvrtc
 from ferrule_ep_cuda.blas import Blas, Gemm
 from ferrule_ep_cuda.buffers import CudaBuffer, import_tensor, wrap
@@ -23,10 +23,7 @@ from ferrule_ep_cuda.exchange import NcclExchange
 from ferrule_ep_cuda.handles import MEMORY_ADVICE, Handle, destroying_nothing, reserve
 from ferrule_ep_cuda.libraries import cuda
 from ferrule_ep_cuda.stream import Stream
-from ferrule_simt.calls import Call, Kernel
-from ferrule_simt.device import Launch, SimtDevice, program_text
-from ferrule_simt.memory import Pool, SimtBuffer
-from ferrule_simt.target import Target
+from ferrule_simt import Call, Kernel, Launch, Pool, SimtBuffer, SimtDevice, Target, program_text
 
 
 @dataclass(frozen=True)
@@ -64,7 +61,7 @@ class CudaDevice(SimtDevice):
         properties = cuda.runtime.getDeviceProperties(self.index)
         self.architecture: int = 10 * properties["major"] + properties["minor"]
         self._nvrtc_target = nvrtc.target_option(self.architecture)
-        self._cache_folder = cache_folder("cuda", options["cache_dir"])
+        self._cache_folder = cache.cache_folder("cuda", options["cache_dir"])
         self._allows_tf32 = options["use_tf32"]
         self.stream = Stream(self.index, int(address) if address else None)
         whole = properties["totalGlobalMem"]

@@ -1,6 +1,6 @@
 """The kernels' words in CUDA C. It includes no header, so NVRTC alone compiles it."""
 
-from ferrule_simt.target import LARGEST_GROUP, Target
+from ferrule_simt import LARGEST_GROUP, Target
 
 _PRELUDE = """\
 typedef signed char i8; typedef short i16; typedef int i32; typedef long long i64;

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ferrule.errors import EPFail
-from ferrule.providers import cache
+from ferrule.toolkit import cache
 from ferrule_ep_cuda.libraries import cuda
 
 # Kernels say where a product and a sum are to be rounded once.

@@ -9,11 +9,7 @@ from typing import NamedTuple
 from ferrule.graph import Dim, DType, dims
 from ferrule.lowering import Buffer, Loops, Product, Step, View, scalars, volume
 from ferrule_ep_cuda.blas import Gemm
-from ferrule_simt.calls import Call, Way
-from ferrule_simt.expressions import load
-from ferrule_simt.kernels.nests import nest_kernel
-from ferrule_simt.kernels.products import FEW_ROWS, by_row_number, row_by_row, row_number
-from ferrule_simt.target import Target
+from ferrule_simt import FEW_ROWS, Call, Target, Way, by_row_number, load, nest_kernel, row_by_row, row_number
 
 _LARGEST_INT = 2**31 - 1
 

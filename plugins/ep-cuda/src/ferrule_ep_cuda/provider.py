@@ -9,8 +9,7 @@ from ferrule.providers import ProviderSettings
 from ferrule_ep_cuda.blas import TYPES
 from ferrule_ep_cuda.device import CudaDevice
 from ferrule_ep_cuda.products import LibraryProduct, adopt_product, library_ways
-from ferrule_simt.compiler import Compiler
-from ferrule_simt.provider import SimtProvider
+from ferrule_simt import Compiler, SimtProvider
 
 
 class CudaProvider(SimtProvider):

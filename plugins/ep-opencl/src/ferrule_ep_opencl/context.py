@@ -12,10 +12,9 @@ import numpy as np
 import pyopencl as cl
 
 from ferrule.errors import EPFail
-from ferrule.providers import cache
+from ferrule.toolkit import cache
 from ferrule_ep_opencl.dialect import target_of
-from ferrule_simt.memory import Pool
-from ferrule_simt.target import SMALLEST_GROUP
+from ferrule_simt import SMALLEST_GROUP, Pool
 
 MEMORY_ADVICE = "Use a smaller batch, close other sessions, or use another provider."
 

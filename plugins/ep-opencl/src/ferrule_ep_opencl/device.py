@@ -16,10 +16,7 @@ import pyopencl as cl
 from ferrule.errors import EPFail, Fail
 from ferrule.graph import Array
 from ferrule_ep_opencl.context import MEMORY_ADVICE, Context
-from ferrule_simt.calls import Call, Kernel
-from ferrule_simt.device import Launch, SimtDevice, program_text
-from ferrule_simt.memory import SimtBuffer
-from ferrule_simt.target import Target
+from ferrule_simt import Call, Kernel, Launch, SimtBuffer, SimtDevice, Target, program_text
 
 # Up to this size, copying an array aside costs less than waiting for the device to take it.
 _STAGED_BYTES = 1 << 20

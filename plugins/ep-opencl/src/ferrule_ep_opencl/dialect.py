@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ferrule_simt.target import LARGEST_GROUP, Target
+from ferrule_simt import LARGEST_GROUP, Target
 
 _DOUBLES = """\
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable

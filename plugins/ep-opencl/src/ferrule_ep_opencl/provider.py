@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from ferrule.errors import InvalidArgument
 from ferrule.providers import ProviderSettings
-from ferrule.providers.cache import cache_folder
+from ferrule.toolkit import cache
 from ferrule_ep_opencl.device import OpenClDevice
 from ferrule_ep_opencl.dialect import target_of
 from ferrule_ep_opencl.discovery import choose
-from ferrule_simt.compiler import Compiler
-from ferrule_simt.provider import SimtProvider
-from ferrule_simt.target import SMALLEST_GROUP
+from ferrule_simt import SMALLEST_GROUP, Compiler, SimtProvider
 
 
 class OpenClProvider(SimtProvider):
@@ -22,5 +20,5 @@ class OpenClProvider(SimtProvider):
             )
         context = choose(options["device_id"], options["device"])
         target = target_of(context.device, options["max_group_size"])
-        device = OpenClDevice(context, target, cache_folder("opencl", options["cache_dir"]))
+        device = OpenClDevice(context, target, cache.cache_folder("opencl", options["cache_dir"]))
         super().__init__(settings, device, Compiler(target, fuse=settings.optimization_level >= 2))

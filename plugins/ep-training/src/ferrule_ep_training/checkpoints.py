@@ -18,7 +18,7 @@ import safetensors.numpy
 
 from ferrule.errors import Fail, InvalidArgument
 from ferrule.graph import Array
-from ferrule.providers.devices import assign, move
+from ferrule.providers import assign, move
 from ferrule_ep_training.job import Job
 from ferrule_ep_training.step.process_group import ProcessGroup
 from ferrule_ep_training.step.state import State

@@ -10,7 +10,7 @@ import numpy as np
 from ferrule.errors import InvalidArgument
 from ferrule.formats import Declaration, Model
 from ferrule.graph import Array, Builder, Constant, DType, Graph, TensorType, Value, dims
-from ferrule.ops.common import cast, reshape
+from ferrule.ops import cast, reshape
 from ferrule_ep_training.data.examples import IGNORED, Examples
 from ferrule_ep_training.models.network import Network
 

@@ -1,1 +1,34 @@
-"""What the OpenCL and CUDA providers share: kernels as C, pooled memory and the launch plan."""
+"""What GPU providers share: kernels as C, pooled memory, and the running of a module's launches."""
+
+from ferrule_simt.calls import Call, Kernel, Way
+from ferrule_simt.compiler import Compiler
+from ferrule_simt.device import Launch, SimtDevice, program_text
+from ferrule_simt.expressions import load
+from ferrule_simt.kernels.nests import nest_kernel
+from ferrule_simt.kernels.products import FEW_ROWS, by_row_number, row_by_row, row_number
+from ferrule_simt.memory import Block, Pool, SimtBuffer
+from ferrule_simt.provider import SimtProvider
+from ferrule_simt.target import LARGEST_GROUP, SMALLEST_GROUP, Target
+
+__all__ = [
+    "FEW_ROWS",
+    "LARGEST_GROUP",
+    "SMALLEST_GROUP",
+    "Block",
+    "Call",
+    "Compiler",
+    "Kernel",
+    "Launch",
+    "Pool",
+    "SimtBuffer",
+    "SimtDevice",
+    "SimtProvider",
+    "Target",
+    "Way",
+    "by_row_number",
+    "load",
+    "nest_kernel",
+    "program_text",
+    "row_by_row",
+    "row_number",
+]

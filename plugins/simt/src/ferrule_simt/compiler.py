@@ -36,7 +36,7 @@ class Compiler:
     generators: Generators | None = None
 
     def compile(self, graph: Graph, upload: Callable[[Constant], Any]) -> Module:
-        """Each of its kernels is a tuple of `Way`s, and a launch has the sizes of them all, as `sizes_of` lists them."""
+        """Each of its kernels is a tuple of `Way`s, and a launch has the `sizes_of` them all."""
         prepare(graph, gpu_rewrites, fuse=self.fuse)
         if any(refusal(node, self.target) for node in graph.nodes):
             decompose(graph, lambda node: refusal(node, self.target) is not None)

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ferrule import debug
 from ferrule.errors import InvalidArgument
 from ferrule.graph import Array
 from ferrule.providers import Buffer, Device
+from ferrule.toolkit import debug
 from ferrule_simt.calls import Call, Kernel
 from ferrule_simt.memory import Pointer, Pool, SimtBuffer
 from ferrule_simt.target import Target

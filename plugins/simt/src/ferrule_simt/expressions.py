@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ferrule.graph import Dim, DType
-from ferrule.lowering import Scalar, Store, scalars, volume
-from ferrule.lowering.maths import EXPANSIONS
+from ferrule.lowering import Scalar, Store, maths, scalars, volume
 from ferrule_simt.arithmetic import RULES, literal
 from ferrule_simt.source import Counters, Source
 from ferrule_simt.target import C_TYPES
@@ -56,7 +55,7 @@ def value(k: Source, x: Scalar, at: Counters, team: Team | None = None) -> str:
         elif x.op in RULES:
             found = k.let(C_TYPES[x.dtype], RULES[x.op](x, *[value(k, arg, at) for arg in x.args]))
         else:
-            found = value(k, EXPANSIONS[x.op](*x.args), at)
+            found = value(k, maths.EXPANSIONS[x.op](*x.args), at)
         k.known[key] = found
     return k.known[key]
 

@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ferrule import debug
 from ferrule.errors import Fail
 from ferrule.providers import Buffer, Device
+from ferrule.toolkit import debug
 
 # The driver's allocation, and an offset in bytes.
 Pointer: TypeAlias = tuple[Any, int]

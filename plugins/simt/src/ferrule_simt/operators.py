@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 from ferrule.graph import Builder, DType, Node, TensorType, Value, dims
-from ferrule.lowering import Group, Schedule, View, can_lower, support
-from ferrule.lowering.nests import by_cost, lower_nest
-from ferrule.lowering.operators import NARROW_PRODUCT
-from ferrule.lowering.products import multiply
-from ferrule.lowering.reductions import COMBINERS, ROW_OPERATORS, reduced_count
-from ferrule.lowering.scalars import apply
-from ferrule.ops.common import HALVES, reshape
-from ferrule.ops.reduce import reduced_axes
+from ferrule.lowering import (
+    COMBINERS,
+    COMPUTED,
+    LOWERED,
+    MOVERS,
+    NARROW_PRODUCT,
+    ROW_OPERATORS,
+    STORED,
+    Group,
+    Schedule,
+    View,
+    by_cost,
+    can_lower,
+    lower_nest,
+    multiply,
+    reduced_count,
+    scalars,
+)
+from ferrule.ops import HALVES, reduced_axes, reshape
 from ferrule.passes import Rewrites
 from ferrule.providers import KernelList
 from ferrule_simt.kernels.selection import RANKED, lower_top_k, takes_top_k
@@ -25,7 +36,7 @@ _LONGEST_REDUCTION = 1 << 16  # For one group. A longer one leaves most of the d
 
 
 def refusal(node: Node, target: Target) -> str | None:
-    if node.op not in support.OPERATORS and node.op not in NODE_RULES:
+    if node.op not in LOWERED and node.op not in NODE_RULES:
         return "it has no kernel for this operator"
     types = [value.type for value in (*node.operands, *node.outputs)]
     dtypes = {found.dtype if isinstance(found, TensorType) else None for found in types}
@@ -44,24 +55,24 @@ def _has_kernel(node: Node) -> bool:
     if node.op == "MatMul" and node.output.dtype is not DType.FLOAT:
         a, b = node.operands
         # Batched half products are attention's, which is fused only in float32.
-        return a.rank > 1 and (b.rank == 2 if a.dtype in HALVES else b.rank > 1 and a.dtype in support.COMPUTED)
+        return a.rank > 1 and (b.rank == 2 if a.dtype in HALVES else b.rank > 1 and a.dtype in COMPUTED)
     return can_lower(node) or _is_indirect_cast(node)
 
 
 def _is_indirect_cast(node: Node) -> bool:
     """To 16 bits, by way of float32. A double would be rounded twice."""
     source = node.operands[0].dtype
-    return node.op == "Cast" and node.output.dtype in HALVES and source in support.STORED - _REALS
+    return node.op == "Cast" and node.output.dtype in HALVES and source in STORED - _REALS
 
 
 def kernel_list() -> KernelList:
     only_float = (*ROW_OPERATORS, "Gelu", "Sigmoid", "Conv", "ConvTranspose", "Attention", "com.microsoft.MatMulNBits")
     return {
-        **{op: support.COMPUTED for op in support.OPERATORS if not op.startswith("ferrule.")},
-        **dict.fromkeys(support.MOVERS, support.STORED),
+        **{op: COMPUTED for op in LOWERED if not op.startswith("ferrule.")},
+        **dict.fromkeys(MOVERS, STORED),
         **dict.fromkeys(only_float, frozenset({DType.FLOAT})),
         **dict.fromkeys((*_INVERSES, "Erf", "AveragePool", "Pow"), _REALS),
-        "MatMul": support.COMPUTED | HALVES,
+        "MatMul": COMPUTED | HALVES,
         "DequantizeLinear": frozenset({DType.INT4, DType.UINT4, DType.INT8, DType.UINT8}),
         "TopK": RANKED,
     }
@@ -102,7 +113,7 @@ def reduce_in_two_stages(g: Builder, node: Node) -> Value | None:
 def _lower_inverse(schedule: Schedule, node: Node) -> list[View]:
     body, target = schedule.body(), schedule.destination(node.output)
     loops, index = body.loops(target.shape, target.order)
-    result = apply(node.op.lower(), body.at(node.operands[0], index))
+    result = scalars.apply(node.op.lower(), body.at(node.operands[0], index))
     schedule.add_nest(body, loops, [body.store(target, index, result)], [node])
     return [target]
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable
 from weakref import WeakValueDictionary
 
-from ferrule import debug
 from ferrule.graph import Constant, Graph, Node
 from ferrule.providers import Executable, KernelList, Provider, ProviderSettings
+from ferrule.toolkit import debug
 from ferrule_simt import operators
 from ferrule_simt.calls import calls_of
 from ferrule_simt.compiler import Compiler

@@ -7,8 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from ferrule.graph import Array, Constant, DType, dims
-from ferrule.lowering import Matrix, Product, Step, View
-from ferrule.lowering.quantized import CodedMatrix
+from ferrule.lowering import CodedMatrix, Matrix, Product, Step, View
 from ferrule_simt.kernels.products import CodedProduct
 
 

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 from ferrule.graph import DType, Graph, Node, TensorType, decomposition
-from ferrule.lowering import prepare, support
-from ferrule.lowering.integer_convolution import integer_convolutions, is_direct
-from ferrule.lowering.narrow import bfloat16_products, byte_products
-from ferrule.lowering.qdq import dequantized_products, feeds_integer_product
+from ferrule.lowering import LOWERED, MOVERS, prepare
 from ferrule.module import Module
-from ferrule.ops.common import BYTES, HALVES
-from ferrule.passes import apply, decompose
-from ferrule.passes.fold import fold
-from ferrule.providers.contract import KernelList
+from ferrule.ops import BYTES, HALVES
+from ferrule.passes import apply, decompose, fold
+from ferrule.providers import KernelList
 from ferrule_ep_cpu.compiler.native import NativeCompiler
 from ferrule_ep_cpu.kernels.dots import byte_operand
 from ferrule_ep_cpu.numpy_ops import KERNELS, numpy_kernel
+from ferrule_ep_cpu.rules.bfloat16_matmul import bfloat16_products
+from ferrule_ep_cpu.rules.int8_matmul import byte_products
+from ferrule_ep_cpu.rules.integer_convolution import integer_convolutions, is_direct
+from ferrule_ep_cpu.rules.qdq import dequantized_products, feeds_integer_product
 
 # NumPy could compute these in 16-bit floats, but between casts they are native.
-_WIDENED = support.OPERATORS - {*support.MOVERS, "BitCast", "Range"}
+_WIDENED = LOWERED - {*MOVERS, "BitCast", "Range"}
 
 
 def kernel_list() -> KernelList:
-    whole = {op: frozenset({DType.FLOAT}) for op in support.OPERATORS if not op.startswith("ferrule.")}
+    whole = {op: frozenset({DType.FLOAT}) for op in LOWERED if not op.startswith("ferrule.")}
     whole["ConvInteger"] = frozenset(BYTES)
     return whole | {op: frozenset(DType) - HALVES if op in _WIDENED else None for op in KERNELS}
 

@@ -6,9 +6,11 @@ import contextlib
 import threading
 from pathlib import Path
 
-from ferrule.graph import Array, DType, Graph, Node
+from ferrule.graph import Array, DType, Graph, Node, dims
 from ferrule.lowering import (
+    SOFTMAX_PRODUCT,
     Backend,
+    CodedMatrix,
     Group,
     NodeRule,
     Product,
@@ -18,16 +20,10 @@ from ferrule.lowering import (
     assemble,
     can_lower,
     constants_of,
-    estimate,
     lower,
+    lower_product,
     volume,
 )
-from ferrule.lowering.depthwise import lower_depthwise
-from ferrule.lowering.operators import SOFTMAX_PRODUCT
-from ferrule.lowering.products import lower_product
-from ferrule.lowering.quantized import CodedMatrix
-from ferrule.lowering.statistics import lower_strided_rows
-from ferrule.lowering.winograd import lower_winograd
 from ferrule.module import Module
 from ferrule_ep_cpu.compiler.objects import KernelCache, ModuleKernels
 from ferrule_ep_cpu.compiler.weights import Weights
@@ -39,6 +35,9 @@ from ferrule_ep_cpu.kernels.recurrent import SCANS, lower_scan, takes_scan
 from ferrule_ep_cpu.kernels.selection import lower_top_k, takes_top_k
 from ferrule_ep_cpu.kernels.tile import BFLOAT16, BYTES, FLOAT32, INT8, INT16
 from ferrule_ep_cpu.kernels.trees import FOREST, lower_forest, takes_forest
+from ferrule_ep_cpu.rules.depthwise import lower_depthwise
+from ferrule_ep_cpu.rules.statistics import lower_strided_rows
+from ferrule_ep_cpu.rules.winograd import lower_winograd
 from ferrule_ep_cpu.target import Target
 
 # LLVM has no float64 form of these.
@@ -108,7 +107,7 @@ class NativeCompiler:
         if node is not None and node.op == "MatMul" and group.root.op != SOFTMAX_PRODUCT:
             left = schedule.view(node.operands[0])
             # Reading across a matrix takes a cache line for each step of the depth, again for every panel.
-            if estimate(left.strides[-1]) >= _FAR_STRIDE and estimate(node.output.shape[-1]) >= _MANY_COLUMNS:
+            if dims.estimate(left.strides[-1]) >= _FAR_STRIDE and dims.estimate(node.output.shape[-1]) >= _MANY_COLUMNS:
                 return lower_product(schedule, group, node, schedule.arranged(left, node))
         return next(filter(None, (rule(schedule, group) for rule in self._group_rules)), None)
 

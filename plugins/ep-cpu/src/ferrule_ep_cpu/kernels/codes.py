@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ferrule.graph import Array
-from ferrule.lowering.quantized import CodedMatrix
+from ferrule.lowering import CodedMatrix
 from ferrule_ep_cpu.kernels.dots import dot_nibbles, has_nibble_dot
 from ferrule_ep_cpu.kernels.kernel import Kernel
 from ferrule_ep_cpu.kernels.tile import CACHE_LINE

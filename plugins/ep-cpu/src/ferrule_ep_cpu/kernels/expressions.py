@@ -7,10 +7,9 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from ferrule.graph import DType
+from ferrule.graph import DType, dims
 from ferrule.graph.dims import Symbol
-from ferrule.lowering import Loops, Scalar, Store, estimate, scalars, volume
-from ferrule.lowering.maths import EXPANSIONS
+from ferrule.lowering import Loops, Scalar, Store, maths, scalars, volume
 from ferrule_ep_cpu.kernels.arithmetic import compute, element_of
 from ferrule_ep_cpu.kernels.kernel import Counters, Kernel
 from ferrule_ep_cpu.llvm.ir import BYTES, ZEROS_BYTES, Val
@@ -65,8 +64,8 @@ class Emitter:
             return at.acc
         if x.op in _STRUCTURAL:
             return _STRUCTURAL[x.op](self, x, at)
-        if x.op in EXPANSIONS and x.dtype is DType.FLOAT:
-            return self.value(EXPANSIONS[x.op](*x.args), at)
+        if x.op in maths.EXPANSIONS and x.dtype is DType.FLOAT:
+            return self.value(maths.EXPANSIONS[x.op](*x.args), at)
         return compute(self.k, x, [self.value(arg, at) for arg in x.args])
 
     def _index(self, x: Scalar, at: Point) -> Val:
@@ -167,10 +166,10 @@ class Emitter:
     def _accumulate(self, combiner: str, term: Scalar, loops: Loops, at: Point) -> Val:
         k, (last, extent), count = self.k, loops[-1], volume(loops)
         lanes = 1
-        if at.lanes == 1 and estimate(extent) >= k.target.lanes:
+        if at.lanes == 1 and dims.estimate(extent) >= k.target.lanes:
             # Several vectors at once hide the latency of an addition.
             fits = (n for n in (4, 2, 1) if isinstance(extent, int) and extent % (n * k.target.lanes) == 0)
-            lanes = k.target.lanes * next(fits, 2 if estimate(extent) >= 4 * k.target.lanes else 1)
+            lanes = k.target.lanes * next(fits, 2 if dims.estimate(extent) >= 4 * k.target.lanes else 1)
         is_long = not isinstance(count, int) or count > _LONGEST_FLOAT_SUM * lanes
         wide = term.cast(DType.DOUBLE) if is_long and combiner == "add" and term.dtype is DType.FLOAT else term
         start = self.value(scalars.identity(combiner, wide.dtype), at)

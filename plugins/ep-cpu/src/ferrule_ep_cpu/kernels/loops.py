@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 
 from ferrule.graph import Dim, dims
-from ferrule.lowering import Loops, Nest, Scalar, estimate, scalars, volume
+from ferrule.lowering import Loops, Nest, Scalar, scalars, volume
 from ferrule_ep_cpu.kernels.expressions import Emitter, Point, strided_loads
 from ferrule_ep_cpu.kernels.kernel import Kernel, generates
 from ferrule_ep_cpu.kernels.transposition import contiguous_source, generate_transposition
@@ -62,7 +62,7 @@ def _lanes(k: Kernel, nest: Nest, loops: Loops, reductions: list[Scalar]) -> int
         return 1
     for x in reductions:
         counter, size = x.detail[1][-1]
-        if estimate(size) >= k.target.lanes and strided_loads([x], counter)[1] < strided_loads([x], last)[1]:
+        if dims.estimate(size) >= k.target.lanes and strided_loads([x], counter)[1] < strided_loads([x], last)[1]:
             return 1  # The reduction takes the vectors instead.
     lanes, jumping = k.target.lanes, strided_loads([store.value for store in nest.stores], last)[1]
     if jumping > _MAX_JUMPING_LOADS:

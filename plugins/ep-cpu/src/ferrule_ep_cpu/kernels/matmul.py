@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ferrule.graph import dims
-from ferrule.lowering import Product, scalars, volume
-from ferrule.lowering.maths import EXPANSIONS
+from ferrule.lowering import Product, maths, scalars, volume
 from ferrule_ep_cpu.kernels.codes import CodedPanel, Codes, StagedRow
 from ferrule_ep_cpu.kernels.dots import byte_operand
 from ferrule_ep_cpu.kernels.expressions import Emitter, Point
@@ -147,7 +146,7 @@ class _Task:
     def multiply_by_rows(self) -> None:
         """Each tile of rows meets all the task's panels, so the result is written in the order of memory."""
         k, p, zero = self.k, self.p, self.k.const(0)
-        size = sum(20 if x.op in EXPANSIONS else 1 for x in scalars.walk([p.store.value]))
+        size = sum(20 if x.op in maths.EXPANSIONS else 1 for x in scalars.walk([p.store.value]))
         may_inline = not p.taps and p.left_step == 1 and size <= _INLINED_EPILOGUE
         with k.loop(self.first_tile, self.last_tile) as tile:
             top, bottom, first = self.tiles.start(tile), self.tiles.start(tile + 1), self.first_panel

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ferrule.graph import Array, Constant
-from ferrule.lowering.quantized import CodedMatrix
+from ferrule.lowering import CodedMatrix
 from ferrule_ep_cpu.kernels.kernel import ROUTINES, Kernel
 from ferrule_ep_cpu.llvm.ir import Function, Operand, Val
 from ferrule_ep_cpu.target import Target

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ferrule.graph import Constant, Dim, DType, Node, Value
-from ferrule.lowering import Loops, Scalar, Schedule, Store, View, volume
-from ferrule.lowering.scalars import apply, select
+from ferrule.lowering import Loops, Scalar, Schedule, Store, View, scalars, volume
 from ferrule_ep_cpu.kernels.expressions import Emitter, Point
 from ferrule_ep_cpu.kernels.kernel import Kernel, generates
 from ferrule_ep_cpu.kernels.packing import Panels
@@ -16,9 +15,9 @@ from ferrule_ep_cpu.kernels.tile import FLOAT32, RowTiles, multiply_tile
 SCANS = ("ferrule.RNNScan", "ferrule.GRUScan", "ferrule.LSTMScan")
 
 _ACTIVATIONS: dict[str, Callable[[Scalar], Scalar]] = {
-    "sigmoid": lambda x: apply("sigmoid", x),
-    "tanh": lambda x: apply("tanh", x),
-    "relu": lambda x: apply("at_least", x, 0),
+    "sigmoid": lambda x: scalars.apply("sigmoid", x),
+    "tanh": lambda x: scalars.apply("tanh", x),
+    "relu": lambda x: scalars.apply("at_least", x, 0),
 }
 _ROOM = 64  # A multiple of every panel's width.
 
@@ -70,7 +69,7 @@ def lower_scan(schedule: Schedule, node: Node) -> list[View]:
 
     def activate(which: int, x: Scalar, *, clipped: bool = True) -> Scalar:
         if clipped and options["clip"] is not None:
-            x = apply("at_most", apply("at_least", x, -options["clip"]), options["clip"])
+            x = scalars.apply("at_most", scalars.apply("at_least", x, -options["clip"]), options["clip"])
         return _ACTIVATIONS[options["activations"][which]](x)
 
     def stage(left: View, first: int, count: int, stores: list[Store]) -> Stage:
@@ -83,8 +82,8 @@ def lower_scan(schedule: Schedule, node: Node) -> list[View]:
         output, kept = new[0], list(new)
         if lengths is not None:
             is_live = body.index(time) < body.at(lengths, (sample,)).cast(DType.INT64)
-            output = select(is_live, output, 0)
-            kept = [select(is_live, x, current(state)) for x, state in zip(new, states, strict=True)]
+            output = scalars.select(is_live, output, 0)
+            kept = [scalars.select(is_live, x, current(state)) for x, state in zip(new, states, strict=True)]
         stores = [body.store(state, (sample, unit), x) for x, state in zip(kept, states, strict=True)]
         return [*stores, body.store(y, (time, sample, unit), output)]
 

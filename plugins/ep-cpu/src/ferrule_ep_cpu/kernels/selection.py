@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ferrule.graph import Dim, DType, Node
-from ferrule.lowering import Loops, Scalar, Schedule, Store, View, volume
-from ferrule.lowering.scalars import accumulator, select
+from ferrule.lowering import Loops, Scalar, Schedule, Store, View, scalars, volume
 from ferrule_ep_cpu.kernels.expressions import Emitter, Point
 from ferrule_ep_cpu.kernels.kernel import Kernel, generates
 from ferrule_ep_cpu.llvm.ir import Val
@@ -42,11 +41,11 @@ def lower_top_k(schedule: Schedule, node: Node) -> list[View]:
     # Positions are kept in 32 bits.
     length = body.index(x.shape[axis])
     element = body.load(x, index(position))
-    element = select(body.checked(node, length, length <= _LOW, _LOW) > 0, element, element)
+    element = scalars.select(body.checked(node, length, length <= _LOW, _LOW) > 0, element, element)
     if x.dtype is DType.FLOAT:
         bits = (element + 0.0).bitcast(DType.INT32)  # Adding zero makes -0.0 equal to 0.0.
-        element = select(element.equals(element), select(bits < 0, bits ^ 2**31 - 1, bits), 2**31 - 1)
-    rank, chosen = element.cast(DType.INT32), accumulator(DType.INT64)
+        element = scalars.select(element.equals(element), scalars.select(bits < 0, bits ^ 2**31 - 1, bits), 2**31 - 1)
+    rank, chosen = element.cast(DType.INT32), scalars.accumulator(DType.INT64)
     found = body.load(x, index(body.bind(chosen))), chosen
     stores = tuple(body.store(target, index(position), y) for target, y in zip(targets, found, strict=True))
     kernel = TopK(rows, along, node.output.shape[axis], rank if node.attributes["largest"] else ~rank, stores)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from ferrule.graph import dims
 from ferrule.graph.dims import Symbol
-from ferrule.lowering import Nest, Store, estimate, scalars, volume
+from ferrule.lowering import Nest, Store, scalars, volume
 from ferrule_ep_cpu.kernels.expressions import Emitter, Point
 from ferrule_ep_cpu.kernels.kernel import Kernel
 from ferrule_ep_cpu.kernels.packing import BLOCK, transposed
@@ -23,13 +24,13 @@ def contiguous_source(nest: Nest) -> Symbol | None:
     if (
         scalars.step_of(store.address, last) != 1
         or scalars.step_of(source.args[0], last) in (0, 1)
-        or estimate(extent) < BLOCK
+        or dims.estimate(extent) < BLOCK
     ):
         return None
     found = (
         counter
         for counter, size in nest.loops
-        if scalars.step_of(source.args[0], counter) == 1 and estimate(size) >= BLOCK
+        if scalars.step_of(source.args[0], counter) == 1 and dims.estimate(size) >= BLOCK
     )
     return next(found, None)
 
@@ -46,7 +47,7 @@ def generate_transposition(k: Kernel, nest: Nest, down: Symbol) -> None:
     turned = scalars.accumulator(store.value.dtype)
     # Lines that lie far apart may share a cache set, so the side with the longer stride uses each line up at once.
     steps = scalars.step_of(store.address, down), scalars.step_of(store.value.args[0], across)
-    written, read = (abs(estimate(step)) if step is not None else 0 for step in steps)
+    written, read = (abs(dims.estimate(step)) if step is not None else 0 for step in steps)
     spans = [(top, whole_bottom), (left, whole_right)][:: -1 if written > read else 1]
     with (
         k.loop(*spans[0], _BAND) as band,

@@ -15,9 +15,7 @@ from weakref import WeakValueDictionary
 import llvmlite
 import llvmlite.binding as llvm
 
-from ferrule import debug
-from ferrule.locks import hold_during_fork
-from ferrule.providers import cache
+from ferrule.toolkit import cache, debug, hold_during_fork
 from ferrule_ep_cpu.llvm.ir import Function, module_text
 from ferrule_ep_cpu.target import Target
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ferrule.graph import Array, Node
-from ferrule.ops.conv import transposed_window, window
+from ferrule.ops import transposed_window, window
 from ferrule_ep_cpu.numpy_ops.table import checker, extreme, kernel, wide
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from ferrule.errors import InvalidArgument, division_error
 from ferrule.graph import Array, DType, Node
-from ferrule.ops.common import bit_width, integer_range
+from ferrule.ops import bit_width, integer_range
 from ferrule_ep_cpu.numpy_ops.table import is_float, kernel, wide
 
 _UFUNCS: dict[str, Callable[..., Any]] = {

@@ -10,8 +10,7 @@ import numpy as np
 
 from ferrule.errors import InvalidArgument
 from ferrule.graph import Array, Constant, DType, Node
-from ferrule.ops.ml.features import label_table
-from ferrule.ops.ml.scores import class_labels
+from ferrule.ops import class_labels, label_table
 from ferrule_ep_cpu.numpy_ops.elementwise import cast
 from ferrule_ep_cpu.numpy_ops.table import checker, kernel, prepared
 

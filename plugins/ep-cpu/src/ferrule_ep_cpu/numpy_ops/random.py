@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import seeds
 from ferrule.graph import Array, DType, Node
+from ferrule.toolkit import seeds
 from ferrule_ep_cpu.numpy_ops.table import prepared
 
 

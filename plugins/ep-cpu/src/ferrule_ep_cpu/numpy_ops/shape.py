@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ferrule.graph import Array, Node
-from ferrule.ops.shape import as_slices, infer_size, pad_amounts, range_length, slice_ranges
+from ferrule.ops import as_slices, infer_size, pad_amounts, range_length, slice_ranges
 from ferrule_ep_cpu.numpy_ops.table import checker, is_float, kernel, known, wide
 
 

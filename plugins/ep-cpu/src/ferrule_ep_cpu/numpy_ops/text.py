@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ferrule.graph import Array, Node
-from ferrule.ops.text import compile_pattern
+from ferrule.ops import compile_pattern
 from ferrule_ep_cpu.numpy_ops.table import checker, kernel, prepared
 
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import debug
 from ferrule import module as m
 from ferrule.graph import Array, Sizes, TensorType, WrongGuess, dims
 from ferrule.providers import KernelTime, duplicate
+from ferrule.toolkit import debug
 from ferrule_ep_cpu.runtime import profiling
 from ferrule_ep_cpu.runtime.emitter import Errand, emit
 from ferrule_ep_cpu.runtime.frames import Binding, HostFrame, Threads
@@ -249,7 +249,7 @@ class NativeEntry(m.Entry):
         arrays = [x if isinstance(x, np.ndarray) else None for x in (*inputs, *wanted)]
         spans = [None if x is None else np.lib.array_utils.byte_bounds(x) for x in arrays]
         shared = m.overlapping(spans)
-        results = []
+        results: list[Any] = []
         pairs = zip(self.module.given.values(), frame.results, strict=True)
         for own, (sources, (make, shape, dtype)) in enumerate(pairs, len(inputs)):
             target = arrays[own]

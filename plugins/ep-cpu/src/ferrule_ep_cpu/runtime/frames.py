@@ -19,7 +19,8 @@ from ferrule_ep_cpu.runtime.workspace import POISON, Workspace
 
 # A view of any address is made fastest from one array that spans them all.
 _FIRST_ADDRESS = 4096
-_ALL_MEMORY = np.frombuffer((ctypes.c_char * (sys.maxsize - _FIRST_ADDRESS)).from_address(_FIRST_ADDRESS), np.uint8)
+_ALL_BYTES = (ctypes.c_char * (sys.maxsize - _FIRST_ADDRESS)).from_address(_FIRST_ADDRESS)
+_ALL_MEMORY = np.frombuffer(memoryview(_ALL_BYTES), np.uint8)
 
 
 @dataclass(frozen=True)

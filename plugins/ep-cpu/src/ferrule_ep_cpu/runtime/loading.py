@@ -6,8 +6,8 @@ import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ferrule import seeds
 from ferrule.module import record
+from ferrule.toolkit import seeds
 from ferrule_ep_cpu.llvm import jit
 
 KERNEL = "kernel"  # The one function of each object file.

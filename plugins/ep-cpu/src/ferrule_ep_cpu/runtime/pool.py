@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
-import math
 import os
 import sys
 import threading
@@ -19,22 +17,6 @@ from ferrule_ep_cpu.runtime.layout import LONG_SPIN, Pool
 from ferrule_ep_cpu.runtime.memory import aligned_zeros
 from ferrule_ep_cpu.runtime.workers import worker_functions
 from ferrule_ep_cpu.target import Target, find_target
-
-
-@functools.cache
-def default_threads() -> int:
-    """One for each physical core that this process may use, within its container's quota."""
-    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    count = len(allowed)
-    with contextlib.suppress(OSError):
-        count = len(
-            {Path(f"/sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list").read_text() for n in allowed}
-        )
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError, ValueError):
-            quota, period = map(int, " ".join(Path("/sys/fs/cgroup", name).read_text() for name in names).split())
-            count = min(count, math.ceil(quota / period)) if quota > 0 else count
-    return count
 
 
 def runtime_functions(target: Target) -> list[Function]:

@@ -38,7 +38,7 @@ class HostMachine(m.Machine):
         return block
 
     def _block(self, size: int) -> Array:
-        """One that a dead buffer has left, or else one whose pages are touched, so that no kernel is charged for them."""
+        """One that a dead buffer has left, or else one whose pages are touched, lest a kernel be charged for that."""
         for block in reversed(self._blocks):
             if size <= block.size <= 2 * size and sys.getrefcount(block) == 3:  # The list, `block` and the call.
                 return block[:]

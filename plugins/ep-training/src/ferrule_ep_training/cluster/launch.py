@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 from ferrule.errors import Fail
-from ferrule_ep_cpu.runtime.pool import default_threads
+from ferrule.toolkit import usable_cores
 from ferrule_ep_training.settings import Settings
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ def connect(settings: Settings) -> Iterator[RayCluster]:
         if not ray.is_initialized():
             options: dict[str, Any] = {"address": settings.address, "log_to_driver": False}
             if settings.address is None:
-                threads = threads or max(default_threads() // settings.workers, 1)
+                threads = threads or max(usable_cores() // settings.workers, 1)
                 options |= {"address": "local", "num_cpus": threads * settings.workers, "include_dashboard": False}
                 options["resources"] = {"TPU": 0}  # Looking for TPUs can ask a metadata service too.
             else:

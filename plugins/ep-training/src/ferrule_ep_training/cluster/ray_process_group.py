@@ -14,8 +14,7 @@ import ray
 import ray.train
 from ray.train.collective import broadcast_from_rank_zero
 
-from ferrule.providers import Device, Exchange
-from ferrule.providers.devices import assign, move
+from ferrule.providers import Device, Exchange, assign, move
 from ferrule_ep_training.step.process_group import ProcessGroup
 
 

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ferrule.graph import Builder, Dim, Value, dims
-from ferrule.ops.common import INFINITY, Ints, full, positions, reshape, transpose
-from ferrule.ops.conv import Window, transposed_window, window
+from ferrule.ops import INFINITY, Ints, Window, full, positions, reshape, transpose, transposed_window, window
 from ferrule_ep_training.gradients.rules import equivalent, gradient
 
 

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable
 
 from ferrule.graph import Builder, DType, TensorType, Value
-from ferrule.ops.common import cast, reshape
+from ferrule.ops import cast, reshape
 from ferrule_ep_training.gradients.rules import Gradient, gradient, sum_to
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ferrule.graph import Builder, DType, Value
-from ferrule.ops.common import cast, expand, full, move_axis, positions, reshape, with_size
+from ferrule.ops import cast, expand, full, move_axis, positions, reshape, with_size
 from ferrule_ep_training.gradients.rules import Gradient, Sparse, equivalent, gradient
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ferrule.graph import Builder, Value, dims
-from ferrule.ops.common import move_axis, reshape
+from ferrule.ops import move_axis, reshape
 from ferrule_ep_training.gradients.rules import gradient, sum_to
 
 

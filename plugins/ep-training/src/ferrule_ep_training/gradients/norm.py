@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ferrule.graph import Builder, DType, Value
-from ferrule.ops.common import cast, positions, reshape, widen, with_size
+from ferrule.ops import cast, positions, reshape, widen, with_size
 from ferrule_ep_training.gradients.rules import gradient
 
 

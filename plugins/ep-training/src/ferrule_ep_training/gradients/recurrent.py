@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ferrule.graph import Builder, DType, Value
-from ferrule.ops.common import along, cast, reshape, section, transpose
+from ferrule.ops import along, cast, reshape, section, transpose
 from ferrule_ep_training.gradients.rules import equivalent
 
 _ACTIVATIONS: dict[str, Callable[[Builder, Value, float, float], Value]] = {

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from ferrule.graph import Builder, Value
-from ferrule.ops.common import cast, expand, reshape
-from ferrule.ops.reduce import reduced_axes, total
+from ferrule.ops import cast, expand, reduced_axes, reshape, total
 from ferrule_ep_training.gradients.rules import gradient
 from ferrule_ep_training.gradients.shape import flip
 

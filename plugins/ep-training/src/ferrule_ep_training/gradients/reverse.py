@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ferrule.errors import NotImplemented as Unsupported
 from ferrule.graph import OPERATORS, Builder, Graph, Node, TensorType, Value, decomposition
-from ferrule.ops.common import cast, expand, full
+from ferrule.ops import cast, expand, full
 from ferrule_ep_training.gradients.rules import Gradient, equivalent, gradient, sum_to
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from ferrule.graph import Builder, Dim, Table, Value
-from ferrule.ops.common import reshape
+from ferrule.ops import reshape
 
 # A gradient that is zero in most places, as the function that adds it to a dense one.
 Sparse: TypeAlias = Callable[[Value], Value]

@@ -5,8 +5,7 @@ from __future__ import annotations
 import itertools
 
 from ferrule.graph import Builder, Dim, Value, dims
-from ferrule.ops.common import Ints, positions, reshape, section, transpose, with_size
-from ferrule.ops.shape import pad_amounts, slice_ranges
+from ferrule.ops import Ints, pad_amounts, positions, reshape, section, slice_ranges, transpose, with_size
 from ferrule_ep_training.gradients.rules import Gradient, equivalent, gradient, sum_to
 
 

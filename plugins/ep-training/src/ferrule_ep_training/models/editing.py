@@ -9,7 +9,7 @@ import onnx
 from onnx import numpy_helper
 
 from ferrule.errors import NotImplemented as Unsupported
-from ferrule.formats.exporter import MAX_EMBEDDED_BYTES
+from ferrule.formats import MAX_EMBEDDED_BYTES
 from ferrule.graph import Array
 
 _ALWAYS_EMBEDDED_BYTES = 1024  # Shape inference reads small tensors, and only from the model itself.

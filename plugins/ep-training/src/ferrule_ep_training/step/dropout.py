@@ -9,7 +9,7 @@ import numpy as np
 
 from ferrule import passes
 from ferrule.graph import Array, Builder, DType, Graph, Node, Value, dims
-from ferrule.ops.common import along, cast, positions, reshape, section
+from ferrule.ops import along, cast, positions, reshape, section
 
 _LARGEST_THRESHOLD = 2.0**32 - 256  # The largest float32 that fits in a uint32.
 _GOLDEN = 0x9E3779B97F4A7C15

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ferrule.graph import Builder, DType, Graph, TensorType, Value, dims
-from ferrule.ops.common import full
-from ferrule.providers.devices import move
+from ferrule.ops import full
+from ferrule.providers import move
 from ferrule.runtime import Function, Runtime
 from ferrule_ep_training.step.state import ROW, State
 

@@ -8,9 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ferrule.graph import Builder, Graph, Node, TensorType, Value
-from ferrule.lowering import estimate
-from ferrule.ops.common import cast
+from ferrule.graph import Builder, Graph, Node, TensorType, Value, dims
+from ferrule.ops import cast
 
 
 def _cuts(forward: Sequence[Node]) -> list[int]:
@@ -19,7 +18,7 @@ def _cuts(forward: Sequence[Node]) -> list[int]:
     change = np.zeros(len(forward) + 1)
     for n, node in enumerate(forward):
         for value in node.outputs:
-            size = estimate(value.size) if isinstance(value.type, TensorType) else 0
+            size = dims.estimate(value.size) if isinstance(value.type, TensorType) else 0
             change[n + 1] += size
             change[max((position.get(user, n) for user in value.users), default=n) + 1] -= size
     alive = change.cumsum()

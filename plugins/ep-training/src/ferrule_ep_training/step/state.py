@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from ferrule.graph import Array
-from ferrule.providers import Device
-from ferrule.providers.devices import assign, move
+from ferrule.providers import Device, assign, move
 
 ALIGNMENT = 64  # Elements; devices want views at round addresses.
 ROW = 4096  # A shard is a whole number of these, so that its norm can be summed row by row.

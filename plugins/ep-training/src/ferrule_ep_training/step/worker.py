@@ -9,7 +9,7 @@ import numpy as np
 
 from ferrule.errors import Fail
 from ferrule.graph import Array
-from ferrule.providers.devices import move
+from ferrule.providers import move
 from ferrule_ep_training.data.examples import Examples
 from ferrule_ep_training.models.network import Network
 from ferrule_ep_training.settings import Settings

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ferrule.graph import Graph
-from ferrule.providers.devices import move
+from ferrule.providers import move
 from ferrule.runtime import Runtime
 from ferrule_ep_training.gradients import split
 

@@ -11,8 +11,7 @@ import torch
 from torch import fx
 
 from ferrule.graph import Builder, Dim, DType, Graph, Node, TensorType, Value, dims
-from ferrule.graph.constraints import Constraints
-from ferrule.ops.common import cast
+from ferrule.ops import cast
 from ferrule_ep_training.torch_bridge.operators import DTYPES, RULES, AtenCall
 
 _FUNCTIONS: dict[str, Callable[[Dim, Dim], Dim]] = {
@@ -53,7 +52,7 @@ class Translator:
     """The graph's inputs are `tensors`; then an empty [n, 0] for each of `sizes`; then the keys for dropout."""
 
     def __init__(self, tensors: Sequence[fx.Node], available: dict[sympy.Expr, fx.Node], evaluator: Any) -> None:
-        self.graph = Graph("torch", constraints=Constraints(), evaluator=evaluator)
+        self.graph = Graph("torch", evaluator=evaluator)
         self.sizes: list[fx.Node] = []
         self.keys: list[Value] = []
         self._available = available

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ferrule.graph import Dim, dims
 from ferrule.graph.dims import Symbol
-from ferrule.lowering import Nest, Scalar, estimate, scalars, volume
+from ferrule.lowering import Nest, Scalar, scalars, volume
 from ferrule_simt.calls import Kernel, Way
 from ferrule_simt.expressions import Team, store, value
 from ferrule_simt.source import Source
@@ -44,7 +44,7 @@ def nest_kernel(nest: Nest, target: Target, family: str = "loop") -> Kernel:
 
 def _typical(size: Dim) -> int:
     """A size that is not known yet may be large."""
-    return size if isinstance(size, int) else max(estimate(size), 256)
+    return size if isinstance(size, int) else max(dims.estimate(size), 256)
 
 
 def _jumps(root: Scalar, counter: Symbol) -> int:

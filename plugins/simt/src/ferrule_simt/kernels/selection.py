@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from ferrule.graph import Dim, DType, Node, dims
 from ferrule.lowering import Loops, Scalar, Schedule, Store, View, scalars, volume
-from ferrule.lowering.scalars import accumulator, select
 from ferrule_simt.calls import Way
 from ferrule_simt.expressions import Team, replace_sum, store, value, variable, with_sum
 from ferrule_simt.source import Source
@@ -42,12 +41,12 @@ def lower_top_k(schedule: Schedule, node: Node) -> list[View]:
     element, length = body.load(x, index(position)), body.index(x.shape[axis])
     if x.dtype is DType.FLOAT:
         bits = (element + 0.0).bitcast(DType.INT32)  # Adding zero makes -0.0 equal to 0.0.
-        element = select(element.equals(element), select(bits < 0, bits ^ 2**31 - 1, bits), 2**31 - 1)
-    rank, earlier = element.cast(DType.INT32), accumulator(DType.INT64)
+        element = scalars.select(element.equals(element), scalars.select(bits < 0, bits ^ 2**31 - 1, bits), 2**31 - 1)
+    rank, earlier = element.cast(DType.INT32), scalars.accumulator(DType.INT64)
     key = ((rank if node.attributes["largest"] else ~rank).cast(DType.INT64) << 32) | body.index(_LOW - position)
-    best = scalars.reduce("max", select(key < earlier, key, scalars.identity("max", DType.INT64)), along)
+    best = scalars.reduce("max", scalars.select(key < earlier, key, scalars.identity("max", DType.INT64)), along)
     is_short = body.checked(node, length, length <= _LOW, _LOW).equals(length)
-    chosen = select(is_short, _LOW - (earlier & 2**32 - 1), 0)
+    chosen = scalars.select(is_short, _LOW - (earlier & 2**32 - 1), 0)
     found = body.load(x, index(body.bind(chosen))), chosen
     stores = tuple(body.store(target, index(place), y) for target, y in zip(targets, found, strict=True))
     kernel = TopK(rows, places, x.shape[axis], best, stores)

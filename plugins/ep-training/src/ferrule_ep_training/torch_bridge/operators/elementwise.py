@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ferrule.graph import DType, Value, dims
-from ferrule.ops.common import cast, expand, positions
+from ferrule.ops import cast, expand, positions
 from ferrule_ep_training.step.dropout import mix
 from ferrule_ep_training.torch_bridge.operators.rules import DTYPES, AtenCall, rule
 

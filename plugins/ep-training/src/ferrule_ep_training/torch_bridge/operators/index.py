@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ferrule.graph import Builder, DType, Value
-from ferrule.ops.common import cast, expand, move_axis, reshape, transpose
+from ferrule.ops import cast, expand, move_axis, reshape, transpose
 from ferrule_ep_training.torch_bridge.operators.rules import AtenCall, detach, rule
 
 _OUT_OF_RANGE = -(2**63)

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ferrule.graph import Dim, Shape, Value, dims
-from ferrule.ops.common import INFINITY, along, full, positions, reshape, transpose
-from ferrule.ops.shape import repeat
+from ferrule.ops import INFINITY, along, full, positions, repeat, reshape, transpose
 from ferrule_ep_training.torch_bridge.operators.rules import AtenCall, detach, rule
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ferrule.graph import Builder, Checker, DType, Shape, TensorType, Value, decomposition, type_rule
-from ferrule.ops.common import cast
+from ferrule.ops import cast
 from ferrule_ep_training.gradients import gradient
 
 DETACH = "ferrule.Detach"

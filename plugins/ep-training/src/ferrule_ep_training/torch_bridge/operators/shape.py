@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ferrule.graph import Dim, Value, dims
-from ferrule.ops.common import along, expand, full, positions, reshape, transpose
+from ferrule.ops import along, expand, full, positions, reshape, transpose
 from ferrule_ep_training.torch_bridge.operators.rules import AtenCall, rule
 
 _TO_THE_END = 2**63 - 1

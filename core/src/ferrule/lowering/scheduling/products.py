@@ -6,14 +6,14 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ferrule.graph import Dim, DType, Node, dims
-from ferrule.lowering.body import Body, Index
-from ferrule.lowering.groups import Group
-from ferrule.lowering.kernels import Attention, Product
-from ferrule.lowering.memory import View
-from ferrule.lowering.nests import by_cost, channels_last
-from ferrule.lowering.reductions import reduced_count, window_of, window_source
-from ferrule.lowering.scalars import Scalar, accumulator, merge_loops
-from ferrule.lowering.schedule import Schedule, merge_stores
+from ferrule.lowering.elements.body import Body, Index
+from ferrule.lowering.elements.reductions import reduced_count, window_of, window_source
+from ferrule.lowering.ir.kernels import Attention, Product
+from ferrule.lowering.ir.memory import View
+from ferrule.lowering.ir.scalars import Scalar, accumulator, merge_loops
+from ferrule.lowering.scheduling.groups import Group
+from ferrule.lowering.scheduling.nests import by_cost, channels_last
+from ferrule.lowering.scheduling.schedule import Schedule, merge_stores
 
 
 def multiply(

@@ -6,12 +6,17 @@ import itertools
 import math
 
 from ferrule.graph import DType, dims
-from ferrule.lowering.groups import Group
-from ferrule.lowering.maths import fma
-from ferrule.lowering.memory import View, estimate
-from ferrule.lowering.nests import by_cost, channels_last
-from ferrule.lowering.reductions import reduced_count, window_of, window_source
-from ferrule.lowering.schedule import Schedule
+from ferrule.lowering import (
+    Group,
+    Schedule,
+    View,
+    by_cost,
+    channels_last,
+    maths,
+    reduced_count,
+    window_of,
+    window_source,
+)
 
 _OUTPUTS = 4
 _MIN_CHANNELS = 8
@@ -28,7 +33,7 @@ def lower_depthwise(schedule: Schedule, group: Group) -> View | None:
     (x, weight), bias, body = node.operands[:2], node.input(2), schedule.body(group.nodes)
     channels, found = node.attributes["group"], window_of(body, node)
     is_depthwise = weight.shape[:2] == (channels, 1) and channels >= _MIN_CHANNELS
-    if not is_depthwise or not 1 < math.prod(found.kernel) <= _MAX_TAPS or estimate(result.shape[-1]) < _OUTPUTS:
+    if not is_depthwise or not 1 < math.prod(found.kernel) <= _MAX_TAPS or dims.estimate(result.shape[-1]) < _OUTPUTS:
         return None
     order, width = channels_last(result.rank), result.shape[-1]
     source = schedule.arranged(schedule.view(x), node, order)
@@ -44,7 +49,7 @@ def lower_depthwise(schedule: Schedule, group: Group) -> View | None:
             place, bounds = window_source(found, x.shape[2:], (*outer, column), tap, may_overhang=is_ragged)
             element = body.load(source, (image, channel, *place), body.inside(bounds))
             factor = body.load(taps_first, (channel, 0, *tap))
-            total = element * factor if total is None else fma(element, factor, total)
+            total = element * factor if total is None else maths.fma(element, factor, total)
         assert total is not None
         index = (image, channel, *outer, dims.minimum(column, width - 1) if is_ragged else column)
         stores.append(body.store(target, index, body.given(node.output, total, result, index)))

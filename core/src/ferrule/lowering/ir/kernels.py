@@ -6,8 +6,8 @@ from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from ferrule.graph import Dim, DType, Node, Shape, dims
-from ferrule.lowering.memory import Buffer, View
-from ferrule.lowering.scalars import Loops, Scalar
+from ferrule.lowering.ir.memory import Buffer, View
+from ferrule.lowering.ir.scalars import Loops, Scalar
 
 
 def volume(loops: Loops) -> Dim:

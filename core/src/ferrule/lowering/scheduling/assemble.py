@@ -7,15 +7,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ferrule import debug
 from ferrule.graph import Array, Constant, Dim, Node, Value, dims
-from ferrule.lowering.kernels import Step
-from ferrule.lowering.lower import Lowered
-from ferrule.lowering.memory import Buffer
-from ferrule.lowering.schedule import Guards
+from ferrule.lowering.ir.kernels import Step
+from ferrule.lowering.ir.memory import Buffer
+from ferrule.lowering.scheduling.lower import Lowered
+from ferrule.lowering.scheduling.schedule import Guards
 from ferrule.module import Alloc, Block, Check, Copy, If, Launch, Module, Operand, Statement, While, Work, guards
 from ferrule.module.statements import buffers_of
-from ferrule.module.verifier import free_symbols, verify
+from ferrule.module.verifier import finished, free_symbols
 
 
 class Arguments(NamedTuple):
@@ -58,10 +57,7 @@ def assemble(
         tuple(kernels),
         {position: overwrites.get(position, ()) for position in lowered.given},
     )
-    debug.show("module", graph.name, module)
-    if debug.enabled("verify"):
-        verify(module)
-    return module
+    return finished(module)
 
 
 class _Assembler:

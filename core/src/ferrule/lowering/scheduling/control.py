@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias, cast
 
 from ferrule.graph import Dim, Graph, Node, Value, dims
-from ferrule.lowering.memory import Buffer, View
-from ferrule.lowering.schedule import Guards, Schedule
+from ferrule.lowering.ir.memory import Buffer, View
+from ferrule.lowering.scheduling.schedule import Guards, Schedule
 from ferrule.module import Alloc, Block, If, Let, ReadSize, While
 
 LowerNodes: TypeAlias = Callable[[Schedule, Sequence[View | None]], None]
@@ -43,8 +43,8 @@ def branches(schedule: Schedule, node: Node, lower_nodes: LowerNodes) -> list[Vi
         for target, result in zip(targets, results, strict=True):
             schedule.shared.numbers[target.buffer] = schedule.shared.number(result.buffer)
         lower_nodes(inner, targets)
-        for result, y in zip(node.outputs, region.outputs, strict=True):
-            inner.block += _revealed(schedule.graph, result.shape, y.shape)
+        for outer, y in zip(node.outputs, region.outputs, strict=True):
+            inner.block += _revealed(schedule.graph, outer.shape, y.shape)
         blocks.append(_block(inner))
     schedule.block.append(If(condition, (blocks[0], blocks[1])))
     return results

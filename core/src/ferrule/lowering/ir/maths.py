@@ -9,7 +9,10 @@ import math
 from collections.abc import Callable, Sequence
 
 from ferrule.graph import DType, Table
-from ferrule.lowering.scalars import Scalar, apply, const, select
+from ferrule.lowering.ir.scalars import Scalar, apply, const, select
+
+__all__ = ["EXPANSIONS", "fma"]
+
 
 EXPANSIONS: Table[Callable[[Scalar], Scalar]] = Table()
 

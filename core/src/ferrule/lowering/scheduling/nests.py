@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from ferrule.graph import DType, Node, Table, dims
-from ferrule.lowering.body import Body
-from ferrule.lowering.groups import Group
-from ferrule.lowering.indexing import after_checks, index_tuple
-from ferrule.lowering.kernels import Store
-from ferrule.lowering.memory import View
-from ferrule.lowering.reductions import ROW_OPERATORS, layout_of, reduced_count
-from ferrule.lowering.scalars import apply, select
-from ferrule.lowering.schedule import NodeRule, Schedule
+from ferrule.lowering.elements.body import Body
+from ferrule.lowering.elements.indexing import after_checks, index_tuple
+from ferrule.lowering.elements.reductions import ROW_OPERATORS, layout_of, reduced_count
+from ferrule.lowering.ir.kernels import Store
+from ferrule.lowering.ir.memory import View
+from ferrule.lowering.ir.scalars import apply, select
+from ferrule.lowering.scheduling.groups import Group
+from ferrule.lowering.scheduling.schedule import NodeRule, Schedule
 
 node_rule: Table[NodeRule] = Table()
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from ferrule.graph import Dim, Expr, dims
 from ferrule.graph.dims import Call, Symbol
-from ferrule.lowering import scalars
-from ferrule.lowering.scalars import Scalar
+from ferrule.lowering.ir import scalars
+from ferrule.lowering.ir.scalars import Scalar
 
 
 def canonical(kernel: Hashable) -> tuple[Hashable, dict[Symbol, Dim]]:

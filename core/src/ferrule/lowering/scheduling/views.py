@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ferrule.graph import Node, Table, dims
-from ferrule.lowering.memory import View, estimate
-from ferrule.lowering.schedule import Schedule
+from ferrule.graph.dims import estimate
+from ferrule.lowering.ir.memory import View
+from ferrule.lowering.scheduling.schedule import Schedule
 from ferrule.ops.shape import slice_ranges
 from ferrule.passes.matching import permutation
 

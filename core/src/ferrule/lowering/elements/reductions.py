@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 from ferrule.graph import Dim, DType, Node, Value, dims
-from ferrule.lowering.body import Body, Index, element_rule
-from ferrule.lowering.maths import fma
+from ferrule.lowering.elements.body import Body, Index, element_rule
+from ferrule.lowering.ir.maths import fma
+from ferrule.lowering.ir.scalars import Loops, Scalar, apply, const, identity, reduce, select
 from ferrule.lowering.operators import NARROW_CONV
-from ferrule.lowering.scalars import Loops, Scalar, apply, const, identity, reduce, select
 from ferrule.ops.conv import Window, window
 from ferrule.ops.reduce import reduced_axes
 

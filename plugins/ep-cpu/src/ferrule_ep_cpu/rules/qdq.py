@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from ferrule.graph import Builder, DType, Node, Value, dims, is_static
-from ferrule.ops.common import BYTES, along, cast, reshape
-from ferrule.passes import Rewrites
-from ferrule.passes.matching import permutation
+from ferrule.ops import BYTES, along, cast, reshape
+from ferrule.passes import Rewrites, permutation
 
 dequantized_products = Rewrites("dequantized products")
 

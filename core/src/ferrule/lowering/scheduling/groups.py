@@ -6,9 +6,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from ferrule.graph import OPERATORS, Node, Value
-from ferrule.lowering.body import element_rule
+from ferrule.lowering.elements.body import element_rule
+from ferrule.lowering.elements.reductions import COMBINERS, ROW_OPERATORS
 from ferrule.lowering.operators import NARROW_CONV, NARROW_PRODUCT, SOFTMAX_PRODUCT
-from ferrule.lowering.reductions import COMBINERS, ROW_OPERATORS
 
 # Bounds the depth of expressions, and the time that one kernel takes to compile.
 MAX_NODES = 48

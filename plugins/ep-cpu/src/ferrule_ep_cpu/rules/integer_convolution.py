@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from ferrule.graph import Builder, DType, Node, Value, dims, is_static
-from ferrule.lowering.narrow import as_bytes
-from ferrule.lowering.operators import NARROW_CONV
-from ferrule.lowering.rewrites import FEW_CHANNELS
-from ferrule.ops.common import along, cast, reshape
-from ferrule.ops.conv import window
+from ferrule.lowering import FEW_CHANNELS, NARROW_CONV
+from ferrule.ops import along, cast, reshape, window
 from ferrule.passes import Rewrites
+from ferrule_ep_cpu.rules.int8_matmul import as_bytes
 
 
 def is_direct(node: Node) -> bool:

@@ -7,9 +7,9 @@ import math
 from collections.abc import Callable
 
 from ferrule.graph import DType, Node
-from ferrule.lowering.body import Body, Index, element_rule
-from ferrule.lowering.maths import fma
-from ferrule.lowering.scalars import Scalar, apply, const, select
+from ferrule.lowering.elements.body import Body, Index, element_rule
+from ferrule.lowering.ir.maths import fma
+from ferrule.lowering.ir.scalars import Scalar, apply, const, select
 
 _DIRECT = {
     "Add": "add", "Sub": "sub", "Mul": "mul", "Neg": "neg", "Abs": "abs", "Sqrt": "sqrt", "Exp": "exp", "Log": "log",

@@ -7,10 +7,10 @@ from typing import TypeAlias
 
 from ferrule.graph import Checker, Dim, DType, Graph, Node, Table, Value, dims
 from ferrule.graph.dims import Symbol
-from ferrule.lowering import scalars
-from ferrule.lowering.kernels import Matrix, Nest, Product, Step, Store
-from ferrule.lowering.memory import Buffer, View
-from ferrule.lowering.scalars import Loops, Scalar
+from ferrule.lowering.ir import scalars
+from ferrule.lowering.ir.kernels import Matrix, Nest, Product, Step, Store
+from ferrule.lowering.ir.memory import Buffer, View
+from ferrule.lowering.ir.scalars import Loops, Scalar
 
 Index: TypeAlias = tuple[Dim, ...]
 

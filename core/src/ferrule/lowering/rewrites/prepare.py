@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 
 from ferrule.graph import OPERATORS, Builder, Graph, Node, Value, dims
-from ferrule.lowering.attention import attention_fusions, whole_attention
-from ferrule.lowering.narrow import wide_products
-from ferrule.lowering.quantized import coded_weights
+from ferrule.lowering.rewrites.attention import attention_fusions, whole_attention
+from ferrule.lowering.rewrites.coded_weights import coded_weights
+from ferrule.lowering.rewrites.integer_matmul import wide_products
 from ferrule.lowering.support import can_lower
 from ferrule.ops.common import expand, reshape, section, transpose
 from ferrule.ops.conv import transposed_window, window
 from ferrule.passes import Rewrites, apply
 from ferrule.passes.cleanup import cleanup
 from ferrule.passes.duplicates import merge_duplicates
-from ferrule.passes.fold import fold
+from ferrule.passes.folding import fold
 from ferrule.passes.matching import private_producer
 
 required = Rewrites("lowering")

@@ -26,6 +26,23 @@ from ferrule.graph import Dim, DType, dims
 from ferrule.graph.dims import Symbol
 from ferrule.locks import Lock
 
+__all__ = [
+    "accumulator",
+    "apply",
+    "coefficient",
+    "const",
+    "identity",
+    "index",
+    "make",
+    "merge_loops",
+    "reduce",
+    "replace",
+    "select",
+    "step_of",
+    "substitute",
+    "walk",
+]
+
 # Counters with their extents, outermost first.
 Loops: TypeAlias = tuple[tuple[Symbol, Dim], ...]
 

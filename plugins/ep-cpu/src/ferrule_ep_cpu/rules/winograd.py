@@ -13,14 +13,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from ferrule.graph import Array, Constant, DType, Node, dims
-from ferrule.lowering.groups import Group
-from ferrule.lowering.maths import fma
-from ferrule.lowering.memory import View, estimate
-from ferrule.lowering.nests import by_cost, channels_last
-from ferrule.lowering.products import multiply
-from ferrule.lowering.reductions import reduced_count, window_of
-from ferrule.lowering.scalars import Scalar
-from ferrule.lowering.schedule import Schedule
+from ferrule.lowering import (
+    Group,
+    Scalar,
+    Schedule,
+    View,
+    by_cost,
+    channels_last,
+    maths,
+    multiply,
+    reduced_count,
+    window_of,
+)
 
 # The points of F(4, 3) are 0, +-A, +-B and infinity. These round several times less than the usual 1 and 2.
 _A, _B = 0.625, 1.5
@@ -36,9 +40,9 @@ def _transform_input(d: Sequence[Scalar]) -> list[Scalar]:
     a2, b2 = _A * _A, _B * _B
     pairs = []
     for point, other in ((_A, b2), (_B, a2)):
-        even, odd = fma(d[2], -other, d[4]), fma(d[1], -other, d[3])
-        pairs += [fma(odd, point, even), fma(odd, -point, even)]
-    first, last = (fma(d[n], a2 * b2, fma(d[n + 2], -a2 - b2, d[n + 4])) for n in (0, 1))
+        even, odd = maths.fma(d[2], -other, d[4]), maths.fma(d[1], -other, d[3])
+        pairs += [maths.fma(odd, point, even), maths.fma(odd, -point, even)]
+    first, last = (maths.fma(d[n], a2 * b2, maths.fma(d[n + 2], -a2 - b2, d[n + 4])) for n in (0, 1))
     return [first, *pairs, last]
 
 
@@ -46,9 +50,9 @@ def _transform_output(m: Sequence[Scalar]) -> list[Scalar]:
     sums, differences = (m[1] + m[2], m[3] + m[4]), (m[1] - m[2], m[3] - m[4])
     return [
         m[0] + sums[0] + sums[1],
-        fma(differences[0], _A, differences[1] * _B),
-        fma(sums[0], _A**2, sums[1] * _B**2),
-        fma(differences[0], _A**3, fma(differences[1], _B**3, m[5])),
+        maths.fma(differences[0], _A, differences[1] * _B),
+        maths.fma(sums[0], _A**2, sums[1] * _B**2),
+        maths.fma(differences[0], _A**3, maths.fma(differences[1], _B**3, m[5])),
     ]
 
 
@@ -89,7 +93,7 @@ def _tile_side(schedule: Schedule, group: Group, node: Node) -> int | None:
     if not is_dense or min(weight.shape[:2]) < _MIN_CHANNELS or len(group.nodes) > _MAX_EPILOGUE:
         return None
     tiles = {side: dims.product(dims.ceildiv(size, side) for size in found.output) for side in _FORMS}
-    return next((side for side, count in tiles.items() if estimate(count) >= _MIN_TILES), None)
+    return next((side for side, count in tiles.items() if dims.estimate(count) >= _MIN_TILES), None)
 
 
 def lower_winograd(schedule: Schedule, group: Group) -> View | None:

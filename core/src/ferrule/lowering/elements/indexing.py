@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ferrule.graph import Dim, DType, Node, dims
-from ferrule.lowering.body import Body, Index, element_rule
-from ferrule.lowering.scalars import Scalar, select
+from ferrule.lowering.elements.body import Body, Index, element_rule
+from ferrule.lowering.ir.scalars import Scalar, select
 from ferrule.ops.shape import pad_amounts
 
 

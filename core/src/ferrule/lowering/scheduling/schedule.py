@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from ferrule.graph import Checker, Dim, Graph, Node, TensorType, Value, dims
-from ferrule.graph.dims import Symbol
+from ferrule.graph.dims import Symbol, estimate
 from ferrule.graph.nodes import SIZE_READERS, TYPED_IF, TYPED_WHILE
-from ferrule.lowering.body import Body
-from ferrule.lowering.groups import Group
-from ferrule.lowering.kernels import Nest, Step, Store
-from ferrule.lowering.memory import Buffer, View, estimate
-from ferrule.lowering.scalars import Loops, merge_loops
+from ferrule.lowering.elements.body import Body
+from ferrule.lowering.ir.kernels import Nest, Step, Store
+from ferrule.lowering.ir.memory import Buffer, View
+from ferrule.lowering.ir.scalars import Loops, merge_loops
+from ferrule.lowering.scheduling.groups import Group
 from ferrule.module import Operand, ReadSize, Statement
 from ferrule.passes.matching import permutation
 

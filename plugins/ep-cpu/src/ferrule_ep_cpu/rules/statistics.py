@@ -5,12 +5,8 @@ Each statistic is a step of its own, which reads neighbouring rows side by side,
 
 from __future__ import annotations
 
-from ferrule.lowering import scalars
-from ferrule.lowering.groups import Group
-from ferrule.lowering.memory import View, estimate
-from ferrule.lowering.nests import by_cost
-from ferrule.lowering.reductions import ROW_OPERATORS, layout_of
-from ferrule.lowering.schedule import Schedule
+from ferrule.graph import dims
+from ferrule.lowering import ROW_OPERATORS, Group, Schedule, View, by_cost, layout_of, scalars
 
 _MIN_NEIGHBOURS = 8
 
@@ -23,7 +19,7 @@ def lower_strided_rows(schedule: Schedule, group: Group) -> View | None:
     body = schedule.body(group.nodes)
     order = layout_of(body, node.operands[0])
     innermost = next(axis for axis in reversed(order) if result.shape[axis] != 1)
-    if innermost == result.rank - 1 or estimate(result.shape[innermost]) < _MIN_NEIGHBOURS:
+    if innermost == result.rank - 1 or dims.estimate(result.shape[innermost]) < _MIN_NEIGHBOURS:
         return None
     target = schedule.destination(result, order)
     if target.strides[innermost] != 1:

@@ -1,0 +1,1 @@
+"""First, rewrites shape the graph for kernels."""

@@ -1,0 +1,1 @@
+"""Third, nodes are fused into groups, groups become steps, and the steps are assembled into a module."""

@@ -1,0 +1,1 @@
+"""Rewrites and schedules that suit only a CPU."""
