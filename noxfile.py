@@ -39,7 +39,8 @@ def tests(session: nox.Session) -> None:
     """The core and the CPU provider, with no model hub and no large package."""
     install(session, RUNTIME, "test")
     elsewhere = "could not import '(torch|transformers|tf2onnx|keras)'"  # `exporters` runs those files.
-    pytest(session, *PARALLEL, "-m", "not hub and not heavy", *OTHER_SESSIONS, may_skip=(elsewhere,))
+    no_device = "the provider works in host memory"  # The contract's test of buffers; `gpu` runs it.
+    pytest(session, *PARALLEL, "-m", "not hub and not heavy", *OTHER_SESSIONS, may_skip=(elsewhere, no_device))
 
 
 @nox.session
