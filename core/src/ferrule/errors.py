@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
+import struct
+from typing import Literal, TypeAlias
+
 from ferrule.terminal import printable
+
+# What a generated kernel's check looks for. It reports two int64s, which hold the bits of floats where need be.
+Problem: TypeAlias = Literal["index", "division", "ranking", "length", "range", "region"]
 
 
 class FerruleError(Exception):
@@ -65,14 +71,30 @@ def index_error(node: str, source: str, index: int, size: int, position: tuple[i
 
 
 def check_error(
-    op: str, node: str, source: str, found: int, limit: int, position: tuple[int, ...] | None
+    problem: Problem, op: str, node: str, source: str, found: int, limit: int, position: tuple[int, ...] | None
 ) -> FerruleError:
-    """For the check in a generated kernel that `source`, the node's second operand, has failed."""
-    if op in ("Div", "Mod"):
+    """For a check of the value `source` that has failed in a generated kernel."""
+    subject = f"node '{node}' ({op})"
+    if problem == "division":
         return division_error(node)
-    if op == "TopK":
-        return Fail(f"node '{node}' ({op}) ranks {found} elements at once, but the limit is {limit}. Split that axis.")
+    if problem == "ranking":
+        return Fail(f"{subject} ranks {found} elements at once, but the limit is {limit}. Split that axis.")
+    if problem == "length":
+        (length,) = struct.unpack("<d", struct.pack("<q", found))
+        return Fail(f"{subject}: its result of shape [{length:.0f}] needs more memory than any machine has")
+    if problem == "range":
+        distance, step = struct.unpack("<dd", struct.pack("<qq", found, limit))
+        return Fail(f"{subject}: no range goes from its start to a limit {distance} away in steps of {step}")
+    if problem == "region":
+        start, span = struct.unpack("<ff", struct.pack("<q", found))
+        return region_error(subject, start, span, limit)
     return index_error(node, source, found, limit, position)
+
+
+def region_error(subject: str, start: float, span: float, size: int) -> InvalidArgument:
+    return InvalidArgument(
+        f"{subject} has a region that starts at {start:g} and spans {span:g}, in an axis of size {size}"
+    )
 
 
 def division_error(node: str) -> InvalidArgument:

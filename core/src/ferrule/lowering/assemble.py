@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ferrule import debug
-from ferrule.graph import Array, Constant, Dim, Node, Value, dims
+from ferrule.graph import Array, Constant, Dim, dims
 from ferrule.lowering.kernels import Step
 from ferrule.lowering.lower import Lowered
 from ferrule.lowering.memory import Buffer
@@ -121,14 +121,9 @@ class _Assembler:
         terms = (term for buffer in dict(step.operands) for term in dims.terms_of(buffer.size * buffer.dtype.itemsize))
         work = Work(step.nodes[0].name, step.nodes[0].op, origins, step.flops, dims.from_terms(terms))
         checks = (
-            Check(node.op, node.name, _checked(node).name, self._inputs.get(_checked(node))) for node in step.checks
+            Check(x.node.op, x.node.name, x.source.name, self._inputs.get(x.source), x.problem) for x in step.checks
         )
         return Launch(kernel, buffers, sizes, scratch, work, tuple(checks))
-
-
-def _checked(node: Node) -> Value:
-    """The operand whose elements a kernel checks."""
-    return node.operands[2 if node.op == "RoiAlign" else 1]
 
 
 def _overwrites(lowered: Lowered) -> dict[int, tuple[int, ...]]:

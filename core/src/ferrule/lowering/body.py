@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import TypeAlias
 
+from ferrule.errors import Problem
 from ferrule.graph import Checker, Dim, DType, Graph, Node, Table, Value, dims
 from ferrule.graph.dims import Symbol
 from ferrule.lowering import scalars
-from ferrule.lowering.kernels import Matrix, Nest, Product, Step, Store
+from ferrule.lowering.kernels import Checked, Matrix, Nest, Product, Step, Store
 from ferrule.lowering.memory import Buffer, View
 from ferrule.lowering.scalars import Loops, Scalar
 
@@ -25,7 +26,7 @@ class Body:
         self.graph, self.view, self.inlined = graph, view, inlined
         self._given: dict[Value, Scalar] = {}
         self._slots: dict[tuple[Buffer, Dim, Hashable], int] = {}
-        self._checks: dict[Node, int] = {}
+        self._checks: dict[Checked, int] = {}
         self._bound: dict[Symbol, Scalar] = {}
         self._elements: dict[tuple[Value, Index], Scalar] = {}
         self._variables = 0
@@ -95,14 +96,19 @@ class Body:
         self._bound[symbol] = x.cast(DType.INT64)
         return dims.of_atom(symbol)
 
-    def checked(self, node: Node, x: Scalar, ok: Scalar, limit: Dim = 0) -> Scalar:
-        number = self._checks.setdefault(node, len(self._checks))
-        return scalars.make("checked", x.dtype, (x, ok, self.index(limit)), number)
+    def checked(
+        self, node: Node, problem: Problem, x: Scalar, ok: Scalar, limit: Dim | Scalar = 0, *, operand: int = 1
+    ) -> Scalar:
+        """`x`, an integer. Where `ok` is false, the run fails with an error about that operand of the node."""
+        number = self._checks.setdefault(Checked(node, node.operands[operand], problem), len(self._checks))
+        limit = limit if isinstance(limit, Scalar) else self.index(limit)
+        return scalars.make("checked", x.dtype, (x, ok, limit), number)
 
-    def position(self, node: Node, x: Scalar, size: Dim) -> Dim:
+    def position(self, node: Node, x: Scalar, size: Dim, *, operand: int = 1) -> Dim:
         """An index from data, checked and counted from the front."""
-        x, limit = x.cast(DType.INT64), self.index(size)
-        x = self.checked(node, x, (x < limit) & (-limit <= x), size)
+        x = x.cast(DType.INT64)
+        limit = self.index(size)
+        x = self.checked(node, "index", x, (x < limit) & (-limit <= x), size, operand=operand)
         return self.bind(scalars.select(x < 0, x + limit, x))
 
     def inside(self, bounds: Sequence[tuple[Dim, Dim]]) -> Scalar | None:

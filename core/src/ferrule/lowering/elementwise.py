@@ -62,7 +62,7 @@ def is_nan(body: Body, node: Node, x: Scalar) -> Scalar:
 def _divide(body: Body, node: Node, op: str, a: Scalar, b: Scalar) -> Scalar:
     if a.dtype.is_float or (b.op == "const" and b.detail > 0):
         return apply(op, a, b)
-    b = body.checked(node, b, ~b.equals(0))
+    b = body.checked(node, "division", b, ~b.equals(0))
     if a.dtype.is_unsigned:
         return apply(op, a, b)
     # The lowest integer over -1 traps.

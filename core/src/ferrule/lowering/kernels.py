@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 
-from ferrule.graph import Dim, DType, Node, Shape, dims
+from ferrule.errors import Problem
+from ferrule.graph import Dim, DType, Node, Shape, Value, dims
 from ferrule.lowering.memory import Buffer, View
 from ferrule.lowering.scalars import Loops, Scalar
 
@@ -86,6 +87,15 @@ class Attention:
     reach: Scalar | None  # If given, the score is -inf wherever column > row + reach. It varies only with `batch`.
 
 
+@dataclass(frozen=True)
+class Checked:
+    """What a `checked` expression looks for, and the operand that its error names."""
+
+    node: Node
+    source: Value
+    problem: Problem
+
+
 @dataclass(eq=False)
 class Step:
     """One launch of a kernel. Slot `n` starts at element `operands[n][1]` of the buffer `operands[n][0]`."""
@@ -93,7 +103,7 @@ class Step:
     kernel: Hashable
     operands: list[tuple[Buffer, Dim]]
     nodes: Sequence[Node]  # What it computes; the one that takes the time comes first.
-    checks: Sequence[Node] = ()  # By the number in a `checked` expression.
+    checks: Sequence[Checked] = ()  # By the number in a `checked` expression.
     flops: Dim = 0
     # A product's right operand as [*batch, *taps, depth, columns], for a provider that packs it.
     right: View | None = field(default=None, repr=False)

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ferrule.errors import FerruleError, check_error
+from ferrule.errors import FerruleError, Problem, check_error
 from ferrule.graph import Array, Dim, Type
 from ferrule.graph.constraints import Condition, Guard
 from ferrule.graph.dims import Symbol
@@ -38,11 +38,12 @@ class Check:
     node: str
     source: str
     input: int | None  # Which of the module's inputs that is, if any.
+    problem: Problem = "index"
 
     def error(self, found: int, limit: int, inputs: Sequence[Any]) -> FerruleError:
         places = () if self.input is None else np.argwhere(np.asarray(inputs[self.input]) == found)
         position = tuple(places[0].tolist()) if len(places) else None
-        return check_error(self.op, self.node, self.source, found, limit, position)
+        return check_error(self.problem, self.op, self.node, self.source, found, limit, position)
 
 
 @record

@@ -232,7 +232,7 @@ class SimtExecutable(Executable):
 
     def _failure(self, inputs: Sequence[Any], number: int, check: int, found: int, limit: int) -> FerruleError:
         step, names = self._steps[number], self.program.graph.inputs
-        source, position = step.checks[check].operands[1], None
+        source, position = step.checks[check].source, None
         if source in names:
             places = np.argwhere(self._device.download(inputs[names.index(source)]) == found)
             position = tuple(places[0].tolist()) if len(places) else None

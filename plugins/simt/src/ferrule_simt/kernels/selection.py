@@ -46,7 +46,7 @@ def lower_top_k(schedule: Schedule, node: Node) -> list[View]:
     rank, earlier = element.cast(DType.INT32), accumulator(DType.INT64)
     key = ((rank if node.attributes["largest"] else ~rank).cast(DType.INT64) << 32) | body.index(_LOW - position)
     best = scalars.reduce("max", select(key < earlier, key, scalars.identity("max", DType.INT64)), along)
-    is_short = body.checked(node, length, length <= _LOW, _LOW).equals(length)
+    is_short = body.checked(node, "ranking", length, length <= _LOW, _LOW).equals(length)
     chosen = select(is_short, _LOW - (earlier & 2**32 - 1), 0)
     found = body.load(x, index(body.bind(chosen))), chosen
     stores = tuple(body.store(target, index(place), y) for target, y in zip(targets, found, strict=True))
