@@ -6,6 +6,10 @@ from ferrule.graph import Checker, DType, TensorType, Value, le
 from ferrule.graph.rules import type_rule
 from ferrule.ops.common import FLOATS, INDICES, Ints
 
+# RoiAlign's most samples along one side of a region, or twice the image's size if that is more. Boxes far larger than
+# their image would take hours.
+MOST_SAMPLES = 2**13
+
 
 @type_rule("NonMaxSuppression")
 def non_max_suppression_type(

@@ -14,6 +14,8 @@ from ferrule.passes.fold import fold
 from ferrule.providers.contract import KernelList
 from ferrule_ep_cpu.compiler.native import NativeCompiler
 from ferrule_ep_cpu.kernels.dots import byte_operand
+from ferrule_ep_cpu.kernels.random import hashed_draws
+from ferrule_ep_cpu.kernels.roi_align import wide_roi_align
 from ferrule_ep_cpu.numpy_ops import KERNELS, numpy_kernel
 
 # NumPy could compute these in 16-bit floats, but between casts they are native.
@@ -31,7 +33,7 @@ class GraphCompiler:
         self._native = native
         self._is_native = is_native
         left = byte_operand(native.target)
-        self._rewrites = [integer_convolutions(left)]
+        self._rewrites = [integer_convolutions(left), hashed_draws, wide_roi_align]
         if left is not None:
             self._rewrites.append(byte_products(left))
         if bfloat16:

@@ -33,12 +33,19 @@ from ferrule_ep_cpu.compiler.objects import KernelCache, ModuleKernels
 from ferrule_ep_cpu.compiler.weights import Weights
 from ferrule_ep_cpu.kernels import attention, loops  # noqa: F401
 from ferrule_ep_cpu.kernels.codes import Codes
+from ferrule_ep_cpu.kernels.elements import has_stored_operands
+from ferrule_ep_cpu.kernels.masks import lower_compress, lower_non_zero
 from ferrule_ep_cpu.kernels.matmul import PanelProduct
 from ferrule_ep_cpu.kernels.packing import BLOCK, CodePanels, Panels
+from ferrule_ep_cpu.kernels.random import RANDOM_DRAW, RANDOM_KEY, lower_random_key
+from ferrule_ep_cpu.kernels.ranges import lower_range, takes_range
 from ferrule_ep_cpu.kernels.recurrent import SCANS, lower_scan, takes_scan
-from ferrule_ep_cpu.kernels.selection import lower_top_k, takes_top_k
+from ferrule_ep_cpu.kernels.roi_align import lower_roi_align, takes_roi_align
+from ferrule_ep_cpu.kernels.selection import lower_top_k
+from ferrule_ep_cpu.kernels.suppression import lower_suppression
 from ferrule_ep_cpu.kernels.tile import BFLOAT16, BYTES, FLOAT32, INT8, INT16
 from ferrule_ep_cpu.kernels.trees import FOREST, lower_forest, takes_forest
+from ferrule_ep_cpu.kernels.unique import lower_unique
 from ferrule_ep_cpu.target import Target
 
 # LLVM has no float64 form of these.
@@ -49,7 +56,14 @@ _FAR_STRIDE, _MANY_COLUMNS = 128, 128
 
 # Operators that lowering leaves to the provider: whether a node suits the kernel, and the rule that schedules it.
 OWN_KERNELS = {
-    "TopK": (takes_top_k, lower_top_k),
+    "Compress": (has_stored_operands, lower_compress),
+    "NonMaxSuppression": (has_stored_operands, lower_suppression),
+    "NonZero": (has_stored_operands, lower_non_zero),
+    "Range": (takes_range, lower_range),
+    "RoiAlign": (takes_roi_align, lower_roi_align),
+    "TopK": (has_stored_operands, lower_top_k),
+    "Unique": (has_stored_operands, lower_unique),
+    RANDOM_KEY: (has_stored_operands, lower_random_key),
     FOREST: (takes_forest, lower_forest),
     **dict.fromkeys(SCANS, (takes_scan, lower_scan)),
 }
@@ -66,7 +80,7 @@ class NativeCompiler:
         self._kernels = KernelCache(target, folder)
 
     def takes(self, node: Node) -> bool:
-        if _own_rule(node) is not None:
+        if _own_rule(node) is not None or node.op == RANDOM_DRAW:
             return True
         if not can_lower(node):
             return False

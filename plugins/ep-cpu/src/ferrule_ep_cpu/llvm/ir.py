@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import NoReturn, TypeAlias
 
 FLOATS = ("float", "double")
-BYTES = {"i1": 1, "i8": 1, "i16": 2, "half": 2, "i32": 4, "float": 4, "i64": 8, "double": 8, "ptr": 8}
+BYTES = {"i1": 1, "i8": 1, "i16": 2, "half": 2, "i32": 4, "float": 4, "i64": 8, "double": 8, "ptr": 8, "i128": 16}
 _SUFFIXES = {"float": "f32", "double": "f64", "ptr": "p0"}
 
 
@@ -118,6 +118,10 @@ class Val:
         """Of a condition."""
         bits = self.convert("bitcast", f"i{self.lanes}", 1)
         return bits.equals(Val(self.f, "-1", bits.element, 1, self.f.top))
+
+    def as_bits(self) -> Val:
+        """A condition of at most 64 lanes as an i64, whose lowest bit is the first lane."""
+        return self.convert("bitcast", f"i{self.lanes}", 1).convert("zext", "i64")
 
     def fold(self, combine: Callable[[Val, Val], Val], lanes: int = 1) -> Val:
         """Combine halves until `lanes` are left."""
@@ -353,6 +357,16 @@ class Function:
         head, tail = [f"br label %{n}.body", f"{n}.body:"], [f"br label %{n}.body", f"{n}.end:"]
         with self._nested(Scope(self.scope.depth + 1), head, tail):
             yield stop_if
+
+    @contextmanager
+    def true_lanes(self, condition: Val) -> Iterator[Val]:
+        """Loop over the numbers of the lanes in which `condition` holds."""
+        left = self.variable(condition.as_bits())
+        with self.forever() as stop_if:
+            bits = left.get()
+            stop_if(bits.equals(0))
+            left.set(bits & (bits - 1))
+            yield self.intrinsic("cttz.i64", bits, self.const(0, "i1"))
 
 
 _FOLDS: dict[str, Callable[[int, int], int]] = {

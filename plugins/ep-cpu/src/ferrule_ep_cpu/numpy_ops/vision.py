@@ -7,13 +7,11 @@ import math
 
 import numpy as np
 
-from ferrule.errors import InvalidArgument
+from ferrule.errors import InvalidArgument, region_error
 from ferrule.errors import NotImplemented as Unsupported
 from ferrule.graph import Array, Node
+from ferrule.ops.vision import MOST_SAMPLES
 from ferrule_ep_cpu.numpy_ops.table import check_indices, kernel, wide
-
-# The most samples along one side of a region. Boxes far larger than their image would exhaust memory.
-_MOST_SAMPLES = 2**13
 
 
 @kernel("NonMaxSuppression")
@@ -53,8 +51,8 @@ def non_max_suppression(
 def _samples(node: Node, start: float, span: float, bins: int, ratio: int, size: int) -> list[tuple[Array, Array]]:
     """The indices and weights, [bin, sample], of the neighbours before and after each sample."""
     wanted = ratio if ratio > 0 else span / bins
-    if not math.isfinite(start + span) or wanted * bins > max(_MOST_SAMPLES, 2 * size):
-        raise InvalidArgument(f"{node} has a region that starts at {start} and spans {span}, in an axis of size {size}")
+    if not math.isfinite(start + span) or wanted * bins > max(MOST_SAMPLES, 2 * size):
+        raise region_error(str(node), start, span, size)
     count = max(math.ceil(wanted), 0)
     place = start + (np.arange(bins)[:, None] + (np.arange(count) + 0.5) / max(count, 1)) * (span / bins)
     inside = (place >= -1) & (place <= size)
