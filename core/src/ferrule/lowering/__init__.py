@@ -3,7 +3,8 @@
 A provider's own rule for a node or a `Group` adds steps to the `Schedule`, and writes their expressions with a `Body`.
 """
 
-from ferrule.lowering.elements.body import Body
+from ferrule.lowering.elements.body import Body, element_rule
+from ferrule.lowering.elements.indexing import after_checks
 from ferrule.lowering.elements.reductions import (
     COMBINERS,
     ROW_OPERATORS,
@@ -23,7 +24,7 @@ from ferrule.lowering.rewrites.integer_matmul import narrow_matmul, zero_point_o
 from ferrule.lowering.rewrites.prepare import FEW_CHANNELS, prepare
 from ferrule.lowering.scheduling.assemble import Arguments, assemble, constants_of
 from ferrule.lowering.scheduling.groups import Group
-from ferrule.lowering.scheduling.lower import Lowered, lower
+from ferrule.lowering.scheduling.lower import MOST_ELEMENTS, Lowered, lower
 from ferrule.lowering.scheduling.nests import by_cost, channels_last, lower_nest
 from ferrule.lowering.scheduling.products import lower_product, multiply
 from ferrule.lowering.scheduling.schedule import Backend, NodeRule, Schedule
@@ -34,6 +35,7 @@ __all__ = [
     "COMPUTED",
     "FEW_CHANNELS",
     "LOWERED",
+    "MOST_ELEMENTS",
     "MOVERS",
     "NARROW_CONV",
     "NARROW_PRODUCT",
@@ -58,12 +60,14 @@ __all__ = [
     "Step",
     "Store",
     "View",
+    "after_checks",
     "assemble",
     "by_cost",
     "can_lower",
     "canonical",
     "channels_last",
     "constants_of",
+    "element_rule",
     "layout_of",
     "lower",
     "lower_nest",

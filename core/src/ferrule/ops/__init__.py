@@ -55,6 +55,7 @@ from ferrule.ops.ml.scores import class_labels
 from ferrule.ops.reduce import reduced_axes, total
 from ferrule.ops.shape import as_slices, infer_size, pad_amounts, range_length, repeat, slice_ranges
 from ferrule.ops.text import compile_pattern
+from ferrule.ops.vision import MOST_SAMPLES
 
 # The operators that have no decomposition and no body. A provider that runs them all runs every model.
 PRIMITIVES = frozenset(OPERATORS.keys() - decomposition.keys() - control.CONTROL_FLOW)
@@ -63,6 +64,7 @@ __all__ = [
     "BYTES",
     "HALVES",
     "INFINITY",
+    "MOST_SAMPLES",
     "PRIMITIVES",
     "Ints",
     "Window",

@@ -10,6 +10,8 @@ from ferrule.passes import apply, decompose, fold
 from ferrule.providers import KernelList
 from ferrule_ep_cpu.compiler.native import NativeCompiler
 from ferrule_ep_cpu.kernels.dots import byte_operand
+from ferrule_ep_cpu.kernels.random import hashed_draws
+from ferrule_ep_cpu.kernels.roi_align import wide_roi_align
 from ferrule_ep_cpu.numpy_ops import KERNELS, numpy_kernel
 from ferrule_ep_cpu.rules.bfloat16_matmul import bfloat16_products
 from ferrule_ep_cpu.rules.int8_matmul import byte_products
@@ -31,7 +33,7 @@ class GraphCompiler:
         self._native = native
         self._is_native = is_native
         left = byte_operand(native.target)
-        self._rewrites = [integer_convolutions(left)]
+        self._rewrites = [integer_convolutions(left), hashed_draws, wide_roi_align]
         if left is not None:
             self._rewrites.append(byte_products(left))
         if bfloat16:
