@@ -35,18 +35,27 @@ _ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "floor
 _FLOAT32_DIGITS = 24
 # A scale such as 2 or 0.75 is the number that its author meant, so its products need no rounding.
 _EXACT_DENOMINATOR = 256
+_LARGEST_SCALE = 2.0**30
 _MOST_NEIGHBOURS = 256  # GridSample builds a gather for each.
 
 
 @dataclass(frozen=True)
 class _Axis:
-    """One axis goes from `size` to `length`, by the factor `over / under`."""
+    """One axis goes from `size` to `length`, by the factor `over / under`, or by a `scale` that only a run knows."""
 
     index: int
     size: Dim
     length: Dim
-    over: Dim
-    under: Dim
+    over: Dim = 1
+    under: Dim = 1
+    scale: Value | None = None  # A float64 scalar.
+
+    @property
+    def is_kept(self) -> bool:
+        return self.scale is None and self.over == self.under
+
+    def factor(self, g: Builder, real: DType) -> Value:
+        return g.constant(self.over, real) / self.under if self.scale is None else cast(g, self.scale, real)
 
 
 def _power_of_two_below(number: Dim) -> Dim:
@@ -72,13 +81,47 @@ def _scaled_length(size: Dim, scale: float) -> Dim:
 
 
 def _by_scale(g: Builder, index: int, size: Dim, scale: float) -> _Axis:
-    if not 2**-30 < scale < 2**30:
+    if not 1 / _LARGEST_SCALE < scale < _LARGEST_SCALE:
         g.check.require(le(1, 0), "a scale is {}, but must be positive and finite", scale)
     length = g.check.constraints.abbreviate(_scaled_length(size, scale))
     ratio = Fraction(scale).limit_denominator(4096)  # Small terms keep the sizes that derive from it small.
     if np.float32(float(ratio)) != np.float32(scale):
         ratio = Fraction(scale)
     return _Axis(index, size, length, ratio.numerator, ratio.denominator)
+
+
+def _known_scales(g: Builder, scales: Value) -> list[float | None]:
+    """None for one that only a run knows. Exporters join constant scales for the batch and channels to the others."""
+    if (joined := scales.made_by("Concat")) is not None:
+        found: list[float | None] = []
+        for part in joined.operands:
+            found += [None] * g.check.concrete(part.size) if part.constant is None else part.constant.read().tolist()
+        return found
+    return [None] * g.check.concrete(scales.size)
+
+
+def _by_run_time_scales(g: Builder, axes: Ints, have: list[Dim], scales: Value) -> list[_Axis]:
+    """The lengths are those of `_scaled_length`, computed by nodes."""
+    check = g.check
+    wide = cast(g, scales, DType.DOUBLE)
+    exact = wide * g.constant(have, DType.DOUBLE)
+    # From here on a float32 has no digit after the point.
+    has_fraction = g.Less(exact, 2.0 ** (_FLOAT32_DIGITS - 1))
+    rounded = g.Where(has_fraction, cast(g, cast(g, exact, DType.FLOAT), DType.DOUBLE), exact + 0.5)
+    parts = wide * _EXACT_DENOMINATOR
+    product = g.Min(g.Where(g.Equal(g.Floor(parts), parts), exact, rounded), dims.LARGEST_SIZE)
+    is_valid = g.And(g.Less(1 / _LARGEST_SCALE, wide), g.Less(wide, _LARGEST_SCALE))
+    lengths = check.dims(cast(g, g.Where(is_valid, product, -1), DType.INT64))
+    planned = []
+    for n, (axis, size, known) in enumerate(zip(axes, have, _known_scales(g, scales), strict=True)):
+        if known is None:
+            check.require(
+                le(0, lengths[n]), "the scale of axis {} in '{}' must be positive and finite", axis, scales.name
+            )
+            planned.append(_Axis(axis, size, dims.maximum(lengths[n], 0), scale=g.Gather(wide, n)))
+        else:
+            planned.append(_by_scale(g, axis, size, known))
+    return planned
 
 
 def _plan(g: Builder, x: Value, axes: Ints, scales: Value | None, lengths: Value | None, policy: str) -> list[_Axis]:
@@ -88,6 +131,8 @@ def _plan(g: Builder, x: Value, axes: Ints, scales: Value | None, lengths: Value
         check.fail("exactly one of scales and sizes must be given")
     check.shape(given[0], len(axes))
     have = [check.constraints.resolve(x.shape[axis]) for axis in axes]
+    if given[0] is scales and not given[0].is_known and check.constraints.reads_sizes:
+        return _by_run_time_scales(g, axes, have, given[0])
     if given[0] is scales:
         return [_by_scale(g, *entry) for entry in zip(axes, have, check.array(given[0]).tolist(), strict=True)]
     wanted = sizes(check, given[0])
@@ -108,7 +153,7 @@ def _plan(g: Builder, x: Value, axes: Ints, scales: Value | None, lengths: Value
 def _source(g: Builder, axis: _Axis, transform: str, roi: tuple[Value, ...], real: DType) -> Value:
     """Where each output lies in the input."""
     out = cast(g, positions(g, axis.length), real)
-    scale = g.constant(axis.over, real) / axis.under
+    scale = axis.factor(g, real)
     steps = dims.maximum(axis.length - 1, 1)
     several = g.Less(1, g.constant(axis.length))
     if transform == "asymmetric":
@@ -145,27 +190,50 @@ def _weight(g: Builder, distance: Value, mode: str, a: float) -> Value:
     return g.Where(g.LessOrEqual(d, 1), near, g.Where(g.Less(d, 2), far, 0))
 
 
-def _nearest(g: Builder, x: Value, axis: _Axis, source: Value, transform: str, rounding: str) -> Value:
-    if rounding == "floor_up_ceil_down":
+def _unmoved(g: Builder, axis: _Axis) -> Value:
+    """Each output's own position, as far as the input has it."""
+    return g.Min(positions(g, axis.length), axis.size - 1)
+
+
+def _rounded(g: Builder, source: Value, rounding: str) -> Value:
+    shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(rounding, 0)
+    return (g.Ceil if rounding in ("ceil", "round_prefer_floor") else g.Floor)(source + shift)
+
+
+def _nearest(
+    g: Builder, x: Value, axis: _Axis, source: Value, transform: str, rounding: str, stays: Value | None
+) -> Value:
+    if rounding == "floor_up_ceil_down" and axis.scale is None:
         rounding = "floor" if g.check.assume(le(axis.under, axis.over)) else "ceil"
-    times = dims.exact_quotient(axis.over, axis.under)
+    times = dims.exact_quotient(axis.over, axis.under) if axis.scale is None else None
     is_copy = transform == "asymmetric" if rounding == "floor" else transform == "half_pixel" and "round" in rounding
     if is_copy and isinstance(times, int) and axis.length == axis.size * times:
         return repeat(g, x, axis.index, times)
-    shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(rounding, 0)
-    place = (g.Ceil if rounding in ("ceil", "round_prefer_floor") else g.Floor)(source + shift)
-    return g.Gather(x, _index(g, place, axis.size), axis=axis.index)
+    if rounding == "floor_up_ceil_down":
+        place = g.Where(g.Less(axis.scale, 1), g.Ceil(source), g.Floor(source))
+    else:
+        place = _rounded(g, source, rounding)
+    indices = _index(g, place, axis.size)
+    return g.Gather(x, indices if stays is None else g.Where(stays, _unmoved(g, axis), indices), axis=axis.index)
+
+
+def _filter_reach(g: Builder, axis: _Axis, support: int) -> Dim:
+    """How many inputs an output's filter covers on each side."""
+    if axis.scale is None:
+        return dims.ceildiv(support * axis.under, axis.over)
+    (reach,) = g.check.dims(cast(g, g.Ceil(support / axis.scale), DType.INT64))
+    return reach * dims.minimum(axis.length, 1)  # A scale that leaves no output may be tiny.
 
 
 def _interpolate(
     g: Builder, x: Value, axis: _Axis, source: Value, mode: str, a: float, antialias: int, exclude_outside: int
 ) -> Value:
     support = 1 if mode == "linear" else 2
-    reach = dims.maximum(dims.ceildiv(support * axis.under, axis.over), support) if antialias else support
+    reach = dims.maximum(_filter_reach(g, axis, support), support) if antialias else support
     taps = g.Floor(source) + cast(g, positions(g, 2 * reach, 0, 2) + (1 - reach), x.dtype)  # [tap, output]
     distance = taps - source
     if antialias:
-        distance = distance * g.Min(g.constant(axis.over, x.dtype) / axis.under, 1)
+        distance = distance * g.Min(axis.factor(g, x.dtype), 1)
     weights = _weight(g, distance, mode, a)
     if exclude_outside:
         weights = g.Where(_inside(g, taps, axis.size), weights, 0)
@@ -214,17 +282,27 @@ def resize(
         check.shape(roi, 2 * len(axes))
     y = x if mode == "nearest" or x.dtype is DType.DOUBLE else cast(g, x, DType.FLOAT)
     outside = []
-    # The last axis goes first: gathering along it costs most for each element.
-    for position, axis in reversed(list(enumerate(_plan(g, x, axes, scales, sizes, keep_aspect_ratio_policy)))):
-        if axis.over == axis.under and not crops:
+    # The last axis goes first: gathering along it costs most for each element. Run-time scales of the batch and the
+    # channels go before even that, since they are nearly always 1 and the tensor is still small.
+    planned = list(enumerate(_plan(g, x, axes, scales, sizes, keep_aspect_ratio_policy)))[::-1]
+    planned.sort(key=lambda entry: entry[1].scale is None or entry[1].index >= 2)
+    for position, axis in planned:
+        if axis.is_kept and not crops:
             continue
         check.require(le(dims.minimum(axis.length, 1), axis.size), "an empty axis cannot grow to {}", axis.length)
         edges = tuple(g.Gather(roi, position + i) for i in (0, len(axes))) if crops else ()
         source = _source(g, axis, transform, edges, DType.FLOAT if mode == "nearest" else y.dtype)
+        # An axis with a scale of 1 stays as it is, whatever the mode, and even beside a NaN.
+        stays = None if axis.scale is None or crops else g.Equal(axis.scale, 1)
         if mode == "nearest":
-            y = _nearest(g, y, axis, source, transform, nearest_mode)
+            y = _nearest(g, y, axis, source, transform, nearest_mode, stays)
         else:
-            y = _interpolate(g, y, axis, source, mode, cubic_coeff_a, antialias, exclude_outside)
+            resampled = _interpolate(g, y, axis, source, mode, cubic_coeff_a, antialias, exclude_outside)
+            y = (
+                resampled
+                if stays is None
+                else g.Where(stays, g.Gather(y, _unmoved(g, axis), axis=axis.index), resampled)
+            )
         if crops:
             outside.append(along(g, g.Not(_inside(g, source, axis.size)), axis.index, x.rank))
     for condition in outside:

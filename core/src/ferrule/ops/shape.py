@@ -95,13 +95,16 @@ def infer_size(shape: Sequence[int], known: Sequence[int]) -> int:
 
 
 def _zero_can_only_be_a_size(check: Checker, have: Shape, asked: Shape, axis: int) -> bool:
-    """For a count that data decides, such as of detections. If it is 0, the tensor is empty, and no other size is."""
+    """For a count that data decides, such as of detections."""
+    count = asked[axis]
+    if not check.follows_data(count):
+        return False
+    if dims.exact_quotient(have[axis], count) is not None:  # What a 0 would copy is 0 too.
+        return True
+    # If it is 0, the tensor is empty, and no other size is.
     others = asked[:axis] + asked[axis + 1 :]
-    return (
-        check.follows_data(asked[axis])
-        and dims.exact_quotient(dims.product(have), asked[axis]) is not None
-        and all(dims.is_nonnegative(size - 1) for size in others)
-    )
+    is_factor = dims.exact_quotient(dims.product(have), count) is not None
+    return is_factor and all(dims.is_nonnegative(size - 1) for size in others)
 
 
 @type_rule("Reshape")
@@ -398,6 +401,8 @@ def range_type(check: Checker, start: Value, limit: Value, delta: Value, *, stas
     first, last, step = (_whole_number(check, x) for x in inputs)
     if first is not None and last is not None and step is not None:
         check.require(ne(step, 0), "its step is 0")
+        if check.follows_data(step):
+            return TensorType(dtype, [dims.maximum(-dims.floordiv(first - last, step), 0)])
         sign = 1 if check.assume(le(0, step)) else -1
         return TensorType(dtype, [dims.maximum(dims.ceildiv((last - first) * sign, step * sign), 0)])
     if all(x.constant is not None for x in inputs):
