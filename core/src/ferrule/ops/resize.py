@@ -36,6 +36,7 @@ _FLOAT32_DIGITS = 24
 # A scale such as 2 or 0.75 is the number that its author meant, so its products need no rounding.
 _EXACT_DENOMINATOR = 256
 _LARGEST_SCALE = 2.0**30
+_MOST_ELEMENTS = 2**40
 _MOST_NEIGHBOURS = 256  # GridSample builds a gather for each.
 
 
@@ -121,6 +122,10 @@ def _by_run_time_scales(g: Builder, axes: Ints, have: list[Dim], scales: Value) 
             planned.append(_Axis(axis, size, dims.maximum(lengths[n], 0), scale=g.Gather(wide, n)))
         else:
             planned.append(_by_scale(g, axis, size, known))
+    # A run would otherwise compute gigabytes of indices before it finds that the result does not fit.
+    wanted = [axis.length for axis in planned]
+    problem = "lengths of {} need more memory than any machine has"
+    check.require(le(dims.product(dims.maximum(n, 1) for n in wanted), _MOST_ELEMENTS), problem, wanted)
     return planned
 
 
