@@ -18,11 +18,18 @@ Index: TypeAlias = tuple[Dim, ...]
 # `rule(body, node, index) -> Scalar`: one element of the node's result.
 element_rule: Table[Callable[[Body, Node, Index], Scalar]] = Table()
 
+_MAX_LITERALS = 32
+_SMALL_NUMBER = 4  # Such as an exponent, whose kernel is much faster for knowing it.
+
 
 class Body:
     """The nodes in `inlined` are computed where they are needed. All other values are loaded from their views."""
 
-    def __init__(self, graph: Graph, view: Callable[[Value], View], inlined: Collection[Node] = ()) -> None:
+    def __init__(
+        self, graph: Graph, view: Callable[[Value], View], inlined: Collection[Node], literals: set[float]
+    ) -> None:
+        """`literals` gathers the numbers that a module's kernels have written into their code."""
+        self._literals = literals
         self.graph, self.view, self.inlined = graph, view, inlined
         self._given: dict[Value, Scalar] = {}
         self._slots: dict[tuple[Buffer, Dim, Hashable], int] = {}
@@ -85,7 +92,12 @@ class Body:
         number = value.scalar()
         # A scale that differs in every layer is loaded, so that the layers still share one kernel.
         is_round = not value.dtype.is_float or abs(number) > 2**24 or number * 256 % 1 == 0
-        return scalars.const(number, value.dtype) if is_round else None
+        # So is any number of a model that has very many, such as the steps of an unrolled loop.
+        is_usual = abs(number) <= _SMALL_NUMBER or number in self._literals
+        if not is_round or not (is_usual or len(self._literals) < _MAX_LITERALS):
+            return None
+        self._literals.add(number)
+        return scalars.const(number, value.dtype)
 
     def index(self, dim: Dim) -> Scalar:
         return scalars.index(dim, self._bound)

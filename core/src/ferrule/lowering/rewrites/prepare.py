@@ -99,6 +99,20 @@ def pad_few_channels(g: Builder, node: Node) -> Value | None:
     return g.Conv(padded, *node.inputs[1:], **node.attributes | {"pads": None, "auto_pad": "NOTSET"})
 
 
+@optional("Gather")
+def gather_as_view(g: Builder, node: Node) -> Value | None:
+    """One fixed position is a slice, which takes no kernel of its own."""
+    x, index = node.operands
+    position = index.scalar() if index.size == 1 else None
+    if position is None or x.is_known or not can_lower(node):
+        return None
+    axis = node.attributes["axis"] % x.rank
+    if not dims.is_nonnegative(x.shape[axis] - max(position + 1, -position)):
+        return None
+    start = position if position >= 0 else x.shape[axis] + position
+    return reshape(g, section(g, x, axis, start, start + 1), node.output.shape)
+
+
 @optional("Transpose")
 def swap_factors(g: Builder, node: Node) -> Value | None:
     """Transpose(a @ b) -> Transpose(b) @ Transpose(a), for an output, which would be written across its rows"""

@@ -51,6 +51,7 @@ class Shared:
     steps: list[Step] = field(default_factory=list)
     called: list[Node] = field(default_factory=list)  # By the number of their callee.
     numbers: dict[Buffer, int] = field(default_factory=dict)
+    literals: set[float] = field(default_factory=set)
 
     def number(self, buffer: Buffer) -> int:
         return self.numbers.setdefault(buffer, len(self.numbers))
@@ -111,7 +112,7 @@ class Schedule:
         return Checker(self.graph, node.op, node.name)
 
     def body(self, inlined: Collection[Node] = ()) -> Body:
-        return Body(self.graph, self.view, inlined)
+        return Body(self.graph, self.view, inlined, self.shared.literals)
 
     def view(self, value: Value) -> View:
         if value not in self.views:
