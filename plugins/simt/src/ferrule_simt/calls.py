@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ferrule.graph import Dim
+from ferrule.graph import Dim, dims
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,11 @@ def calls_of(kernels: Iterable[Iterable[Way]]) -> list[Call]:
     return list(dict.fromkeys(call for ways in kernels for way in ways for call in way.calls))
 
 
-def sizes_of(ways: Iterable[Way]) -> tuple[Dim, ...]:
-    """For each way: its needs, and then the groups and the numbers of each call."""
+def symbols_of(ways: Iterable[Way]) -> tuple[Dim, ...]:
+    """The sizes that a launch is given. All others follow from them, and only those of one way are ever needed."""
     sizes: list[Dim] = []
     for way in ways:
         sizes += way.needs
         sizes += [size for call in way.calls for size in (call.groups, *call.numbers)]
-    return tuple(sizes)
+    symbols = {symbol for size in sizes for symbol in dims.symbols(size)}
+    return tuple(map(dims.of_atom, sorted(symbols, key=lambda symbol: symbol.order)))

@@ -11,7 +11,7 @@ from ferrule.graph import Constant, Graph
 from ferrule.lowering import Arguments, Attention, Backend, Nest, Product, Step, assemble, constants_of, lower, prepare
 from ferrule.module import Module
 from ferrule.passes import decompose
-from ferrule_simt.calls import Kernel, Way, calls_of, sizes_of
+from ferrule_simt.calls import Kernel, Way, calls_of, symbols_of
 from ferrule_simt.kernels.attention import attention_ways
 from ferrule_simt.kernels.nests import nest_ways
 from ferrule_simt.kernels.products import CodedProduct, product_ways
@@ -36,7 +36,7 @@ class Compiler:
     generators: Generators | None = None
 
     def compile(self, graph: Graph, upload: Callable[[Constant], Any]) -> Module:
-        """Each of its kernels is a tuple of `Way`s, and a launch has the `sizes_of` them all."""
+        """Each of its kernels is a tuple of `Way`s, and a launch has the `symbols_of` them all."""
         prepare(graph, gpu_rewrites, fuse=self.fuse)
         if any(refusal(node, self.target) for node in graph.nodes):
             decompose(graph, lambda node: refusal(node, self.target) is not None)
@@ -49,7 +49,7 @@ class Compiler:
                 break
         else:
             raise EPFail(f"a kernel of '{graph.name}' has more parameters than the device takes. Use the CPU provider.")
-        arguments = {kernel: Arguments(number, sizes_of(ways[kernel])) for number, kernel in enumerate(ways)}
+        arguments = {kernel: Arguments(number, symbols_of(ways[kernel])) for number, kernel in enumerate(ways)}
         weights = {buffer: upload(constant) for buffer, constant in constants_of(lowered).items()}
         return assemble(lowered, lambda step: arguments[step.kernel], list(ways.values()), weights, is_whole=False)
 

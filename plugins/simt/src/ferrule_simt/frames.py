@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -25,6 +26,11 @@ class Queued(NamedTuple):
     is_copy: bool
 
 
+class _Choice(NamedTuple):
+    way: Way
+    calls: list[tuple[Call, Any, int, tuple[int, ...]]]  # Those with work to do, with function, groups and numbers.
+
+
 class Frame(m.Machine):
     """With the memory that the launches use besides inputs and outputs. Nothing runs until they are queued."""
 
@@ -42,6 +48,7 @@ class Frame(m.Machine):
         self._status = status
         self._slots = m.assign_slots(self._module)
         self._arena: dict[int, SimtBuffer] = {}
+        self._choices: dict[int, _Choice] = {}  # By kernel. Identical layers launch one kernel with the same sizes.
         self._uploaded: dict[int, tuple[Any, SimtBuffer]] = {}  # Tensors of sizes, by the `id` of their arrays.
 
     def bind(self, sizes: Sizes) -> Frame:
@@ -50,6 +57,7 @@ class Frame(m.Machine):
         self.sizes = None
         self.queued = []
         self.kinds = []
+        self._choices = {}
         self._uploaded = {}
         module = self._module
         # An input or an output is known by its position, until a run gives its memory.
@@ -71,13 +79,13 @@ class Frame(m.Machine):
         return self._arena[self._slots.number[buffer]]
 
     def launch(self, launch: m.Launch, buffers: list[tuple[Any, int]], sizes: list[int], scratch: int) -> float:
-        way, arguments = _choose(self._module.kernels[launch.kernel], sizes)
+        if launch.kernel not in self._choices:
+            self._choices[launch.kernel] = self._choose(launch, sizes)
+        way, calls = self._choices[launch.kernel]
         statement = len(self.kinds)
         self.kinds.append(way.kind)
-        for call, (groups, *numbers) in zip(way.calls, arguments, strict=True):
-            if groups <= 0:
-                continue
-            bound = Launch(self._functions[call], groups, [], numbers)
+        for call, function, groups, numbers in calls:
+            bound = Launch(function, groups, [], list(numbers))
             externals = []
             for position, slot in enumerate(call.slots):
                 tensor, offset = buffers[slot]
@@ -94,6 +102,18 @@ class Frame(m.Machine):
                 bound.numbers.append(statement)
             self.queued.append(Queued(statement, bound, externals, way.is_copy))
         return 0.0
+
+    def _choose(self, launch: m.Launch, values: list[int]) -> _Choice:
+        """The first way whose needs are met."""
+        symbols = (symbol for size in launch.sizes for symbol in dims.symbols(size))
+        evaluate = functools.partial(dims.evaluate, sizes=dict(zip(symbols, values, strict=True)), memo={})
+        way = next(way for way in self._module.kernels[launch.kernel] if all(evaluate(x) >= 0 for x in way.needs))
+        calls = [
+            (call, self._functions[call], groups, tuple(map(evaluate, call.numbers)))
+            for call in way.calls
+            if (groups := evaluate(call.groups)) > 0
+        ]
+        return _Choice(way, calls)
 
     def _on_device(self, tensor: Any) -> SimtBuffer:
         if isinstance(tensor, SimtBuffer):
@@ -114,14 +134,3 @@ class Frame(m.Machine):
             if not is_needless:
                 found[number] = launch
         return found
-
-
-def _choose(ways: Sequence[Way], sizes: list[int]) -> tuple[Way, list[list[int]]]:
-    """The first way whose needs are met, and the groups and numbers of each of its calls."""
-    numbers = iter(sizes)
-    for way in ways:
-        needs = list(itertools.islice(numbers, len(way.needs)))
-        arguments = [list(itertools.islice(numbers, 1 + len(call.numbers))) for call in way.calls]
-        if all(need >= 0 for need in needs):
-            return way, arguments
-    raise AssertionError("a kernel's last way must have no needs")
