@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from ferrule.formats import read_model
-from ferrule.graph import DType, TensorType, Value
+from ferrule.graph import DType, TensorType, Value, dims
+from ferrule.module import Interpreter, assign_slots
 from ferrule.runtime import Runtime
 from ferrule_ep_training import Settings
 from ferrule_ep_training.models.weights import find_weights
@@ -65,19 +66,25 @@ def gradients(job):
     network = job.network()
     one = worker.Worker(network, job.task(network.model), job.settings, ProcessGroup(print, bool))
     one.backward(job.examples(), job.order().batch(1), 1)
-    (step,) = one._passes._train._program.variants[0].plan.steps
-    return one.state.gradients, step.action.executable
+    return one.state.gradients, one._passes._train._program
+
+
+def arena_bytes(program):
+    """At the sizes of its last run. The scratch memory is left out, since that goes by the CPU."""
+    shapes, (variant, _) = list(program._bound.items())[-1]
+    module = variant.entry.module
+    sizes = Interpreter(module).bind([np.empty(*kind) for kind in shapes])
+    (slots,) = assign_slots(module).sizes.values()
+    return sum(max(dims.evaluate_shape(candidates, sizes)) for candidates in slots.values())
 
 
 def test_recomputation_needs_less_memory(tmp_path):
     model, arenas, found = tiny.transformer(tmp_path / "model", layers=9), [], []
     for name in ("kept", "again"):
-        flat, executable = gradients(
+        flat, program = gradients(
             prepare(str(model), tiny.labelled(), None, tmp_path / name, Settings(recompute=name == "again"))
         )
-        arenas.append(
-            executable._idle[0]._starts[len(executable.table.slots)]
-        )  # The scratch after them goes by the CPU.
+        arenas.append(arena_bytes(program))
         found.append(flat)
     assert arenas[1] < 0.6 * arenas[0]
     np.testing.assert_allclose(*found, atol=1e-6)
