@@ -52,8 +52,12 @@ class HostMachine(m.Machine):
         if self._scratch.size < frame.scratch_stride * frame.threads:
             self._scratch = self._block(frame.scratch_stride * frame.threads)
         frame.scratch = self._scratch.ctypes.data
-        numbers = [*reversed(sizes), *(memory.ctypes.data + offset for memory, offset in buffers)]
-        pairs = itertools.chain.from_iterable((register(Frame.zero), number % 2**64) for number in numbers)
+        # A kernel reads a size from a register, which is a distance from the frame.
+        registers = np.array(sizes[::-1], np.int64)
+        first = registers.ctypes.data - ctypes.addressof(frame)
+        operands = [((first + n * registers.itemsize) % 2**64, 0) for n in range(len(sizes))]
+        operands += [(register(Frame.zero), (memory.ctypes.data + offset) % 2**64) for memory, offset in buffers]
+        pairs = itertools.chain.from_iterable(operands)
         words = np.array([Op.LAUNCH, launch.kernel, len(sizes), len(buffers), *pairs, Op.FINISH], np.uint64)
         frame.instructions = words.ctypes.data
         frame.position = 0
