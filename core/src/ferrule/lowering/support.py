@@ -47,7 +47,8 @@ def can_lower(node: Node) -> bool:
 
 def _is_plain_attention(node: Node) -> bool:
     q, k, v = node.operands[:3]
-    mask, past = node.input(3), node.input(4)
+    mask = node.input(3)
+    past = node.input(4)
     total = k.shape[-2] + (0 if past is None else past.shape[2])
     return (
         q.rank == 4
@@ -74,7 +75,8 @@ def _is_over_last_axis(node: Node) -> bool:
 
 @_condition("Cast")
 def _is_plain_cast(node: Node) -> bool:
-    source, target = node.operands[0].dtype, node.output.dtype
+    source = node.operands[0].dtype
+    target = node.output.dtype
     return target in COMPUTED or (target in HALVES and source is DType.FLOAT)
 
 

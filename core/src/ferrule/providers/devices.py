@@ -25,7 +25,9 @@ class Buffer:
     """A dense, row-major tensor in a device's memory. Subclasses add the handle, and DLPack's two methods."""
 
     def __init__(self, device: Device, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-        self.device, self.shape, self.dtype = device, tuple(shape), np.dtype(dtype)
+        self.device = device
+        self.shape = tuple(shape)
+        self.dtype = np.dtype(dtype)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self.device.download(self), dtype)
@@ -61,7 +63,8 @@ class Device(abc.ABC):
     """One memory. Two devices with the same name and index must accept each other's buffers."""
 
     def __init__(self, name: str, index: int = 0) -> None:
-        self.name, self.index = name, index
+        self.name = name
+        self.index = index
 
     def __str__(self) -> str:
         return f"{self.name}:{self.index}"

@@ -93,7 +93,8 @@ def parse_manifest(text: str, version: str = "") -> Manifest:
     schema = _entry(table, "schema", int)
     if schema != SCHEMA_VERSION:
         raise BadManifest(f"its manifest has schema {schema}, and this Ferrule reads schema {SCHEMA_VERSION}")
-    name, kind = _entry(table, "name", str), _entry(table, "kind", str, "provider")
+    name = _entry(table, "name", str)
+    kind = _entry(table, "kind", str, "provider")
     if not re.fullmatch("[a-z][a-z0-9_]*", name):
         raise BadManifest(f"its manifest's name {name!r} must be lower-case letters, digits and underscores")
     if kind not in ("provider", "extension"):

@@ -71,8 +71,9 @@ def support(manifest: Manifest, op: str) -> str:
         if types is None:
             return "kernel"
         others = frozenset(DType) - types
-        is_most = 0 < len(others) < len(types)
-        return f"kernel: {'all but ' * is_most}{', '.join(map(str, sorted(others if is_most else types)))}"
+        if 0 < len(others) < len(types):
+            return f"kernel: all but {', '.join(map(str, sorted(others)))}"
+        return f"kernel: {', '.join(map(str, sorted(types)))}"
     return "core" if op in CONTROL_FLOW else "decomposed" if op in decomposition else "none"
 
 

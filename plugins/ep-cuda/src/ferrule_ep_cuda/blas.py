@@ -30,7 +30,8 @@ CONSTANTS = {
 }  # fmt: skip
 TYPES = {DType.FLOAT: "CUDA_R_32F", DType.FLOAT16: "CUDA_R_16F", DType.BFLOAT16: "CUDA_R_16BF"}
 
-_ONE, _ZERO = c_float(1), c_float(0)
+_ONE = c_float(1)
+_ZERO = c_float(0)
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,9 @@ class Blas:
         handle = c_void_p()
         _call("cublasCreate_v2", ctypes.byref(handle))
         self._handle = Handle(handle.value or 0, cuda.cublas.cublasDestroy_v2)
-        self._workspace, self._workspace_bytes, self._allows_tf32 = workspace, workspace_bytes, allows_tf32
+        self._workspace = workspace
+        self._workspace_bytes = workspace_bytes
+        self._allows_tf32 = allows_tf32
 
     def use_stream(self, stream: int) -> None:
         _call("cublasSetStream_v2", self._handle.address, stream)  # This resets the workspace.
@@ -79,10 +82,19 @@ class Blas:
         is_tf32 = self._allows_tf32 and gemm.dtype is DType.FLOAT
         # cuBLAS is column-major, so it sees every matrix transposed: it computes result' = right' @ left'.
         _call(
-            "cublasGemmStridedBatchedEx", self._handle.address,
+            "cublasGemmStridedBatchedEx",
+            self._handle.address,
             CONSTANTS["CUBLAS_OP_T" if gemm.is_right_transposed else "CUBLAS_OP_N"],
             CONSTANTS["CUBLAS_OP_T" if gemm.is_left_transposed else "CUBLAS_OP_N"],
-            columns, rows, depth, ctypes.addressof(_ONE), *right, *left, ctypes.addressof(_ZERO), *result, batch,
+            columns,
+            rows,
+            depth,
+            ctypes.addressof(_ONE),
+            *right,
+            *left,
+            ctypes.addressof(_ZERO),
+            *result,
+            batch,
             CONSTANTS["CUBLAS_COMPUTE_32F_FAST_TF32" if is_tf32 else "CUBLAS_COMPUTE_32F"],
             CONSTANTS["CUBLAS_GEMM_DEFAULT"],
-        )  # fmt: skip
+        )

@@ -29,7 +29,8 @@ class CudaBuffer(SimtBuffer):
         return _DLPACK_CUDA, self.device.index
 
     def __dlpack__(self, **options: Any) -> Any:
-        cupy, stream = cuda.cupy, self.device.stream
+        cupy = cuda.cupy
+        stream = self.device.stream
         self.block.is_exported = True
         # CuPy makes the consumer's stream wait for its current one.
         with stream.held(), cupy.cuda.Stream.from_external(stream):

@@ -25,6 +25,12 @@ from ferrule_ep_cuda.libraries import cuda
 from ferrule_ep_cuda.stream import Stream
 from ferrule_simt import Call, Kernel, Launch, Pool, SimtBuffer, SimtDevice, Target, program_text
 
+# The bytes that NVIDIA recommends for cuBLAS, before and from the architecture sm_90.
+_WORKSPACE = 4 << 20
+_HOPPER_WORKSPACE = 32 << 20
+_HOPPER = 90
+_ADDRESS_DIGITS = 19  # Any number of this many digits fits 64 bits.
+
 
 @dataclass(frozen=True)
 class _Function:
@@ -56,7 +62,7 @@ class CudaDevice(SimtDevice):
         if options["gpu_mem_limit"] < 0:
             raise InvalidArgument(f"gpu_mem_limit is {options['gpu_mem_limit']}, but must be a number of bytes")
         address = options["user_compute_stream"]
-        if address and not (address.isdecimal() and len(address) < 20):
+        if address and not (address.isdecimal() and len(address) <= _ADDRESS_DIGITS):
             raise InvalidArgument(f"user_compute_stream is {address!r}, but must be a stream's address, in decimal")
         properties = cuda.runtime.getDeviceProperties(self.index)
         self.architecture: int = 10 * properties["major"] + properties["minor"]
@@ -82,7 +88,7 @@ class CudaDevice(SimtDevice):
     def _start_blas(self) -> None:
         with self.stream.held():
             if self._blas is None:
-                nbytes = (32 if self.architecture >= 90 else 4) << 20  # What NVIDIA recommends.
+                nbytes = _HOPPER_WORKSPACE if self.architecture >= _HOPPER else _WORKSPACE
                 self._blas = Blas(reserve(self.index, nbytes), nbytes, allows_tf32=self._allows_tf32)
                 self._blas.use_stream(self.stream.address)
 
@@ -126,7 +132,8 @@ class CudaDevice(SimtDevice):
         return replay
 
     def time(self, launches: Sequence[Launch]) -> list[float]:
-        runtime, stream = cuda.runtime, self.stream.address
+        runtime = cuda.runtime
+        stream = self.stream.address
 
         def mark() -> Handle:
             event = Handle(runtime.eventCreateWithFlags(runtime.eventDefault), runtime.eventDestroy)

@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 class NcclExchange(Exchange):
     def __init__(self, device: CudaDevice, rank: int, workers: int, share: Callable[[bytes], bytes]) -> None:
-        self._device, self._stream, self._rank, self._workers = device, device.stream, rank, workers
+        self._device = device
+        self._stream = device.stream
+        self._rank = rank
+        self._workers = workers
         identity = share(cuda.nccl.get_unique_id() if rank == 0 else b"")
         with self._stream.held():
             self._communicator = cuda.nccl.NcclCommunicator(workers, identity, rank)
@@ -32,7 +35,8 @@ class NcclExchange(Exchange):
         return whole.data_ptr() + 4 * count * self._rank, count
 
     def reduce_scatter(self, whole: CudaBuffer) -> None:
-        (part, count), nccl = self._part(whole), cuda.nccl
+        (part, count) = self._part(whole)
+        nccl = cuda.nccl
         with self._stream.held():
             self._communicator.reduceScatter(
                 whole.data_ptr(), part, count, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, self._stream.address

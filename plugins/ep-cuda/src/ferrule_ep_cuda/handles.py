@@ -21,7 +21,8 @@ class Handle:
     """`owner` is kept alive with it."""
 
     def __init__(self, address: int, destroy: Callable[[int], Any] | None = None, owner: object = None) -> None:
-        self.address, self.owner = address, owner
+        self.address = address
+        self.owner = owner
         if destroy is not None:
             # At exit the driver may be gone, and it frees everything anyway.
             weakref.finalize(self, _destroy, destroy, address).atexit = False

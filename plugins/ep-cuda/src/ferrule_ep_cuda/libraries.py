@@ -12,7 +12,9 @@ from typing import Any
 from ferrule.errors import EPFail
 
 INSTALL = "Install ferrule-ep-cuda with the extra that matches your driver: [cuda12] or [cuda13]"
-_INSUFFICIENT_DRIVER, _NO_DEVICE = 35, 100  # Of cudaError_t.
+# Of cudaError_t.
+_INSUFFICIENT_DRIVER = 35
+_NO_DEVICE = 100
 
 
 class Libraries:

@@ -34,16 +34,20 @@ def adopt_product(step: Step, dtypes: Collection[DType]) -> None:
     p = step.kernel
     if type(p) is not Product or p.dtype not in dtypes or p.taps or p.left_mask is not None:
         return
-    rows, columns, count = volume(p.rows), volume(p.columns), volume(p.batch)
+    rows = volume(p.rows)
+    columns = volume(p.columns)
+    count = volume(p.batch)
     address = p.left_address.detail[0]
     left = _strided(address, p.batch, p.left_rows, (_step(address, p.left_rows), p.left_step), (rows, p.depth))
     right = _strided(p.right.offset, p.batch, (), p.right.strides, (p.depth, columns))
     if left is None or right is None:
         return
-    result, slot = _own_result(p), p.store.slot
+    result = _own_result(p)
+    slot = p.store.slot
     is_direct = result is not None
     if result is None:
-        result, slot = _Strided(0, columns, rows * columns, False, columns), len(step.operands)
+        result = _Strided(0, columns, rows * columns, False, columns)
+        slot = len(step.operands)
     matrices = (left, right, result)
     sizes = (rows, columns, p.depth, count)
     needs = [
@@ -58,9 +62,13 @@ def adopt_product(step: Step, dtypes: Collection[DType]) -> None:
     if not is_direct:
         step.operands.append((Buffer(DType.FLOAT, count * rows * columns), 0))
     gemm = Gemm(
-        (p.left_slot, p.right.slot, slot), (*sizes, *(number for m in matrices for number in m[:3])),
-        count * rows * columns, p.dtype, left.is_transposed, right.is_transposed,
-    )  # fmt: skip
+        slots=(p.left_slot, p.right.slot, slot),
+        numbers=(*sizes, *(number for m in matrices for number in (m.offset, m.leading, m.stride))),
+        groups=count * rows * columns,
+        dtype=p.dtype,
+        is_left_transposed=left.is_transposed,
+        is_right_transposed=right.is_transposed,
+    )
     step.kernel = LibraryProduct(p, gemm, tuple(need for need in needs if not dims.is_nonnegative(need)), is_direct)
 
 
@@ -74,7 +82,8 @@ def _step(address: Dim, loops: Loops) -> Dim | None:
 def _strided(
     address: Dim, batch: Loops, inner: Loops, strides: tuple[Dim | None, ...], shape: tuple[Dim, Dim]
 ) -> _Strided | None:
-    stride, (down, across) = _step(address, batch), strides
+    stride = _step(address, batch)
+    (down, across) = strides
     if stride is None or down is None or across is None or 1 not in strides:
         return None
     offset = dims.substitute(address, {counter: 0 for counter, _ in (*batch, *inner)})
@@ -85,7 +94,8 @@ def _strided(
 
 def _own_result(p: Product) -> _Strided | None:
     """Where nothing follows the product, and its matrices lie one after the other, row by row."""
-    address, shape = p.store.address.detail[0], (volume(p.rows), volume(p.columns))
+    address = p.store.address.detail[0]
+    shape = (volume(p.rows), volume(p.columns))
     if p.store.value.op != "acc" or p.store.address.args:
         return None
     strides = _step(address, p.rows), _step(address, p.columns)
@@ -96,7 +106,8 @@ def _own_result(p: Product) -> _Strided | None:
 
 
 def library_ways(adopted: LibraryProduct, target: Target) -> list[Way]:
-    p, gemm = adopted.product, adopted.gemm
+    p = adopted.product
+    gemm = adopted.gemm
     calls: list[Call] = [gemm]
     if not adopted.is_direct:
         extents = [*(extent for _, extent in p.batch), volume(p.rows), volume(p.columns)]

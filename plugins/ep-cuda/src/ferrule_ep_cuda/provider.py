@@ -11,12 +11,13 @@ from ferrule_ep_cuda.device import CudaDevice
 from ferrule_ep_cuda.products import LibraryProduct, adopt_product, library_ways
 from ferrule_simt import Compiler, SimtProvider
 
+_AMPERE = 80  # Before sm_80, cuBLAS has no bfloat16, so those products take the tiled kernel.
+
 
 class CudaProvider(SimtProvider):
     def __init__(self, settings: ProviderSettings) -> None:
         device = CudaDevice(settings.options)
-        # Before sm_80, cuBLAS has no bfloat16, so those products take the tiled kernel.
-        dtypes = [dtype for dtype in TYPES if dtype is not DType.BFLOAT16 or device.architecture >= 80]
+        dtypes = [dtype for dtype in TYPES if dtype is not DType.BFLOAT16 or device.architecture >= _AMPERE]
         adopt = functools.partial(adopt_product, dtypes=dtypes)
         compiler = Compiler(device.target, settings.optimization_level >= 2, adopt, {LibraryProduct: library_ways})
         super().__init__(settings, device, compiler)

@@ -21,20 +21,27 @@ MEMORY_ADVICE = "Use a smaller batch, close other sessions, or use another provi
 _PROBE = "KERNEL(1) probe(GLOBAL i64* x) { x[0] = size_floordiv(x[0], 2); }"
 # It caches builds itself, and asking it for a binary compiles every kernel a second time.
 _POCL = "Portable Computing Language"
+_LONGEST_LOG = 2000  # Characters of a driver's build log that an error shows.
 
 
 class Context:
     def __init__(self, device: Any, index: int) -> None:
-        self.device, self.index, self.name = device, index, device.name.strip()
+        self.device = device
+        self.index = index
+        self.name = device.name.strip()
         self.handle = cl.Context([device])
         self.queue = cl.CommandQueue(self.handle)
         self.pool = Pool(
-            f"the OpenCL device '{self.name}'", self._reserve, device.max_mem_alloc_size, device.global_mem_size,
+            f"the OpenCL device '{self.name}'",
+            self._reserve,
+            device.max_mem_alloc_size,
+            device.global_mem_size,
             MEMORY_ADVICE,
-        )  # fmt: skip
+        )
         self.caches_binaries = device.platform.name != _POCL
-        is_exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-        self._options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(is_exact)]
+        self._options = ["-w"]
+        if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+            self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
         self._probe()
 
     def _reserve(self, nbytes: int) -> Any:
@@ -44,7 +51,8 @@ class Context:
             raise MemoryError(str(error)) from error
 
     def _probe(self) -> None:
-        target, number = target_of(self.device), np.array([-(2**40) - 1], np.int64)
+        target = target_of(self.device)
+        number = np.array([-(2**40) - 1], np.int64)
         if target.group_size < SMALLEST_GROUP:
             raise EPFail(f"its work-groups hold fewer than {SMALLEST_GROUP} work-items")
         memory = cl.Buffer(self.handle, cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, hostbuf=number)
@@ -56,7 +64,8 @@ class Context:
             raise EPFail("a test kernel gave a wrong result")
 
     def build(self, text: str, folder: Path | None) -> Any:
-        device, folder = self.device, folder if self.caches_binaries else None
+        device = self.device
+        folder = folder if self.caches_binaries else None
         identity = (device.platform.version, device.name, device.driver_version, self._options, text)
         key = hashlib.sha256(repr(identity).encode()).hexdigest()
         if folder is not None and (binary := cache.read(folder, key)) is not None:
@@ -67,7 +76,7 @@ class Context:
         except cl.Error as error:
             raise EPFail(
                 f"the OpenCL driver of '{self.name}' failed to build kernels. Update it, or choose another device or "
-                f"provider. It said: {str(error)[:2000]}"
+                f"provider. It said: {str(error)[:_LONGEST_LOG]}"
             ) from error
         if folder is not None:
             cache.write(folder, key, bytes(program.get_info(cl.program_info.BINARIES)[0]))

@@ -35,7 +35,8 @@ class _Function:
 
     def instance(self) -> Any:
         """A kernel object, with arguments of its own."""
-        handle, (tensors, numbers) = cl.Kernel(self.program, self.kernel.name), self.kernel.counts
+        handle = cl.Kernel(self.program, self.kernel.name)
+        (tensors, numbers) = self.kernel.counts
         handle.set_scalar_arg_dtypes([None, np.int64] * tensors + [np.int64] * numbers)
         return handle
 
@@ -49,7 +50,10 @@ def _bind(handle: Any, launch: Launch) -> tuple[Any, tuple[int], tuple[int]]:
 class OpenClDevice(SimtDevice):
     def __init__(self, context: Context, target: Target, cache_folder: Path | None) -> None:
         super().__init__("opencl", context.index)
-        self.context, self.target, self.pool, self.queue = context, target, context.pool, context.queue
+        self.context = context
+        self.target = target
+        self.pool = context.pool
+        self.queue = context.queue
         self._cache_folder = cache_folder
         # An event keeps its copy's source alive, and waits for the copy if it is dropped early.
         self._staged: collections.deque[Any] = collections.deque(maxlen=_MOST_STAGED)
@@ -106,9 +110,13 @@ class OpenClDevice(SimtDevice):
     def copy_across(self, target: SimtBuffer, source: SimtBuffer) -> None:
         with self._driver():
             cl.enqueue_copy(
-                self.queue, target.block.memory, source.block.memory,
-                byte_count=source.nbytes, src_offset=source.offset, dst_offset=target.offset,
-            )  # fmt: skip
+                self.queue,
+                target.block.memory,
+                source.block.memory,
+                byte_count=source.nbytes,
+                src_offset=source.offset,
+                dst_offset=target.offset,
+            )
 
     def copy_out(self, target: Array, source: SimtBuffer) -> None:
         with self._driver():

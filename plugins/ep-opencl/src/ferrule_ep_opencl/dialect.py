@@ -44,7 +44,7 @@ def target_of(device: Any, most_work_items: int = LARGEST_GROUP) -> Target:
     has_doubles = "cl_khr_fp64" in device.extensions.split()
     work_items = min(device.max_work_group_size, device.max_work_item_sizes[0], most_work_items, LARGEST_GROUP)
     return Target(
-        prelude=_DOUBLES * has_doubles + _PRELUDE,
+        prelude=_DOUBLES + _PRELUDE if has_doubles else _PRELUDE,
         group_size=1 << (work_items.bit_length() - 1),
         shared_bytes=device.local_mem_size,
         most_parameters=device.max_parameter_size // 8,

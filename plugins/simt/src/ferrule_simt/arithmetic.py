@@ -27,7 +27,7 @@ def literal(number: float, dtype: DType) -> str:
         return f"(u16){np.array(number, dtype.numpy).view(np.uint16)}"
     if not math.isfinite(number):
         return f"({C_TYPES[dtype]})AS_FLOAT({np.float32(number).view(np.uint32):#x}u)"
-    return f"({number!r}{'f' * (dtype is DType.FLOAT)})"
+    return f"({number!r}f)" if dtype is DType.FLOAT else f"({number!r})"
 
 
 def _unsigned(dtype: DType) -> str:
@@ -53,8 +53,9 @@ def remainder(x: Scalar, a: str, b: str) -> str:
 @RULES("min", "max", "at_most", "at_least")
 def extremum(x: Scalar, a: str, b: str) -> str:
     b_wins = f"{b} < {a}" if x.op in ("min", "at_most") else f"{a} < {b}"
-    is_nan = f" || {b} != {b}" * (x.dtype.is_float and x.op in ("min", "max"))
-    return f"{b_wins}{is_nan} ? {b} : {a}"
+    if x.dtype.is_float and x.op in ("min", "max"):
+        b_wins += f" || {b} != {b}"
+    return f"{b_wins} ? {b} : {a}"
 
 
 @RULES("neg")
@@ -84,17 +85,16 @@ def multiply_add(x: Scalar, a: str, b: str, c: str) -> str:
     return f"fma({a}, {b}, {c})"
 
 
-@RULES(
-    "sqrt", "floor", "ceil", "round", "sin", "cos", "asin", "acos", "atan", "pow", "exp", "expm1", "log", "log1p",
-    "tanh", "erf",
-)  # fmt: skip
+@RULES("sqrt", "floor", "ceil", "round", "pow", "exp", "expm1", "log", "log1p", "erf")
+@RULES("sin", "cos", "asin", "acos", "atan", "tanh")
 def function(x: Scalar, *operands: str) -> str:
     return f"{_RENAMED.get(x.op, x.op)}({', '.join(operands)})"
 
 
 @RULES("bitcast")
 def bitcast(x: Scalar, a: str) -> str:
-    source, target = C_TYPES[x.args[0].dtype], C_TYPES[x.dtype]
+    source = C_TYPES[x.args[0].dtype]
+    target = C_TYPES[x.dtype]
     if target in ("float", "double"):
         return f"AS_{target.upper()}({_unsigned(x.dtype)}{a})"
     return f"{source.upper()}_BITS({a})" if source in ("float", "double") else a

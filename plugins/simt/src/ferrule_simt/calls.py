@@ -29,7 +29,8 @@ class Kernel(Call):
     @property
     def counts(self) -> tuple[int, int]:
         """Of tensors and of numbers."""
-        return len(self.slots) + self.has_checks, len(self.numbers) + self.has_checks
+        extra = 1 if self.has_checks else 0
+        return len(self.slots) + extra, len(self.numbers) + extra
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,12 @@ from ferrule_simt.weights import arrange_weight
 Generators: TypeAlias = Mapping[type, Callable[[Any, Target], list[Way]]]
 
 GENERATORS: Generators = {
-    Nest: nest_ways, Product: product_ways, CodedProduct: product_ways, Attention: attention_ways, TopK: top_k_ways,
-}  # fmt: skip
+    Nest: nest_ways,
+    Product: product_ways,
+    CodedProduct: product_ways,
+    Attention: attention_ways,
+    TopK: top_k_ways,
+}
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,8 @@ class SimtExecutable(Executable):
             device.launch(list(frame.launches((*own_inputs, *own_results)).values()))
             self._finish(own_inputs, own_results, None)
             direct = copying = record((*own_inputs, *own_results))
-        latest, repeats = copying.places, 0
+        latest = copying.places
+        repeats = 0
 
         def replay(inputs: Sequence[Any], outputs: Sequence[Any] | None) -> list[Any]:
             nonlocal direct, latest, repeats
@@ -84,7 +85,8 @@ class SimtExecutable(Executable):
                 device.wait_for((*inputs, *(outputs or ())))
                 results = self._targets(frame, inputs, outputs)
                 places = [x.start for x in (*inputs, *results)]
-                latest, repeats = places, repeats + 1 if places == latest else 0
+                repeats = repeats + 1 if places == latest else 0
+                latest = places
                 if repeats == _SETTLED and places != direct.places:
                     direct = record((*inputs, *results))
                 if places == direct.places:

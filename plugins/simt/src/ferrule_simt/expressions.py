@@ -62,7 +62,7 @@ def value(k: Source, x: Scalar, at: Counters, team: Team | None = None) -> str:
 
 def store(k: Source, stores: Sequence[Store], at: Counters) -> None:
     for own, address, x in [(s, value(k, s.address, at), value(k, s.value, at)) for s in stores]:
-        guard = "if (sound) " * _is_checked(own.address)
+        guard = "if (sound) " if _is_checked(own.address) else ""
         k.line(f"{guard}{k.slot(own.slot, own.value.dtype)}[{address}] = {x};")
 
 
@@ -78,8 +78,11 @@ def _index(k: Source, x: Scalar, at: Counters) -> str:
 
 def _load(k: Source, x: Scalar, at: Counters) -> str:
     address, *conditions = (value(k, arg, at) for arg in x.args)
-    conditions += ["sound"] * _is_checked(x.args[0])
-    text = f"{k.slot(x.detail, x.dtype)}[{address}]" + " != 0" * (x.dtype is DType.BOOL)
+    if _is_checked(x.args[0]):
+        conditions.append("sound")
+    text = f"{k.slot(x.detail, x.dtype)}[{address}]"
+    if x.dtype is DType.BOOL:
+        text += " != 0"
     return k.let(C_TYPES[x.dtype], f"{' && '.join(conditions)} ? {text} : 0" if conditions else text)
 
 
@@ -99,14 +102,17 @@ def combine(combiner: str, dtype: DType, a: str, b: str) -> str:
 
 
 def _reduce(k: Source, x: Scalar, at: Counters, team: Team | None) -> str:
-    (term,), (combiner, loops), ctype = x.args, x.detail, C_TYPES[x.dtype]
+    (term,) = x.args
+    (combiner, loops) = x.detail
+    ctype = C_TYPES[x.dtype]
     own = {counter for counter, _ in loops}
     for inner in scalars.walk([term]):
         if inner.op == "reduce" and inner.free <= at.keys() - own:
             value(k, inner, at, team)
     first, stride = ("0", 1) if team is None else (f"lane / {team.across}", k.group_size // team.across)
     size = volume(loops)
-    count, start = k.dim(size), value(k, scalars.identity(combiner, x.dtype), at)
+    count = k.dim(size)
+    start = value(k, scalars.identity(combiner, x.dtype), at)
     total = k.let(ctype, start, "total")
 
     def accumulate(into: str, begin: str, end: str) -> None:
@@ -131,7 +137,9 @@ def _reduce(k: Source, x: Scalar, at: Counters, team: Team | None) -> str:
 
 def share(k: Source, combiner: str, dtype: DType, part: str, team: Team) -> str:
     """Combine each work-item's `part`, in a fixed order, and give the whole team the result."""
-    ctype, size, warp = C_TYPES[dtype], k.group_size, k.target.warp
+    ctype = C_TYPES[dtype]
+    size = k.group_size
+    warp = k.target.warp
     total = k.let(ctype, part, "whole")
     has_warps = warp and size >= warp
     if has_warps:
@@ -150,7 +158,8 @@ def share(k: Source, combiner: str, dtype: DType, part: str, team: Team) -> str:
                 k.line(f"{total} = {combine(combiner, dtype, total, f'{parts}[{other}]')};")
             k.line(f"{parts}[lane] = {total};")
         k.barrier()
-    first, step = f"lane % {team.across}", warp if has_warps else team.across
+    first = f"lane % {team.across}"
+    step = warp if has_warps else team.across
     k.line(f"{total} = {parts}[{first}];")
     with k.loop(f"{first} + {step}", width, step, "i32") as other:
         k.line(f"{total} = {combine(combiner, dtype, total, f'{parts}[{other}]')};")

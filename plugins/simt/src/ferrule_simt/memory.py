@@ -28,7 +28,9 @@ class Block:
     __slots__ = ("is_exported", "memory", "pool", "size")
 
     def __init__(self, memory: Any, size: int, pool: Pool | None = None) -> None:
-        self.memory, self.size, self.pool = memory, size, pool
+        self.memory = memory
+        self.size = size
+        self.pool = pool
         self.is_exported = False  # Another queue may still be using it when it is dropped.
 
     @property
@@ -47,7 +49,9 @@ class SimtBuffer(Buffer):
         self, device: Device, shape: tuple[int, ...], dtype: np.dtype[Any], block: Block, offset: int = 0
     ) -> None:
         super().__init__(device, shape, dtype)
-        self.block, self.offset, self.nbytes = block, offset, math.prod(self.shape) * self.dtype.itemsize
+        self.block = block
+        self.offset = offset
+        self.nbytes = math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def pointer(self) -> Pointer:
@@ -61,7 +65,8 @@ class SimtBuffer(Buffer):
     def overlaps(self, other: Buffer) -> bool:
         if not isinstance(other, SimtBuffer):
             return False
-        (space, first), (other_space, second) = self.start, other.start
+        (space, first) = self.start
+        (other_space, second) = other.start
         return space == other_space and max(first, second) < min(first + self.nbytes, second + other.nbytes)
 
 
@@ -69,7 +74,11 @@ class Pool:
     """`reserve(bytes)` gives memory that frees itself when dropped, or raises MemoryError."""
 
     def __init__(self, name: str, reserve: Callable[[int], Any], largest: int, limit: int, advice: str) -> None:
-        self._name, self._reserve, self._largest, self._limit, self._advice = name, reserve, largest, limit, advice
+        self._name = name
+        self._reserve = reserve
+        self._largest = largest
+        self._limit = limit
+        self._advice = advice
         self.returned: collections.deque[tuple[Any, int, bool]] = collections.deque()
         # Were a block the only owner, the collector could free its memory and then hand that back to the pool.
         self._lent: dict[int, Any] = {}
@@ -110,7 +119,8 @@ class Pool:
                 self._idle.setdefault(size, []).append(memory)
 
     def _drop_idle(self) -> None:
-        self._idle, self.reserved = {}, self._used
+        self._idle = {}
+        self.reserved = self._used
 
     def _grow(self, size: int) -> Any:
         if self.reserved - self._used > max(self._peak, _IDLE_BYTES):

@@ -111,7 +111,8 @@ def reduce_in_two_stages(g: Builder, node: Node) -> Value | None:
 
 
 def _lower_inverse(schedule: Schedule, node: Node) -> list[View]:
-    body, target = schedule.body(), schedule.destination(node.output)
+    body = schedule.body()
+    target = schedule.destination(node.output)
     loops, index = body.loops(target.shape, target.order)
     result = scalars.apply(node.op.lower(), body.at(node.operands[0], index))
     schedule.add_nest(body, loops, [body.store(target, index, result)], [node])
@@ -123,13 +124,16 @@ NODE_RULES = {"TopK": lower_top_k, **dict.fromkeys(_INVERSES, _lower_inverse)}
 
 def lower_other_products(schedule: Schedule, group: Group) -> View | None:
     """16-bit factors are read in whatever layout they have. Doubles and wide integers are plain reductions."""
-    node, result = group.heavy, group.root.output
+    node = group.heavy
+    result = group.root.output
     if node is not None and node.op == "MatMul" and node.output.dtype is not DType.FLOAT:
         return lower_nest(schedule, group)
     if node is None or node.op != NARROW_PRODUCT:
         return None
-    (left, right), product = map(schedule.view, node.operands), node.output
-    target, body = schedule.destination(result), schedule.body(group.nodes)
+    (left, right) = map(schedule.view, node.operands)
+    product = node.output
+    target = schedule.destination(result)
+    body = schedule.body(group.nodes)
     kernel, right = multiply(body, left, right, target, lambda at, total: body.given(product, total, result, at))
     schedule.add(body.step(kernel, by_cost(group), 2 * product.size * reduced_count(node), right))
     return target

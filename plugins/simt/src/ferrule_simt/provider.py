@@ -19,7 +19,8 @@ from ferrule_simt.memory import SimtBuffer
 class SimtProvider(Provider):
     def __init__(self, settings: ProviderSettings, device: SimtDevice, compiler: Compiler) -> None:
         super().__init__(settings)
-        self._device, self._compiler = device, compiler
+        self._device = device
+        self._compiler = compiler
         # Shared by the variants and subgraphs of the session.
         self._weights: WeakValueDictionary[Hashable, SimtBuffer] = WeakValueDictionary()
 

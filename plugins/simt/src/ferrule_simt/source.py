@@ -29,7 +29,9 @@ class Source:
     """A kernel on a flat grid. `lane` is the work-item's number in its group, and `group` the group's."""
 
     def __init__(self, target: Target, family: str, group_size: int) -> None:
-        self.target, self.family, self.group_size = target, family, group_size
+        self.target = target
+        self.family = family
+        self.group_size = group_size
         self.known: ChainMap[Hashable, str] = ChainMap()  # What variables of the open blocks hold.
         self.has_checks = False
         self._declarations: list[str] = []
@@ -77,10 +79,12 @@ class Source:
         return f"s{number}"
 
     def dim(self, dim: Dim, at: Counters | None = None) -> str:
-        terms = [
-            " * ".join([integer(factor)] * (factor != 1 or not atoms) + [self._atom(atom, at or {}) for atom in atoms])
-            for atoms, factor in dims.terms_of(dim)
-        ]
+        terms = []
+        for atoms, factor in dims.terms_of(dim):
+            factors = [self._atom(atom, at or {}) for atom in atoms]
+            if factor != 1 or not factors:
+                factors.insert(0, integer(factor))
+            terms.append(" * ".join(factors))
         text = " + ".join(terms) or "0"
         return f"({text})" if " " in text else text
 
@@ -90,7 +94,8 @@ class Source:
         assert isinstance(atom, Call)
         key = (atom, *(at[symbol] for symbol in atom.symbols if symbol.is_variable))
         if key not in self.known:
-            left, right = self.dim(atom.left, at), self.dim(atom.right, at)
+            left = self.dim(atom.left, at)
+            right = self.dim(atom.right, at)
             is_plain = atom.function == "floordiv" and isinstance(atom.right, int) and dims.is_nonnegative(atom.left)
             text = f"(u64){left} / {right}" if is_plain else f"size_{atom.function}({left}, {right})"
             self.known[key] = self.let("i64", text)
@@ -102,21 +107,29 @@ class Source:
         for counter, extent in reversed(loops[1:]):
             size = self.dim(extent) if extent != 0 else "1"
             outer = self.let("i64", f"(u64){position} / (u64){size}")
-            counters[counter], position = self.let("i64", f"{position} - {outer} * {size}", "c"), outer
+            counters[counter] = self.let("i64", f"{position} - {outer} * {size}", "c")
+            position = outer
         return counters | {counter: self.let("i64", position, "c") for counter, _ in loops[:1]}
 
     def finish(self, groups: Dim) -> Kernel:
         slots = sorted(self._slots.items())
-        tensors = [f"{C_TYPES[dtype]}, s{number}" for number, dtype in slots] + ["i64, status"] * self.has_checks
-        numbers = [*self._sizes.values(), *["step_number"] * self.has_checks]
+        tensors = [f"{C_TYPES[dtype]}, s{number}" for number, dtype in slots]
+        numbers = list(self._sizes.values())
+        variables = ["  const i32 lane = LANE;", "  const i64 group = GROUP;"]
+        if self.has_checks:
+            tensors.append("i64, status")
+            numbers.append("step_number")
+            variables.append("  bool sound = true;")
         parameters = ", ".join([*(f"PARAMETER({x})" for x in tensors), *(f"i64 {name}" for name in numbers)])
-        opening = [*self._declarations, *(f"  TENSOR({x});" for x in tensors)]
-        opening += ["  const i32 lane = LANE;", "  const i64 group = GROUP;"] + [
-            "  bool sound = true;"
-        ] * self.has_checks
+        opening = [*self._declarations, *(f"  TENSOR({x});" for x in tensors), *variables]
         body = "\n".join([f"({parameters}) {{", *opening, *self._lines, "}\n"])
         name = f"{self.family}_{hashlib.sha256(f'{self.group_size}{body}'.encode()).hexdigest()[:12]}"
         return Kernel(
-            tuple(number for number, _ in slots), tuple(map(dims.of_atom, self._sizes)), groups,
-            name, f"KERNEL({self.group_size}) {name}{body}", self.group_size, self.has_checks,
-        )  # fmt: skip
+            slots=tuple(number for number, _ in slots),
+            numbers=tuple(map(dims.of_atom, self._sizes)),
+            groups=groups,
+            name=name,
+            text=f"KERNEL({self.group_size}) {name}{body}",
+            group_size=self.group_size,
+            has_checks=self.has_checks,
+        )

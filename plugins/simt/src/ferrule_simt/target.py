@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from ferrule.graph import DType
 
 # Matrix tiles need this many work-items in a group, and no kernel gains from more than the second.
-SMALLEST_GROUP, LARGEST_GROUP = 16, 256
+SMALLEST_GROUP = 16
+LARGEST_GROUP = 256
 
 # 16-bit floats are only stored, so they are their bits.
 C_TYPES = {

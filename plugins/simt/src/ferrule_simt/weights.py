@@ -14,7 +14,8 @@ from ferrule_simt.kernels.products import CodedProduct
 def arrange_weight(step: Step, p: Product) -> Product:
     """The kernel that reads the new layout. The step's operands change to match."""
     assert step.right is not None
-    weight, source = step.right.as_constant(), step.right.buffer.constant
+    weight = step.right.as_constant()
+    source = step.right.buffer.constant
     if weight is None:
         return p
     if isinstance(source, CodedMatrix) and weight.shape == source.shape and step.right.is_dense():

@@ -30,7 +30,9 @@ class Body:
     ) -> None:
         """`literals` gathers the numbers that a module's kernels have written into their code."""
         self._literals = literals
-        self.graph, self.view, self.inlined = graph, view, inlined
+        self.graph = graph
+        self.view = view
+        self.inlined = inlined
         self._given: dict[Value, Scalar] = {}
         self._slots: dict[tuple[Buffer, Dim, Hashable], int] = {}
         self._checks: dict[Checked, int] = {}
@@ -80,7 +82,8 @@ class Body:
 
     def given(self, source: Value, element: Scalar, value: Value, index: Sequence[Dim]) -> Scalar:
         """`at(value, index)`, where the kernel itself supplies the element of `source`, such as a product's sum."""
-        self._given, self._elements = {source: element}, {}
+        self._given = {source: element}
+        self._elements = {}
         return self.at(value, index)
 
     def _literal(self, value: Value) -> Scalar | None:
@@ -157,9 +160,11 @@ class Body:
 
 def _updated(kernel: Hashable, operands: Sequence[tuple[Buffer, Dim]]) -> set[Buffer]:
     if isinstance(kernel, Product):
-        store, elsewhere = kernel.store, {kernel.left_slot, kernel.right.slot, kernel.store.slot}
+        store = kernel.store
+        elsewhere = {kernel.left_slot, kernel.right.slot, kernel.store.slot}
     elif isinstance(kernel, Nest) and len(kernel.stores) == 1 and not kernel.ordered:
-        store, elsewhere = kernel.stores[0], {kernel.stores[0].slot}
+        store = kernel.stores[0]
+        elsewhere = {kernel.stores[0].slot}
     else:
         return set()
     target, offset = operands[store.slot]

@@ -34,7 +34,8 @@ def index_tuple(body: Body, node: Node, outer: Index, first_axis: int) -> list[D
 @element_rule("GatherND")
 def gather_nd(body: Body, node: Node, index: Index) -> Scalar:
     x, indices = node.operands
-    batch, outer = node.attributes["batch_dims"], indices.rank - 1
+    batch = node.attributes["batch_dims"]
+    outer = indices.rank - 1
     chosen = index_tuple(body, node, index[:outer], batch)
     return after_checks(body, body.at(x, (*index[:batch], *chosen, *index[outer:])), chosen)
 
@@ -56,9 +57,12 @@ def range_(body: Body, node: Node, index: Index) -> Scalar:
 
 @element_rule("Pad")
 def pad(body: Body, node: Node, index: Index) -> Scalar:
-    x, mode, fill = node.operands[0], node.attributes["mode"], node.input(2)
+    x = node.operands[0]
+    mode = node.attributes["mode"]
+    fill = node.input(2)
     amounts = pad_amounts(body.check(node), x, node.operands[1], node.input(3))
-    source, bounds = [], []
+    source = []
+    bounds = []
     for position, size, (before, after) in zip(index, x.shape, amounts, strict=True):
         if dims.is_nonnegative(-before) and dims.is_nonnegative(-after):
             source.append(position - before)

@@ -33,7 +33,8 @@ def layout_of(body: Body, x: Value) -> tuple[int, ...]:
 
 
 def _over_axes(body: Body, node: Node, axes: tuple[int, ...], index: Index) -> tuple[Loops, Index]:
-    x, kept = node.operands[0], iter(index)
+    x = node.operands[0]
+    kept = iter(index)
     loops, inner = body.loops([size if a in axes else 1 for a, size in enumerate(x.shape)], layout_of(body, x))
     outer = [next(kept) if node.attributes["keepdims"] or a not in axes else 0 for a in range(x.rank)]
     return loops, tuple(a + b for a, b in zip(outer, inner, strict=True))
@@ -54,7 +55,8 @@ def arg_extremum(body: Body, node: Node, index: Index) -> Scalar:
     loops, source = _over_axes(body, node, (axis,), index)
     best = reduce("max" if node.op == "ArgMax" else "min", body.at(x, source), loops)
     loops, source = _over_axes(body, node, (axis,), index)
-    element, tie = body.at(x, source), "max" if node.attributes["select_last_index"] else "min"
+    element = body.at(x, source)
+    tie = "max" if node.attributes["select_last_index"] else "min"
     wins = element.equals(best) | ~element.equals(element)
     return reduce(tie, select(wins, body.index(source[axis]), identity(tie, DType.INT64)), loops)
 
@@ -69,18 +71,23 @@ def softmax(body: Body, node: Node, index: Index) -> Scalar:
     x = node.operands[0]
     peak = reduce("max", *_row(body, x, index))
     other, loops = _row(body, x, index)
-    total, shifted = reduce("add", apply("exp", other - peak), loops), body.at(x, index) - peak
+    total = reduce("add", apply("exp", other - peak), loops)
+    shifted = body.at(x, index) - peak
     return apply("exp", shifted) * (1 / total) if node.op == "Softmax" else shifted - apply("log", total)
 
 
 @element_rule("LayerNormalization", "RMSNormalization")
 def normalization(body: Body, node: Node, index: Index) -> Scalar:
-    x, scale, bias = node.operands[0], node.operands[1], node.input(2)
-    count, element = body.index(x.shape[-1]).cast(x.dtype), body.at(x, index)
+    x = node.operands[0]
+    scale = node.operands[1]
+    bias = node.input(2)
+    count = body.index(x.shape[-1]).cast(x.dtype)
+    element = body.at(x, index)
     other, loops = _row(body, x, index)
     if node.op == "LayerNormalization":
         mean = reduce("add", *_row(body, x, index)) / count
-        element, other = element - mean, other - mean
+        element = element - mean
+        other = other - mean
     inverse = 1 / apply("sqrt", reduce("add", other * other, loops) / count + node.attributes["epsilon"])
     if bias is None:
         return element * inverse * body.at(scale, index)
@@ -96,7 +103,8 @@ def window_source(
     found: Window, sizes: Index, output: Index, taps: Index, *, may_overhang: bool = False
 ) -> tuple[list[Dim], list[tuple[Dim, Dim]]]:
     """Where `taps` of `output` read the input, and the (position, size) pairs that may fall in the padding."""
-    source, bounds = [], []
+    source = []
+    bounds = []
     for axis, size in enumerate(sizes):
         source.append(output[axis] * found.strides[axis] + taps[axis] * found.dilations[axis] - found.pads_begin[axis])
         if may_overhang or (found.pads_begin[axis], found.pads_end[axis]) != (0, 0):
@@ -106,7 +114,9 @@ def window_source(
 
 @element_rule("MaxPool", "AveragePool")
 def pool(body: Body, node: Node, index: Index) -> Scalar:
-    x, found, overhangs = node.operands[0], window_of(body, node), bool(node.attributes["ceil_mode"])
+    x = node.operands[0]
+    found = window_of(body, node)
+    overhangs = bool(node.attributes["ceil_mode"])
     loops, taps = body.loops(found.kernel)
     source, bounds = window_source(found, x.shape[2:], index[2:], taps, may_overhang=overhangs)
     mask = body.inside(bounds)
@@ -123,7 +133,9 @@ def pool(body: Body, node: Node, index: Index) -> Scalar:
 @element_rule("Conv")
 def thin_convolution(body: Body, node: Node, index: Index) -> Scalar:
     """For one output channel in each group, which would leave a matrix kernel's vectors empty."""
-    x, weight, bias = node.operands[0], node.operands[1], node.input(2)
+    x = node.operands[0]
+    weight = node.operands[1]
+    bias = node.input(2)
     found = window_of(body, node)
     loops, (*taps, channel) = body.loops((*found.kernel, weight.shape[1]))
     source, bounds = window_source(found, x.shape[2:], index[2:], tuple(taps))

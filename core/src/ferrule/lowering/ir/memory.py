@@ -61,7 +61,8 @@ class View:
     @property
     def order(self) -> tuple[int, ...]:
         """The axes from the outermost in memory. One that does not move stays beside its left neighbour."""
-        keys, last = [], float("inf")
+        keys = []
+        last = float("inf")
         for stride in self.strides:
             last = abs(estimate(stride)) or last
             keys.append(-last)
@@ -83,8 +84,10 @@ class View:
         return replace(self, shape=tuple(shape), strides=(0,) * (len(shape) - len(self.shape)) + self.strides)
 
     def slice(self, axis: int, first: Dim, length: Dim, step: int = 1) -> View:
-        shape, strides = list(self.shape), list(self.strides)
-        shape[axis], strides[axis] = length, strides[axis] * step
+        shape = list(self.shape)
+        strides = list(self.strides)
+        shape[axis] = length
+        strides[axis] = strides[axis] * step
         return View(self.buffer, tuple(shape), tuple(strides), self.offset + first * self.strides[axis])
 
     def reshape(self, shape: Sequence[Dim]) -> View | None:
@@ -100,7 +103,8 @@ class View:
         covered: Dim = 1
         for size in reversed(shape):
             if covered == runs[0][0] and len(runs) > 1:
-                runs, covered = runs[1:], 1
+                runs = runs[1:]
+                covered = 1
             strides.append(covered * runs[0][1])
             covered = covered * size
         return View(self.buffer, tuple(shape), tuple(reversed(strides)), self.offset) if len(runs) == 1 else None
@@ -111,7 +115,9 @@ class View:
         numbers = [n for n in (self.offset, *self.shape, *self.strides) if isinstance(n, int)]
         if source is None or len(numbers) <= 2 * len(self.shape):
             return None
-        offset, shape, strides = numbers[0], numbers[1 : len(self.shape) + 1], numbers[len(self.shape) + 1 :]
+        offset = numbers[0]
+        shape = numbers[1 : len(self.shape) + 1]
+        strides = numbers[len(self.shape) + 1 :]
 
         def read() -> Array:
             flat = np.ascontiguousarray(source.read()).reshape(-1)

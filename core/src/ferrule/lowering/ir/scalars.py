@@ -65,14 +65,23 @@ class Scalar:
     detail: Any
     free: frozenset[Symbol]  # The loop counters that it depends on.
 
-    __add__, __radd__ = _operator("add"), _operator("add", swap=True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", swap=True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", swap=True)
-    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swap=True)
-    __lt__, __gt__ = _operator("lt"), _operator("lt", swap=True)
-    __le__, __ge__ = _operator("le"), _operator("le", swap=True)
-    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
-    __lshift__, __rshift__ = _operator("shl"), _operator("shr")
+    __add__ = _operator("add")
+    __radd__ = _operator("add", swap=True)
+    __sub__ = _operator("sub")
+    __rsub__ = _operator("sub", swap=True)
+    __mul__ = _operator("mul")
+    __rmul__ = _operator("mul", swap=True)
+    __truediv__ = _operator("div")
+    __rtruediv__ = _operator("div", swap=True)
+    __lt__ = _operator("lt")
+    __gt__ = _operator("lt", swap=True)
+    __le__ = _operator("le")
+    __ge__ = _operator("le", swap=True)
+    __and__ = _operator("and")
+    __or__ = _operator("or")
+    __xor__ = _operator("xor")
+    __lshift__ = _operator("shl")
+    __rshift__ = _operator("shr")
 
     def __neg__(self) -> Scalar:
         return apply("neg", self)
@@ -99,7 +108,9 @@ class Scalar:
         names: dict[Scalar, str] = {}
         lines: list[str] = []
         for x in walk([self]):
-            shown = [names[arg] for arg in x.args] + [str(x.detail)] * (x.detail is not None)
+            shown = [names[arg] for arg in x.args]
+            if x.detail is not None:
+                shown.append(str(x.detail))
             if x.op == "const" or (x.op == "index" and not x.args):
                 names[x] = str(x.detail if x.op == "const" else x.detail[0])
             else:
@@ -114,7 +125,10 @@ def make(op: str, dtype: DType, args: tuple[Scalar, ...] = (), detail: Any = Non
     found = _interned.get(key)
     if found is None:
         new = Scalar()
-        new.op, new.dtype, new.args, new.detail = op, dtype, args, detail
+        new.op = op
+        new.dtype = dtype
+        new.args = args
+        new.detail = detail
         new.free = frozenset().union(*(arg.free for arg in args))
         if op == "index":
             new.free |= {s for s in dims.symbols(detail[0]) if s.is_variable and s not in detail[1]}
@@ -240,12 +254,14 @@ def merge_loops(loops: Loops, roots: Sequence[Scalar]) -> tuple[Loops, list[Scal
     if len(loops) < 2:
         return loops, list(roots)
     indices = [x.detail[0] for x in walk(roots) if x.op == "index"]
-    merged, gone = [loops[-1]], dict[Symbol, Dim]()
+    merged = [loops[-1]]
+    gone = dict[Symbol, Dim]()
     for outer, extent in reversed(loops[:-1]):
         inner, inner_extent = merged[-1]
         steps = ((coefficient(dim, outer), coefficient(dim, inner)) for dim in indices)
         if all(a is not None and b is not None and a == b * inner_extent for a, b in steps):
-            merged[-1], gone[outer] = (inner, inner_extent * extent), 0
+            merged[-1] = (inner, inner_extent * extent)
+            gone[outer] = 0
         else:
             merged.append((outer, extent))
     return tuple(reversed(merged)), substitute(roots, gone) if gone else list(roots)

@@ -24,10 +24,13 @@ def attention_by_groups(g: Builder, node: Node) -> list[Value] | None:
     if not can_lower(node):
         return None
     q, k, v = node.operands[:3]
-    (mask, past_key, past_value, lengths), options = map(node.input, range(3, 7)), node.attributes
+    (mask, past_key, past_value, lengths) = map(node.input, range(3, 7))
+    options = node.attributes
     offset: Value | Dim = 0 if lengths is None else along(g, lengths, 0, 4) - q.shape[2]
     if past_key is not None:
-        k, v, offset = g.Concat(past_key, k, axis=2), g.Concat(past_value, v, axis=2), past_key.shape[2]
+        k = g.Concat(past_key, k, axis=2)
+        v = g.Concat(past_value, v, axis=2)
+        offset = past_key.shape[2]
     shared = k.shape[1]
 
     def grouped(x: Value) -> Value:

@@ -41,7 +41,9 @@ class CodedMatrix(Constant):
             return weights.reshape(shape[1], -1)[:, : shape[0]].T
 
         super().__init__(DType.FLOAT, shape, decode, key)
-        self.bits, self.block, self.parts = bits, block, parts  # 4 or 8 bits, in blocks of a multiple of 8.
+        self.bits = bits  # 4 or 8.
+        self.block = block  # A multiple of 8.
+        self.parts = parts
         self.zero = zero  # The one zero point, if they are all the same.
         self.allows_int8 = False  # Whether the model lets the other factor be rounded to int8, block by block.
 
@@ -80,7 +82,9 @@ def _key(node: Node, *values: Value | None) -> Hashable:
 def multiply_by_codes(g: Builder, node: Node) -> Value | None:
     if not has_coded_weight(node):
         return None
-    (a, codes, scales), zeros, bias = node.operands[:3], node.input(3), node.input(5)
+    (a, codes, scales) = node.operands[:3]
+    zeros = node.input(3)
+    bias = node.input(5)
     depth, columns, bits, block = (node.attributes[name] for name in ("K", "N", "bits", "block_size"))
     blocks = -(-depth // block)
 
@@ -102,11 +106,13 @@ def multiply_by_codes(g: Builder, node: Node) -> Value | None:
 def keep_codes(g: Builder, node: Node) -> Value | None:
     if not has_coded_weight(node):
         return None
-    (codes, scales), zeros = node.operands[:2], node.input(2)
+    (codes, scales) = node.operands[:2]
+    zeros = node.input(2)
     depth, columns = map(g.check.concrete, codes.shape)
     bits = 4 if codes.dtype in (DType.INT4, DType.UINT4) else 8
     block = (scales.size != 1 and node.attributes["block_size"]) or min(128, -(-depth // 8) * 8)
-    blocks, shift = -(-depth // block), 0 if codes.dtype.is_unsigned else 2 ** (bits - 1)
+    blocks = -(-depth // block)
+    shift = 0 if codes.dtype.is_unsigned else 2 ** (bits - 1)
 
     def by_block(x: Array) -> Array:
         return np.broadcast_to(x.astype(np.float32), (blocks, columns)).T

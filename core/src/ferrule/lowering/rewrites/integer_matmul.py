@@ -24,7 +24,8 @@ def narrow_matmul(g: Builder, a: Value, b: Value) -> Value:
     """Pads the depth to whole 32-bit words."""
     spare = -a.shape[-1] % (4 // a.dtype.itemsize)
     if spare != 0:
-        a, b = g.Pad(a, [0, spare], None, [-1]), g.Pad(b, [0, spare], None, [-2])
+        a = g.Pad(a, [0, spare], None, [-1])
+        b = g.Pad(b, [0, spare], None, [-2])
     return g.emit(NARROW_PRODUCT, a, b)[0]
 
 
@@ -35,6 +36,7 @@ def subtract_zero_points(g: Builder, node: Node) -> Value | None:
         return None
     factors = []
     for position, x in enumerate(node.operands[:2]):
-        x, zero = g.Cast(x, to=DType.INT16), zero_point_of(g, node, position, DType.INT16)
+        x = g.Cast(x, to=DType.INT16)
+        zero = zero_point_of(g, node, position, DType.INT16)
         factors.append(x if zero is None else x - zero)
     return narrow_matmul(g, *factors)

@@ -44,7 +44,8 @@ def vectors_as_matrices(g: Builder, node: Node) -> Value | None:
     a, b = node.operands
     if min(a.rank, b.rank) > 1 or not can_lower(node):
         return None
-    a, b = reshape(g, a, (1, *a.shape)) if a.rank == 1 else a, reshape(g, b, (*b.shape, 1)) if b.rank == 1 else b
+    a = reshape(g, a, (1, *a.shape)) if a.rank == 1 else a
+    b = reshape(g, b, (*b.shape, 1)) if b.rank == 1 else b
     return reshape(g, a @ b, node.output.shape)
 
 
@@ -53,9 +54,14 @@ def convolve_each_phase(g: Builder, node: Node) -> Value | None:
     """Outputs that are a stride apart use the same taps. Each such phase is more channels of a plain Conv."""
     if not can_lower(node):
         return None
-    x, weight, bias, groups = node.operands[0], node.operands[1], node.input(2), node.attributes["group"]
+    x = node.operands[0]
+    weight = node.operands[1]
+    bias = node.input(2)
+    groups = node.attributes["group"]
     found = transposed_window(g.check, x.shape[2:], weight.shape[2:], **node.attributes)
-    count, strides, width = x.rank - 2, found.strides, weight.shape[1]
+    count = x.rank - 2
+    strides = found.strides
+    width = weight.shape[1]
     taps = [-(-k // s) for k, s in zip(found.kernel, strides, strict=True)]
     spare = [t * s - k for t, s, k in zip(taps, strides, found.kernel, strict=True)]
     weight = g.Pad(weight, [0] * (x.rank + 2) + spare) if any(spare) else weight
@@ -69,7 +75,8 @@ def convolve_each_phase(g: Builder, node: Node) -> Value | None:
     tiled = None
     if bias is not None and only_crops:
         tiled = expand(g, reshape(g, bias, [groups, 1, width]), [groups, math.prod(strides), width])
-        tiled, bias = reshape(g, tiled, [channels]), None
+        tiled = reshape(g, tiled, [channels])
+        bias = None
     weight = reshape(g, weight, [channels, x.shape[1] // groups, *taps])
     y = g.Conv(x, weight, tiled, group=groups, pads=[t - 1 for t in taps] * 2)
     lengths = y.shape[2:]
@@ -125,7 +132,8 @@ def swap_factors(g: Builder, node: Node) -> Value | None:
 @optional("Reshape")
 def reshape_before_product(g: Builder, node: Node) -> Value | None:
     """Exporters flatten rows for Gemm and restore them after. Without that, what follows fuses with the product."""
-    x, shape = node.operands[0], node.output.shape
+    x = node.operands[0]
+    shape = node.output.shape
     if len(shape) < 2 or x.rank < 2 or x.shape[-1] != shape[-1] or not dims.is_nonnegative(shape[-1] - 1):
         return None
     chain: list[Node] = []
@@ -137,7 +145,8 @@ def reshape_before_product(g: Builder, node: Node) -> Value | None:
                 return None
             y = reshape(g, a, (*shape[:-1], a.shape[-1])) @ b
             for link in reversed(chain[:-1]):
-                y, x = g.add(link.op, [y if v is x else v for v in link.inputs], link.attributes, 1)[0], link.output
+                y = g.add(link.op, [y if v is x else v for v in link.inputs], link.attributes, 1)[0]
+                x = link.output
             return y
         wide = {operand for operand in chain[-1].operands if operand.rank > 1}
         if not OPERATORS[chain[-1].op].elementwise or [operand.shape for operand in wide] != [x.shape]:

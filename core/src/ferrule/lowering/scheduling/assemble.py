@@ -83,7 +83,8 @@ class _Assembler:
                 block += self._make((buffer for buffer, _ in item.operands), made)
                 block.append(self._launch(item))
             elif isinstance(item, If):
-                first, second = set(made), set(made)
+                first = set(made)
+                second = set(made)
                 branches = self._block(item.branches[0], first), self._block(item.branches[1], second)
                 block.append(replace(item, branches=branches))
                 made |= first & second

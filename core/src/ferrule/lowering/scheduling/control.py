@@ -61,7 +61,8 @@ def loop(schedule: Schedule, node: Node, lower_nodes: LowerNodes) -> list[View]:
     arguments = [View.new(x.dtype, x.shape) for x in operands[:count]]
     for x, argument in zip(operands, arguments, strict=False):
         schedule.copy(schedule.view(x), argument, node)
-    following, items = region.outputs[1 : 1 + count], region.outputs[1 + count :]
+    following = region.outputs[1 : 1 + count]
+    items = region.outputs[1 + count :]
     stacks = [Buffer(item.dtype, 0) for item in items]
     schedule.block += [Alloc(number(stack), 0) for stack in stacks]
 

@@ -51,7 +51,8 @@ def form_groups(
         group = domain.group
         group.nodes[node] = None
         if node.op in HEAVY:
-            group.heavy, domain.takes = node, ()
+            group.heavy = node
+            domain.takes = ()
         if OPERATORS[node.op].elementwise:
             reads |= {(node, x): domain for x in node.operands if x.shape == node.output.shape}
         elif node.op in COMBINERS:

@@ -27,7 +27,8 @@ def by_cost(group: Group) -> list[Node]:
 
 
 def lower_nest(schedule: Schedule, group: Group) -> View:
-    result, heavy = group.root.output, group.heavy
+    result = group.root.output
+    heavy = group.heavy
     body = schedule.body(group.nodes)
     if heavy is not None and heavy.op == "Conv":
         order = channels_last(result.rank)

@@ -21,7 +21,8 @@ def multiply(
 ) -> tuple[Product, View]:
     """The kernel for `target = epilogue(left @ right)`, and its `Step.right`."""
     shape = target.shape
-    left, right = left.expand((*shape[:-1], left.shape[-1])), right.expand((*shape[:-2], *right.shape[-2:]))
+    left = left.expand((*shape[:-1], left.shape[-1]))
+    right = right.expand((*shape[:-2], *right.shape[-2:]))
     # Leading axes along which the right operand stays the same are just more rows.
     varying = [axis for axis, stride in enumerate(right.strides[:-2]) if stride != 0]
     batch, outer = body.loops([size if axis in varying else 1 for axis, size in enumerate(shape[:-1])])
@@ -33,21 +34,35 @@ def multiply(
     left_rows, (left_address,) = merge_loops(rows, [body.index(address)])
     rows, (store,) = merge_stores(rows, [body.store(target, index, value)])
     kernel = Product(
-        batch, rows, columns, (), left.shape[-1], left.dtype, slot, left_rows, left_address, None, left.strides[-1],
-        body.matrix(right, outer[:-1], "right"), store,
-    )  # fmt: skip
+        batch=batch,
+        rows=rows,
+        columns=columns,
+        taps=(),
+        depth=left.shape[-1],
+        dtype=left.dtype,
+        left_slot=slot,
+        left_rows=left_rows,
+        left_address=left_address,
+        left_mask=None,
+        left_step=left.strides[-1],
+        right=body.matrix(right, outer[:-1], "right"),
+        store=store,
+    )
     return kernel, right.transpose([*varying, len(shape) - 2, len(shape) - 1])
 
 
 def lower_product(schedule: Schedule, group: Group, node: Node, left: View | None = None) -> View:
     """`left` is a copy of the left operand to read in its place."""
-    result, left, right = group.root.output, left or schedule.view(node.operands[0]), schedule.view(node.operands[1])
+    result = group.root.output
+    left = left or schedule.view(node.operands[0])
+    right = schedule.view(node.operands[1])
     if left.dtype is not DType.FLOAT:  # Neighbours along the depth are read as one word.
         left = left if left.strides[-1] == 1 else schedule.arranged(left, node)
         if right.strides[-2] != 1 and right.as_constant() is None:
             rank = len(right.shape)
             right = schedule.arranged(right, node, (*range(rank - 2), rank - 1, rank - 2))
-    target, body = schedule.destination(result), schedule.body(group.nodes)
+    target = schedule.destination(result)
+    body = schedule.body(group.nodes)
     kernel, right = multiply(body, left, right, target, lambda at, total: body.given(node.output, total, result, at))
     schedule.add(body.step(kernel, by_cost(group), _flops(node), right))
     return target
@@ -59,13 +74,19 @@ def _flops(node: Node) -> Dim:
 
 def lower_convolution(schedule: Schedule, group: Group, node: Node) -> View:
     """Rows are output positions and the depth is the input's channels, so nothing like im2col is stored."""
-    x, bias, result = schedule.view(node.operands[0]), node.input(2), group.root.output
+    x = schedule.view(node.operands[0])
+    bias = node.input(2)
+    result = group.root.output
     order = channels_last(result.rank)
     x = x if x.strides[1] == 1 else schedule.arranged(x, node, order)
-    target, body = schedule.workplace(result, order), schedule.body(group.nodes)
-    found, groups = window_of(body, node), node.attributes["group"]
+    target = schedule.workplace(result, order)
+    body = schedule.body(group.nodes)
+    found = window_of(body, node)
+    groups = node.attributes["group"]
     weight = schedule.view(node.operands[1])
-    width, depth, tap_counts = weight.shape[0] // groups, weight.shape[1], list[Dim](found.kernel)
+    width = weight.shape[0] // groups
+    depth = weight.shape[1]
+    tap_counts = list[Dim](found.kernel)
     # [group, *taps, depth, columns]
     right = replace(
         weight,
@@ -75,7 +96,8 @@ def lower_convolution(schedule: Schedule, group: Group, node: Node) -> View:
     is_padded = (found.pads_begin[-1], found.pads_end[-1]) != (0, 0)
     if groups == 1 and found.kernel[-1] > 1 and not is_padded and x.strides[-1] * found.dilations[-1] == depth:
         # The taps along the last axis follow each other in memory, so they are one longer row.
-        depth, tap_counts[-1] = depth * found.kernel[-1], 1
+        depth = depth * found.kernel[-1]
+        tap_counts[-1] = 1
         shape = (groups, *tap_counts, depth, width)
         right = right.reshape(shape) or View.dense(schedule.arranged(right, node).buffer, shape)
     batch, (which,) = body.loops([groups])
@@ -91,9 +113,20 @@ def lower_convolution(schedule: Schedule, group: Group, node: Node) -> View:
     left_rows, (left_address, *masks) = merge_loops(rows, [body.index(address), *(() if mask is None else (mask,))])
     rows, (store,) = merge_stores(rows, [body.store(target, index, value)])
     kernel = Product(
-        batch, rows, columns, taps, depth, x.dtype, slot, left_rows, left_address, masks[0] if masks else None, 1,
-        body.matrix(right, (which, *tap), "right"), store,
-    )  # fmt: skip
+        batch=batch,
+        rows=rows,
+        columns=columns,
+        taps=taps,
+        depth=depth,
+        dtype=x.dtype,
+        left_slot=slot,
+        left_rows=left_rows,
+        left_address=left_address,
+        left_mask=masks[0] if masks else None,
+        left_step=1,
+        right=body.matrix(right, (which, *tap), "right"),
+        store=store,
+    )
     rank = len(right.shape)
     kept = [axis for axis, size in enumerate(right.shape) if size != 1 or axis >= rank - 2]
     schedule.add(body.step(kernel, by_cost(group), _flops(node), right.transpose(kept)))
@@ -101,14 +134,20 @@ def lower_convolution(schedule: Schedule, group: Group, node: Node) -> View:
 
 
 def lower_attention(schedule: Schedule, group: Group) -> View:
-    node, product = group.root, group.heavy
-    scores, reach, shape = node.operands[0], node.input(2), node.output.shape
-    rank, length = len(shape), scores.shape[-1]
+    node = group.root
+    product = group.heavy
+    scores = node.operands[0]
+    reach = node.input(2)
+    shape = node.output.shape
+    rank = len(shape)
+    length = scores.shape[-1]
     # Heads lie side by side, which is how the next product wants them.
     order = (0, rank - 2, *range(1, rank - 2), rank - 1) if rank > 3 else None
-    target, body = schedule.destination(node.output, order), schedule.body(group.nodes)
+    target = schedule.destination(node.output, order)
+    body = schedule.body(group.nodes)
     batch, outer = body.loops(shape[:-2])
-    (rows, row), (columns, column) = body.loop(shape[-2]), body.loop(length)
+    (rows, row) = body.loop(shape[-2])
+    (columns, column) = body.loop(length)
 
     def over_batch(view: View) -> View:
         return view.expand((*shape[:-2], *view.shape[-2:]))
@@ -121,11 +160,22 @@ def lower_attention(schedule: Schedule, group: Group) -> View:
         score = body.given(product.output, accumulator(scores.dtype), scores, (*outer, row, column))
         query, key = (body.matrix(over_batch(schedule.view(x)), outer) for x in product.operands)
         depth = product.operands[0].shape[-1]
-    value, output = body.matrix(over_batch(schedule.view(node.operands[1])), outer), body.matrix(target, outer)
+    value = body.matrix(over_batch(schedule.view(node.operands[1])), outer)
+    output = body.matrix(target, outer)
     kernel = Attention(
-        batch, rows, columns, depth, shape[-1], query, key, value, output, score,
-        node.attributes["zeroes"], None if reach is None else body.at(reach, (*outer, 0, 0)),
-    )  # fmt: skip
+        batch=batch,
+        rows=rows,
+        columns=columns,
+        depth=depth,
+        width=shape[-1],
+        query=query,
+        key=key,
+        value=value,
+        output=output,
+        score=score,
+        zeroes=node.attributes["zeroes"],
+        reach=None if reach is None else body.at(reach, (*outer, 0, 0)),
+    )
     flops = 2 * dims.product(shape[:-1]) * length * (depth + shape[-1])
     schedule.add(body.step(kernel, [node, *(other for other in group.nodes if other is not node)], flops))
     return target

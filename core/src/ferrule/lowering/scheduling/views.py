@@ -16,7 +16,8 @@ view_rule: Table[Callable[[Schedule, Node], View]] = Table()
 
 @view_rule("Reshape")
 def reshape(schedule: Schedule, node: Node) -> View:
-    x, shape = schedule.view(node.operands[0]), node.output.shape
+    x = schedule.view(node.operands[0])
+    shape = node.output.shape
     if (alias := x.reshape(shape)) is not None:
         return alias
     whole = schedule.destination(node.output)

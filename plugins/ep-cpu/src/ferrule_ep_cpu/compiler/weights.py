@@ -15,7 +15,8 @@ from ferrule_ep_cpu.runtime.memory import Regions
 
 class Weights:
     def __init__(self, columns: int) -> None:
-        self._columns, self._regions = columns, Regions()
+        self._columns = columns
+        self._regions = Regions()
         self._arrays: WeakValueDictionary[Hashable, Array] = WeakValueDictionary()
 
     def get(self, constant: Constant) -> Array:

@@ -102,7 +102,8 @@ def bitcast(f: Function, x: Scalar, a: Val) -> Val:
 
 @_rule("cast")
 def cast(f: Function, x: Scalar, a: Val) -> Val:
-    source, element = x.args[0].dtype, element_of(x.dtype)
+    source = x.args[0].dtype
+    element = element_of(x.dtype)
     if source is DType.FLOAT16:
         return a.convert("bitcast", "half").convert("fpext", element)
     if x.dtype is DType.FLOAT16:

@@ -21,7 +21,8 @@ _UNPACKED_ROWS = 2  # Up to here, as in decoding, packing would cost more than i
 
 @generates(Attention)
 def generate_attention(k: Kernel, a: Attention) -> None:
-    tile_rows, columns = k.target.tile_rows, k.target.fitted(a.width).tile_columns
+    tile_rows = k.target.tile_rows
+    columns = k.target.fitted(a.width).tile_columns
     rows, length, width, heads = (k.dim(n) for n in (volume(a.rows), volume(a.columns), a.width, volume(a.batch)))
     tiles = RowTiles(k, rows)
     blocks = k.min(k.max(k.ceildiv(tiles.count, _BLOCK_TILES), k.ceildiv(k.threads, heads)), tiles.count)
@@ -38,7 +39,8 @@ def generate_attention(k: Kernel, a: Attention) -> None:
 
     is_few = rows <= _UNPACKED_ROWS
     head.pack(is_few, visible(tiles.start(last_tile)))
-    inverses, sums = k.scratch(head.most_rows * 4), k.scratch(tile_rows * columns * 4)
+    inverses = k.scratch(head.most_rows * 4)
+    sums = k.scratch(tile_rows * columns * 4)
     with k.loop(first_tile, last_tile, _BAND_TILES) as first_of_band:
         band = _Band(k, tiles, first_of_band, k.min(first_of_band + _BAND_TILES, last_tile))
         seen = visible(band.top + band.rows)
@@ -61,7 +63,10 @@ class _Band:
     """The tiles whose scores exist at one time."""
 
     def __init__(self, k: Kernel, tiles: RowTiles, first: Val, stop: Val) -> None:
-        self._k, self._tiles, self._first, self._stop = k, tiles, first, stop
+        self._k = k
+        self._tiles = tiles
+        self._first = first
+        self._stop = stop
         self.top = tiles.start(first)
         self.rows = tiles.start(stop) - self.top
 
@@ -74,12 +79,17 @@ class _Band:
 
 class _Head:
     def __init__(self, k: Kernel, a: Attention, counters: Counters) -> None:
-        self.k, self.a, self.counters, self.columns = k, a, counters, k.target.tile_columns
-        length, self.value_target = volume(a.columns), k.target.fitted(a.width)
+        self.k = k
+        self.a = a
+        self.counters = counters
+        self.columns = k.target.tile_columns
+        length = volume(a.columns)
+        self.value_target = k.target.fitted(a.width)
         value_columns = self.value_target.tile_columns
         padded = dims.ceildiv(length, self.columns) * self.columns
         # One more vector keeps rows whose length is a power of two out of each other's cache sets.
-        self.stride, self.length = k.dim(padded + 16), k.dim(length)
+        self.stride = k.dim(padded + 16)
+        self.length = k.dim(length)
         self.most_rows = _BAND_TILES * k.target.tile_rows
         self.scores = k.scratch(self.most_rows * (padded + 16) * 4)
         self.table = k.scratch(self.most_rows * 8)
@@ -99,7 +109,8 @@ class _Head:
         return self.scores.at(row * self.stride, "float")
 
     def pack(self, is_few: Val, seen: Val) -> None:
-        k, a = self.k, self.a
+        k = self.k
+        a = self.a
         for matrix, in_place, depth, width, room, panels, target in (
             (a.key, self.reads_keys_in_place, k.dim(a.depth), seen, k.dim(a.depth), self.keys, k.target),
             (a.value, self.reads_values_in_place, seen, k.dim(a.width), self.length, self.values, self.value_target),
@@ -112,7 +123,10 @@ class _Head:
                     pack_panel(k, self.element(matrix, 0, first), strides, depth, filled, panels.at(first * room * 4))
 
     def multiply_keys(self, is_few: Val, band: _Band, seen: Val) -> None:
-        k, query, key, depth = self.k, self.a.query, self.a.key, self.k.dim(self.a.depth)
+        k = self.k
+        query = self.a.query
+        key = self.a.key
+        depth = self.k.dim(self.a.depth)
         if query is None or key is None:
             return
         if self.reads_keys_in_place:
@@ -123,7 +137,8 @@ class _Head:
         with k.loop(0, band.rows) as row:
             k.store(self.table.at(row, "ptr"), self.element(query, band.top + row, 0))
         with k.loop(0, seen, self.columns) as first, band.tiles() as (start, count):
-            table, panel = self.table.at(start, "ptr"), self.keys.at(first * depth * 4)
+            table = self.table.at(start, "ptr")
+            panel = self.keys.at(first * depth * 4)
             is_full = count.equals(k.target.tile_rows if query.strides[1] == 1 else -1)
             with k.when(is_full):
                 for n, sums in enumerate(inline_tile(k, FLOAT32, table, depth, panel)):
@@ -131,14 +146,25 @@ class _Head:
                         k.store(self.scores_of(start + n).at(first, "float").at(4 * v * total.lanes), total)
             with k.when(~is_full):
                 multiply_tile(
-                    k, FLOAT32, table=table, rows=count, depth=depth, step=k.dim(query.strides[1]) * 4, panel=panel,
-                    out=self.scores_of(start).at(first, "float"), out_stride=self.stride * 4,
-                )  # fmt: skip
+                    k,
+                    FLOAT32,
+                    table=table,
+                    rows=count,
+                    depth=depth,
+                    step=k.dim(query.strides[1]) * 4,
+                    panel=panel,
+                    out=self.scores_of(start).at(first, "float"),
+                    out_stride=self.stride * 4,
+                )
 
     def weigh(self, row: Val, position: Val, seen: Val) -> Val:
         """Turn one row of products into weights, and return one over their sum."""
-        k, a, lanes, scores = self.k, self.a, self.k.target.lanes, self.scores_of(row)
-        emitter, at = Emitter(k), Point({**self.counters, a.rows[0][0]: position})
+        k = self.k
+        a = self.a
+        lanes = self.k.target.lanes
+        scores = self.scores_of(row)
+        emitter = Emitter(k)
+        at = Point({**self.counters, a.rows[0][0]: position})
         peaks = {n: k.variable(k.const(-math.inf, "float", n)) for n in (2 * lanes, 1)}
         for column, used in k.vectors(0, seen, 2 * lanes):
             acc = k.load(scores.at(column, "float"), "float", used)
@@ -162,7 +188,9 @@ class _Head:
         return k.select(total > 0, 1 / total, 0)
 
     def multiply_values(self, is_few: Val, start: Val, rows: Val, first: Val, seen: Val, out: Val) -> None:
-        k, value, table = self.k, self.a.value, self.table.at(start, "ptr")
+        k = self.k
+        value = self.a.value
+        table = self.table.at(start, "ptr")
 
         def multiply(panel: Val, stride: Val | None) -> None:
             with k.tiled_as(self.value_target):

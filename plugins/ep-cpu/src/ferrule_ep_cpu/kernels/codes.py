@@ -59,10 +59,12 @@ class Codes:
 
 
 def pack_codes(matrix: CodedMatrix, columns: int, allocate: Callable[[int], Array]) -> Array:
-    form, (codes, scales, zeros) = Codes.of(matrix), matrix.parts()
+    form = Codes.of(matrix)
+    (codes, scales, zeros) = matrix.parts()
     header = [x.astype(np.float32)[..., None].view(np.uint32) for x in (scales, zeros)[: form.header_lines]]
     words = np.concatenate([*header, np.ascontiguousarray(codes).view("<u4")], axis=-1).reshape(len(codes), -1)
-    panels, whole = -(-len(words) // columns), len(words) // columns
+    panels = -(-len(words) // columns)
+    whole = len(words) // columns
     packed = allocate(panels * words.shape[1] * columns * 4).view(np.uint32).reshape(panels, -1, columns)
     packed[:whole] = words[: whole * columns].reshape(whole, columns, words.shape[1]).transpose(0, 2, 1)
     packed[whole:, :, : len(words) - whole * columns] = words[whole * columns :].T
@@ -71,23 +73,29 @@ def pack_codes(matrix: CodedMatrix, columns: int, allocate: Callable[[int], Arra
 
 class CodedPanel:
     def __init__(self, k: Kernel, form: Codes, weights: Val, number: Val) -> None:
-        self.k, self.form, self.line = k, form, k.target.tile_columns * 4
+        self.k = k
+        self.form = form
+        self.line = k.target.tile_columns * 4
         self.start = weights.at(number * (form.blocks * form.block_lines * self.line))
 
     def _vectors(self, block: Val, line: Operand, element: str) -> list[Val]:
-        k, lanes = self.k, self.k.target.lanes
+        k = self.k
+        lanes = self.k.target.lanes
         start = self.start.at(block * (self.form.block_lines * self.line)).at(k.lift(line) * self.line)
         return [k.load(start.at(4 * lanes * v), element, lanes) for v in range(k.target.tile_vectors)]
 
     def _factors(self, block: Val) -> list[tuple[Val, Operand]]:
-        scales, zero = self._vectors(block, 0, "float"), self.form.zero
+        scales = self._vectors(block, 0, "float")
+        zero = self.form.zero
         return list(
             zip(scales, self._vectors(block, 1, "float") if zero is None else [zero] * len(scales), strict=True)
         )
 
     def decode(self, first: Val, length: Val, panel: Val) -> None:
         """Write float32 lines for `length` steps of the depth, rounded up to whole words."""
-        k, form, lanes = self.k, self.form, self.k.target.lanes
+        k = self.k
+        form = self.form
+        lanes = self.k.target.lanes
         with k.loop(first, first + length, form.per_word) as position:
             block = position // form.block
             words = self._vectors(block, position % form.block // form.per_word + form.header_lines, "i32")
@@ -101,7 +109,9 @@ class CodedPanel:
 
     def spread(self, panel: Val) -> None:
         """Write 4-bit codes as the panel that `multiply_rounded_tile` reads."""
-        k, form, lanes = self.k, self.form, self.k.target.lanes
+        k = self.k
+        form = self.form
+        lanes = self.k.target.lanes
         with k.loop(0, form.blocks) as block:
             self._prefetch(block)
             start = panel.at(block * (form.spread_lines * self.line))
@@ -121,7 +131,8 @@ class CodedPanel:
 
     def multiply_row(self, row: StagedRow, out: Val) -> None:
         """Straight from the codes, at the speed of memory."""
-        k, lanes = self.k, self.k.target.lanes
+        k = self.k
+        lanes = self.k.target.lanes
         totals = [k.variable(k.const(0, "float", lanes)) for _ in range(k.target.tile_vectors)]
         with k.loop(0, self.form.blocks) as block:
             self._prefetch(block)
@@ -136,7 +147,9 @@ class CodedPanel:
 
     def _block_in_floats(self, row: StagedRow, block: Val) -> list[Val]:
         """A code is masked but not shifted down. Each place in a half word has its own sum, scaled at the end."""
-        k, form, places = self.k, self.form, 16 // self.form.bits
+        k = self.k
+        form = self.form
+        places = 16 // self.form.bits
         zeros = k.const(0, "float", k.target.lanes)
         sums = [[k.variable(zeros) for _ in range(places)] for _ in range(k.target.tile_vectors)]
         with k.loop(0, form.block // form.per_word) as line:
@@ -155,7 +168,9 @@ class CodedPanel:
         return results
 
     def _block_in_bytes(self, row: StagedRow, steps: Val, block: Val) -> list[Val]:
-        k, form, lanes = self.k, self.form, self.k.target.lanes
+        k = self.k
+        form = self.form
+        lanes = self.k.target.lanes
         sums = [k.variable(k.const(0, "i32", lanes)) for _ in range(k.target.tile_vectors)]
         lines = math.gcd(form.block // 8, 4)
         with k.loop(0, form.block // 8, lines) as line:
@@ -188,7 +203,8 @@ class StagedRow:
     def reserve(k: Kernel, form: Codes, rows: int = 1) -> StagedRow:
         """The first of `rows`, which must be filled in order: until it is rounded, a row covers the next three."""
         rounds = form.may_round and has_nibble_dot(k.target)
-        data, sums = k.scratch(form.blocks * form.block * (rows + 3)), k.scratch(rows * form.blocks * 4)
+        data = k.scratch(form.blocks * form.block * (rows + 3))
+        sums = k.scratch(rows * form.blocks * 4)
         return StagedRow(form, data, sums, k.scratch(rows * form.blocks * 4) if rounds else None)
 
     def later(self, rows: Val) -> StagedRow:
@@ -204,7 +220,8 @@ class StagedRow:
         with k.loop(depth, form.blocks * form.block) as position:
             k.store(self.data.at(position, "float"), k.const(0, "float"))
         with k.loop(0, form.blocks) as block:
-            first, total = block * form.block, k.variable(k.const(0, "float", 8))
+            first = block * form.block
+            total = k.variable(k.const(0, "float", 8))
             if self.steps is not None:
                 peaks = k.variable(k.const(_TINY, "float", 8))
                 with k.loop(0, form.block, 8) as position:

@@ -15,6 +15,7 @@ from ferrule_ep_cpu.kernels.kernel import Counters, Kernel
 from ferrule_ep_cpu.llvm.ir import BYTES, ZEROS_BYTES, Val
 
 _UNROLLED = 25  # A window of up to this many taps is written out.
+_UNROLLED_SCALARS = 7  # For a single result. A longer reduction can fill a vector itself.
 _LONGEST_FLOAT_SUM = 4096  # For each lane. A longer sum is kept in float64.
 
 
@@ -41,7 +42,8 @@ def strided_loads(roots: Iterable[Scalar], counter: Symbol) -> tuple[int, int]:
 class Emitter:
     def __init__(self, k: Kernel, loops: Loops = ()) -> None:
         """`loops` are those whose extents may help it."""
-        self.k, self._extents = k, dict(loops)
+        self.k = k
+        self._extents = dict(loops)
         self._memo: dict[tuple[object, ...], Val] = {}
         self._uses_acc: dict[Scalar, bool] = {}
 
@@ -88,7 +90,8 @@ class Emitter:
         return [first.at(self.k.dim(step, at.counters) * n, element) for n in range(1 if step == 1 else at.lanes)]
 
     def _load(self, x: Scalar, at: Point) -> Val:
-        k, element = self.k, "i8" if x.dtype is DType.BOOL else element_of(x.dtype)
+        k = self.k
+        element = "i8" if x.dtype is DType.BOOL else element_of(x.dtype)
         read = k.read if x.op == "load" else k.load
         pointers = self._addresses(x.detail, x.args[0], element, at)
         lanes = at.lanes if at.vector in x.args[0].free else 1
@@ -105,7 +108,7 @@ class Emitter:
             result = read(pointers[0] if mask is None else k.select(mask, pointers[0], k.zeros), element, lanes)
         else:
             if len(pointers) == 1:
-                pointers = [pointers[0].at(n * (lanes > 1), element) for n in range(at.lanes)]
+                pointers = [pointers[0].at(n if lanes > 1 else 0, element) for n in range(at.lanes)]
             result = Val(k, "poison", element, at.lanes, k.top)
             for n, pointer in enumerate(pointers):
                 item = read(pointer if mask is None else k.select(mask.lane(n), pointer, k.zeros), element)
@@ -148,10 +151,12 @@ class Emitter:
             return k.effect(f"freeze {found}", found.element, found.lanes)
 
     def _reduce(self, x: Scalar, at: Point) -> Val:
-        k, (term,), (combiner, loops) = self.k, x.args, x.detail
+        k = self.k
+        (term,) = x.args
+        (combiner, loops) = x.detail
         at = at if at.vector in x.free else replace(at, vector=None, lanes=1)
         count = volume(loops)
-        if isinstance(count, int) and 0 < count <= (_UNROLLED if at.lanes > 1 else 7):
+        if isinstance(count, int) and 0 < count <= (_UNROLLED if at.lanes > 1 else _UNROLLED_SCALARS):
             total = None
             for point in itertools.product(*(range(extent) for _, extent in loops)):
                 fixed = {counter: k.const(n) for (counter, _), n in zip(loops, point, strict=True)}
@@ -164,7 +169,9 @@ class Emitter:
             return self._accumulate(combiner, term, loops, at)
 
     def _accumulate(self, combiner: str, term: Scalar, loops: Loops, at: Point) -> Val:
-        k, (last, extent), count = self.k, loops[-1], volume(loops)
+        k = self.k
+        (last, extent) = loops[-1]
+        count = volume(loops)
         lanes = 1
         if at.lanes == 1 and dims.estimate(extent) >= k.target.lanes:
             # Several vectors at once hide the latency of an addition.
@@ -197,6 +204,9 @@ class Emitter:
 
 
 _STRUCTURAL = {
-    "index": Emitter._index, "load": Emitter._load, "reload": Emitter._load, "checked": Emitter._checked,
+    "index": Emitter._index,
+    "load": Emitter._load,
+    "reload": Emitter._load,
+    "checked": Emitter._checked,
     "reduce": Emitter._reduce,
-}  # fmt: skip
+}

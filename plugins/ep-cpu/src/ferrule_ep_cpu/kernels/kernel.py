@@ -75,7 +75,8 @@ class Kernel(Function):
     @contextmanager
     def tiled_as(self, target: Target) -> Iterator[None]:
         """For a product whose tile is narrower than the kernel's."""
-        wide, self.target = self.target, target
+        wide = self.target
+        self.target = target
         yield
         self.target = wide
 
@@ -106,19 +107,22 @@ class Kernel(Function):
                 self.symbols[atom] = self._operand(-1 - len(self.symbols), "i64")
             return self.symbols[atom]
         assert isinstance(atom, Call)
-        a, b = self.dim(atom.left, counters), self.dim(atom.right, counters)
+        a = self.dim(atom.left, counters)
+        b = self.dim(atom.right, counters)
         if atom.function != "floordiv":
             return self.min(a, b) if atom.function == "min" else self.max(a, b)
         if dims.is_nonnegative(atom.left) and dims.is_nonnegative(atom.right - 1):
             return a // b
-        a, b = self.select(b < 0, 0 - a, a), self.select(b < 0, 0 - b, b)
+        a = self.select(b < 0, 0 - a, a)
+        b = self.select(b < 0, 0 - b, b)
         return self.select(b.equals(0), 0, self.select(a < 0, ~(~a // b), a // b))
 
     def decode(self, loops: Loops, number: Val) -> dict[Symbol, Val]:
         """The counters at point `number` of `loops`."""
         counters = {}
         for counter, extent in loops[:0:-1]:
-            counters[counter], number = number % self.dim(extent), number // self.dim(extent)
+            counters[counter] = number % self.dim(extent)
+            number = number // self.dim(extent)
         return counters | {counter: number for counter, _ in loops[:1]}
 
     @contextmanager
@@ -128,7 +132,8 @@ class Kernel(Function):
             with self.loop(first, stop) as number:
                 yield number, self.decode(loops, number)
             return
-        (counter, _), extent = loops[-1], self.dim(volume(loops[-1:]))
+        (counter, _) = loops[-1]
+        extent = self.dim(volume(loops[-1:]))
         with self.loop(first // extent, self.ceildiv(stop, extent)) as line:
             start = line * extent
             with self.loop(self.max(first - start, 0), self.min(stop - start, extent)) as position:

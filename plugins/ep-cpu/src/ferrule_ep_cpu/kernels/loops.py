@@ -23,13 +23,15 @@ def generate_nest(k: Kernel, nest: Nest) -> None:
     if (down := contiguous_source(nest)) is not None:
         return generate_transposition(k, nest, down)
     loops: Loops = nest.loops or tuple((counter, 1) for counter in _UNUSED)
-    outer, (last, extent) = loops[:-1], loops[-1]
+    outer = loops[:-1]
+    (last, extent) = loops[-1]
     values = [store.value for store in nest.stores]
     reductions = [x for x in scalars.walk(values) if x.op == "reduce"]
     inner = [x for x in reductions if last in x.free]
     lanes = _lanes(k, nest, loops, inner)
     cost: Dim = (len(values) + sum(volume(x.detail[1]) for x in inner)) * volume(nest.ordered)
-    length, rows = k.dim(extent), k.dim(volume(outer))
+    length = k.dim(extent)
+    rows = k.dim(volume(outer))
     if len(inner) < len(reductions):  # Each piece of a row would compute the row's statistics again.
         chunk = length
     else:
@@ -37,7 +39,8 @@ def generate_nest(k: Kernel, nest: Nest) -> None:
         most = _STRIDED_CHUNK if outer and strided_loads(values, last)[1] else _GRAIN
         chunk = k.min(k.ceildiv(k.max(k.const(_GRAIN) // k.dim(cost), 1), multiple) * multiple, most)
         chunk = k.min(chunk, length)
-    chunks, rows_per_task = k.ceildiv(length, chunk), k.max(k.const(_GRAIN) // (chunk * k.dim(cost)), 1)
+    chunks = k.ceildiv(length, chunk)
+    rows_per_task = k.max(k.const(_GRAIN) // (chunk * k.dim(cost)), 1)
     is_idle = k.dim(volume(nest.ordered)).equals(0)
     if nest.is_copy:
         is_idle = is_idle | k.slot(0).equals(k.slot(1))
@@ -45,7 +48,8 @@ def generate_nest(k: Kernel, nest: Nest) -> None:
     first_row = task // chunks * rows_per_task
     first = k.const(0) if chunks.number == 1 or chunk is length else task % chunks * chunk
     stop = k.min(first + chunk, length)
-    emitter, is_exact = Emitter(k, loops), isinstance(extent, int) and extent % lanes == 0
+    emitter = Emitter(k, loops)
+    is_exact = isinstance(extent, int) and extent % lanes == 0
     last_row = k.min(first_row + rows_per_task, rows)
     with k.points(outer, first_row, last_row) as (_, counters), contextlib.ExitStack() as stack:
         counters |= {counter: stack.enter_context(k.loop(0, k.dim(size))) for counter, size in nest.ordered}
@@ -64,7 +68,8 @@ def _lanes(k: Kernel, nest: Nest, loops: Loops, reductions: list[Scalar]) -> int
         counter, size = x.detail[1][-1]
         if dims.estimate(size) >= k.target.lanes and strided_loads([x], counter)[1] < strided_loads([x], last)[1]:
             return 1  # The reduction takes the vectors instead.
-    lanes, jumping = k.target.lanes, strided_loads([store.value for store in nest.stores], last)[1]
+    lanes = k.target.lanes
+    jumping = strided_loads([store.value for store in nest.stores], last)[1]
     if jumping > _MAX_JUMPING_LOADS:
         return 1
     if not isinstance(extent, int):

@@ -61,15 +61,22 @@ def generate_product(k: Kernel, kernel: PanelProduct) -> None:
 
 class _Task:
     def __init__(self, k: Kernel, kernel: PanelProduct) -> None:
-        p, target = kernel.product, k.target
-        self.k, self.kernel, self.p, self.emitter = k, kernel, p, Emitter(k)
-        self.columns, self.line = target.tile_columns, target.tile_columns * kernel.words.bytes
+        p = kernel.product
+        target = k.target
+        self.k = k
+        self.kernel = kernel
+        self.p = p
+        self.emitter = Emitter(k)
+        self.columns = target.tile_columns
+        self.line = target.tile_columns * kernel.words.bytes
         self.depth = k.dim(p.depth // (4 // p.dtype.itemsize))
         self.taps, self.rows, self.width, batches = (k.dim(volume(n)) for n in (p.taps, p.rows, p.columns, p.batch))
         block_tiles = _ROUNDED_TILES if kernel.rounds_tiles else _BLOCK_TILES * (1 if kernel.is_packed else 2)
         self.most_rows = target.tile_rows * block_tiles
-        blocks, self.panels = k.ceildiv(self.rows, self.most_rows), k.ceildiv(self.width, self.columns)
-        steps, fair_share = self.taps * self.depth, batches * blocks * self.panels // (k.threads * _TASKS_PER_THREAD)
+        blocks = k.ceildiv(self.rows, self.most_rows)
+        self.panels = k.ceildiv(self.width, self.columns)
+        steps = self.taps * self.depth
+        fair_share = batches * blocks * self.panels // (k.threads * _TASKS_PER_THREAD)
         wanted = _TASK_DEPTH * (1 if kernel.codes is None else 4)
         span = k.max(k.const(_MIN_TASK) // (steps * k.min(self.rows, self.most_rows)), 1)
         span = k.max(k.min(k.ceildiv(wanted, steps), fair_share), span)
@@ -78,7 +85,9 @@ class _Task:
             fewest = k.min(k.ceildiv(k.threads * 4 - 3, blocks), groups)
             groups = k.select(self.rows <= _UNDECODED_ROWS, groups, fewest)
         task = k.tasks(batches * blocks * groups)
-        self.batch, block, group = task // groups // blocks, task // groups % blocks, task % groups
+        self.batch = task // groups // blocks
+        block = task // groups % blocks
+        group = task % groups
         self.first_panel, self.last_panel = (self.panels * n // groups for n in (group, group + 1))
         self.counters = k.decode(p.batch, self.batch)
         self.tiles = RowTiles(k, self.rows)
@@ -89,8 +98,11 @@ class _Task:
 
     def _point_at_rows(self) -> Val:
         """The table of pointers, [tap, row]. A tap that falls in the padding points at zeros."""
-        k, p, itemsize = self.k, self.p, self.p.dtype.itemsize
-        table, zeros = k.scratch(volume(p.taps) * self.most_rows * 8), k.zeros
+        k = self.k
+        p = self.p
+        itemsize = self.p.dtype.itemsize
+        table = k.scratch(volume(p.taps) * self.most_rows * 8)
+        zeros = k.zeros
         if p.left_mask is not None and not dims.is_nonnegative(ZEROS_BYTES // 4 - p.depth):
             zeros = k.scratch((p.depth + 16) * itemsize)
             with k.loop(0, k.dim(p.depth) * itemsize, 16) as position:
@@ -111,20 +123,35 @@ class _Task:
 
     def _multiply(self, tile: Val, weights: Val, out: Val, taps: Val, depth: Val, tap: Val, start: Val) -> None:
         """One tile's sums over part of the taps and of the depth."""
-        k, top, step = self.k, self.tiles.start(tile), self.k.dim(self.p.left_step) * 4
+        k = self.k
+        top = self.tiles.start(tile)
+        step = self.k.dim(self.p.left_step) * 4
         # The tiles of a block share the work of fetching the weights that come next.
-        size, fetchers = taps * depth * self.line, k.max(self.last_tile - self.first_tile, UNROLL)
+        size = taps * depth * self.line
+        fetchers = k.max(self.last_tile - self.first_tile, UNROLL)
         multiply_tile(
-            k, self.kernel.words, table=self.table.at(tap * self.most_rows - self.first_row + top, "ptr"),
-            table_stride=self.most_rows * 8, taps=taps, rows=self.tiles.start(tile + 1) - top, skip=start * step,
-            step=step, depth=depth, panel=weights, out=out, resume=tap + start,
+            k,
+            self.kernel.words,
+            table=self.table.at(tap * self.most_rows - self.first_row + top, "ptr"),
+            table_stride=self.most_rows * 8,
+            taps=taps,
+            rows=self.tiles.start(tile + 1) - top,
+            skip=start * step,
+            step=step,
+            depth=depth,
+            panel=weights,
+            out=out,
+            resume=tap + start,
             ahead=weights.at(size + size // fetchers * (tile - self.first_tile)) if self.kernel.is_packed else None,
             ahead_step=k.const(UNROLL * self.line) // fetchers if self.kernel.is_packed else 0,
-        )  # fmt: skip
+        )
 
     def _finish(self, top: Val, bottom: Val, panel: Val, sums: Val) -> None:
         """Apply what follows the product, while the sums are still in the first-level cache."""
-        k, p, columns, total = self.k, self.p, self.columns, volume(self.p.columns)
+        k = self.k
+        p = self.p
+        columns = self.columns
+        total = volume(self.p.columns)
         is_full = isinstance(total, int) and total % columns == 0
         lanes = k.target.lanes * (2 if is_full and k.target.tile_vectors % 2 == 0 else 1)
         is_exact = isinstance(total, int) and total % lanes == 0
@@ -145,11 +172,15 @@ class _Task:
 
     def multiply_by_rows(self) -> None:
         """Each tile of rows meets all the task's panels, so the result is written in the order of memory."""
-        k, p, zero = self.k, self.p, self.k.const(0)
+        k = self.k
+        p = self.p
+        zero = self.k.const(0)
         size = sum(20 if x.op in maths.EXPANSIONS else 1 for x in scalars.walk([p.store.value]))
         may_inline = not p.taps and p.left_step == 1 and size <= _INLINED_EPILOGUE
         with k.loop(self.first_tile, self.last_tile) as tile:
-            top, bottom, first = self.tiles.start(tile), self.tiles.start(tile + 1), self.first_panel
+            top = self.tiles.start(tile)
+            bottom = self.tiles.start(tile + 1)
+            first = self.first_panel
             if may_inline:
                 full = k.max(k.min(self.last_panel, self.width // self.columns), first)
                 first = k.select((bottom - top).equals(k.target.tile_rows), full, first)
@@ -160,7 +191,9 @@ class _Task:
                 self._finish(top, bottom, panel, self.sums)
 
     def _multiply_inline(self, top: Val, panel: Val) -> None:
-        k, p, lanes = self.k, self.p, self.k.target.lanes
+        k = self.k
+        p = self.p
+        lanes = self.k.target.lanes
         table = self.table.at(top - self.first_row, "ptr")
         for n, sums in enumerate(inline_tile(k, self.kernel.words, table, self.depth, self._stored_panel(panel))):
             at = Point(self.counters | k.decode(p.rows, top + n))
@@ -172,7 +205,9 @@ class _Task:
 
     def multiply_by_panels(self) -> None:
         """A part of a panel stays in the cache while every tile of the block passes over it."""
-        k, depth, taps = self.k, self.depth, self.taps
+        k = self.k
+        depth = self.depth
+        taps = self.taps
         part = k.target.l2_bytes // _PARTS_IN_CACHE // self.line
         part_depth = k.max(k.ceildiv(k.ceildiv(depth, k.ceildiv(depth, part)), 8) * 8, 8)
         part_taps = k.ceildiv(taps, k.ceildiv(taps, k.max(k.const(part) // depth, 1)))
@@ -183,7 +218,8 @@ class _Task:
             k.loop(0, taps, part_taps) as tap,
             k.loop(0, k.max(depth, 1), part_depth) as start,
         ):
-            count, length = k.min(taps - tap, part_taps), k.min(depth - start, part_depth)
+            count = k.min(taps - tap, part_taps)
+            length = k.min(depth - start, part_depth)
             if own is not None:
                 self._make_part(panel, tap, count, start, length, own)
             weights = self._stored_panel(panel).at((tap * depth + start) * self.line) if own is None else own
@@ -195,7 +231,9 @@ class _Task:
                     self._finish(top, self.tiles.start(tile + 1), panel, out)
 
     def _make_part(self, panel: Val, tap: Val, count: Val, start: Val, length: Val, part: Val) -> None:
-        k, right, itemsize = self.k, self.p.right, self.p.dtype.itemsize
+        k = self.k
+        right = self.p.right
+        itemsize = self.p.dtype.itemsize
         if self.kernel.codes is not None:
             CodedPanel(k, self.kernel.codes, k.slot(right.slot), panel).decode(start, length, part)
             return
@@ -207,7 +245,8 @@ class _Task:
             pack_panel(k, source, (down * 4, across * itemsize), length, filled, part.at(n * length * self.line))
 
     def multiply_codes(self, form: Codes) -> None:
-        k, staged = self.k, StagedRow.reserve(self.k, form)
+        k = self.k
+        staged = StagedRow.reserve(self.k, form)
         with k.loop(0, self.rows) as row:
             staged.fill(k, k.load(self.table.at(row, "ptr"), "ptr"), k.dim(self.p.left_step), self.depth)
             with k.loop(self.first_panel, self.last_panel) as panel:
@@ -215,7 +254,8 @@ class _Task:
                 self._finish(row, row + 1, panel, self.sums)
 
     def multiply_rounded(self, form: Codes) -> None:
-        k, staged = self.k, StagedRow.reserve(self.k, form, self.most_rows)
+        k = self.k
+        staged = StagedRow.reserve(self.k, form, self.most_rows)
         last_top, stop = (self.tiles.start(self.last_tile - n) - self.first_row for n in (1, 0))
         with k.loop(0, last_top + k.target.tile_rows) as row:  # A short last tile is filled up with its last row.
             source = k.load(self.table.at(k.min(row, stop - 1), "ptr"), "ptr")

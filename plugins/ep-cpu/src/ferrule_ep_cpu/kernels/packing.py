@@ -23,7 +23,8 @@ class Panels(Constant):
     def __init__(self, weight: Constant, batch_rank: int = 0, columns: int | None = None) -> None:
         """`columns` is the panels' width, where that is not the target's."""
         super().__init__(weight.dtype, weight.shape, weight.read, (weight.key, "panels", batch_rank, columns))
-        self.batch_rank, self.columns = batch_rank, columns
+        self.batch_rank = batch_rank
+        self.columns = columns
 
 
 class CodePanels(Constant):
@@ -38,7 +39,8 @@ def pack_weight(weight: Array, batch_rank: int, per_word: int, columns: int, all
     """[*batch, *taps, depth, width] -> [*batch, panel, *taps, depth, columns], in words of `per_word` elements."""
     weight = weight.reshape(*weight.shape[:-2], weight.shape[-2] // per_word, per_word, weight.shape[-1])
     *leading, pair, width = weight.shape
-    whole, panels = width // columns, -(-width // columns)
+    whole = width // columns
+    panels = -(-width // columns)
     shape = (*leading[:batch_rank], panels, *leading[batch_rank:], columns, pair)
     packed = allocate(int(np.prod(shape)) * weight.itemsize).view(weight.dtype).reshape(shape)
     target = np.moveaxis(packed, (batch_rank, -2), (-2, -1))  # [*leading, pair, panel, column]
@@ -82,7 +84,8 @@ def _pack(name: str, target: Target) -> Function:
         f.leave()
     with f.loop(0, f.select(width < columns, depth, 0)) as row:
         f.store(place(row, 0), f.const(0, "float", columns))
-    block_rows, block_columns = f.select(down.equals(4), depth // BLOCK * BLOCK, 0), width // BLOCK * BLOCK
+    block_rows = f.select(down.equals(4), depth // BLOCK * BLOCK, 0)
+    block_columns = width // BLOCK * BLOCK
     with f.loop(0, block_columns, BLOCK) as column, f.loop(0, block_rows, BLOCK) as row:
         lines = [f.load(source.at((column + n) * across).at(row, "float"), "float", BLOCK) for n in range(BLOCK)]
         for n, line in enumerate(transposed(lines)):

@@ -49,14 +49,20 @@ def takes_scan(node: Node) -> bool:
 
 
 def lower_scan(schedule: Schedule, node: Node) -> list[View]:
-    (gates, weight), options, body = node.operands[:2], node.attributes, schedule.body()
+    (gates, weight) = node.operands[:2]
+    options = node.attributes
+    body = schedule.body()
     assert weight.constant is not None
-    is_lstm, (total, hidden), batch = node.op == SCANS[2], weight.constant.shape, gates.shape[1]
-    lengths, extra = node.input(3 + is_lstm), node.input(4 + is_lstm)
+    is_lstm = node.op == SCANS[2]
+    (total, hidden) = weight.constant.shape
+    batch = gates.shape[1]
+    lengths = node.input(3 + is_lstm)
+    extra = node.input(4 + is_lstm)
     states = [View.new(DType.FLOAT, (batch, hidden)) for _ in range(1 + is_lstm)]
     for state, initial in zip(states, node.operands[2:], strict=False):
         schedule.copy(schedule.view(initial), state, node)
-    y, stride = schedule.destination(node.output), -(-total // _ROOM) * _ROOM
+    y = schedule.destination(node.output)
+    stride = -(-total // _ROOM) * _ROOM
     sums = View.new(DType.FLOAT, (batch, stride))
     (steps, turn), (samples, sample), (units, unit) = (body.loop(n) for n in (gates.shape[0], batch, hidden))
     time: Dim = gates.shape[0] - 1 - turn if options["reverse"] else turn
@@ -79,7 +85,8 @@ def lower_scan(schedule: Schedule, node: Node) -> list[View]:
         return Stage(body.locate(left, (0, 0))[0], body.locate(panels, (0, 0))[0], count * hidden, tuple(stores))
 
     def advance(*new: Scalar) -> list[Store]:
-        output, kept = new[0], list(new)
+        output = new[0]
+        kept = list(new)
         if lengths is not None:
             is_live = body.index(time) < body.at(lengths, (sample,)).cast(DType.INT64)
             output = scalars.select(is_live, output, 0)
@@ -109,7 +116,8 @@ def lower_scan(schedule: Schedule, node: Node) -> list[View]:
         else:
             updates, damped = (View.new(DType.FLOAT, (batch, hidden)) for _ in range(2))
             stores = [body.store(updates, (sample, unit), update), body.store(damped, (sample, unit), reset * h)]
-            candidate, update = activate(1, given(2) + (current(sums) + bias)), current(updates)
+            candidate = activate(1, given(2) + (current(sums) + bias))
+            update = current(updates)
             stages = [
                 stage(states[0], 0, 2, stores),
                 stage(damped, 2, 1, advance((1 - update) * candidate + update * h)),
@@ -121,19 +129,28 @@ def lower_scan(schedule: Schedule, node: Node) -> list[View]:
 
 @generates(Scan)
 def generate_scan(k: Kernel, scan: Scan) -> None:
-    tiles, hidden, columns = RowTiles(k, k.dim(volume(scan.batch))), k.dim(volume(scan.units)), k.target.tile_columns
+    tiles = RowTiles(k, k.dim(volume(scan.batch)))
+    hidden = k.dim(volume(scan.units))
+    columns = k.target.tile_columns
     task = k.tasks(tiles.count)
-    top, bottom, table = tiles.start(task), tiles.start(task + 1), k.scratch(8 * k.target.tile_rows)
+    top = tiles.start(task)
+    bottom = tiles.start(task + 1)
+    table = k.scratch(8 * k.target.tile_rows)
     with k.loop(0, k.dim(volume(scan.steps))) as turn:
         for stage in scan.stages:
             with k.loop(top, bottom) as row:
                 k.store(table.at(row - top, "ptr"), k.slot(stage.left).at(row * hidden, "float"))
             with k.loop(0, stage.width, columns) as first:
                 multiply_tile(
-                    k, FLOAT32, table=table, rows=bottom - top, depth=hidden,
+                    k,
+                    FLOAT32,
+                    table=table,
+                    rows=bottom - top,
+                    depth=hidden,
                     panel=k.slot(stage.panels).at(first * hidden, "float"),
-                    out=k.slot(scan.sums).at(top * scan.sums_stride + first, "float"), out_stride=4 * scan.sums_stride,
-                )  # fmt: skip
+                    out=k.slot(scan.sums).at(top * scan.sums_stride + first, "float"),
+                    out_stride=4 * scan.sums_stride,
+                )
             emitter = Emitter(k)
             with k.loop(top, bottom) as row:
                 for unit, lanes in k.vectors(0, hidden, k.target.lanes):

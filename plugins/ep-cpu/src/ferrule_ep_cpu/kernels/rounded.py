@@ -23,8 +23,10 @@ def _tile(name: str, target: Target) -> Function:
     """A block's sums take all registers, so the totals stay in `out`."""
     f = Function(name, ["ptr", "ptr", "ptr", "i64", "i64", "ptr", "ptr"], has_fma=target.has_fma)
     data, steps, block_sums, blocks, length, panel, out = f.parameters
-    lanes, line_bytes = target.lanes, 4 * target.tile_columns
-    rows, offsets = range(target.tile_rows), range(0, line_bytes, 4 * lanes)
+    lanes = target.lanes
+    line_bytes = 4 * target.tile_columns
+    rows = range(target.tile_rows)
+    offsets = range(0, line_bytes, 4 * lanes)
     for offset in range(0, len(rows) * line_bytes, 4 * lanes):
         f.store(out.at(offset), f.const(0, "float", lanes))
     cursor = f.variable(panel)

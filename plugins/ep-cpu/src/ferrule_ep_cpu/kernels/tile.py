@@ -43,19 +43,34 @@ class RowTiles:
     """Deals rows evenly to tiles, since a short tile runs at a fraction of the speed."""
 
     def __init__(self, k: Kernel, rows: Val) -> None:
-        self.k, self.count = k, k.ceildiv(rows, k.target.tile_rows)
-        self._small, self._larger = rows // self.count, rows % self.count
+        self.k = k
+        self.count = k.ceildiv(rows, k.target.tile_rows)
+        self._small = rows // self.count
+        self._larger = rows % self.count
 
     def start(self, tile: Val) -> Val:
         return tile * self._small + self.k.min(tile, self._larger)
 
 
 def multiply_tile(
-    k: Kernel, words: Words, *, table: Val, rows: Val, depth: Operand, panel: Val, out: Val,
-    taps: Operand = 1, table_stride: Operand = 0, skip: Operand = 0, step: Operand = 4,
-    panel_stride: Operand | None = None, out_stride: Operand | None = None, resume: Operand = 0,
-    ahead: Val | None = None, ahead_step: Operand = 0,
-) -> None:  # fmt: skip
+    k: Kernel,
+    words: Words,
+    *,
+    table: Val,
+    rows: Val,
+    depth: Operand,
+    panel: Val,
+    out: Val,
+    taps: Operand = 1,
+    table_stride: Operand = 0,
+    skip: Operand = 0,
+    step: Operand = 4,
+    panel_stride: Operand | None = None,
+    out_stride: Operand | None = None,
+    resume: Operand = 0,
+    ahead: Val | None = None,
+    ahead_step: Operand = 0,
+) -> None:
     """Strides, `skip` and `step` are bytes: a row's word `n` is at its pointer plus `skip + n * step`.
 
     With `resume`, the sums start from what `out` holds. `ahead` is prefetched, `ahead_step` bytes for every
@@ -64,16 +79,28 @@ def multiply_tile(
     dense = k.target.tile_columns * words.bytes
     is_dense = panel_stride is None and k.lift(step).number == 4
     k.routine(
-        f"tile_{words.name}_{'dense' if is_dense else 'strided'}", table, table_stride, taps, rows, skip, depth, step,
-        panel, dense if panel_stride is None else panel_stride, out,
-        k.target.tile_columns * 4 if out_stride is None else out_stride, resume, panel if ahead is None else ahead,
+        f"tile_{words.name}_{'dense' if is_dense else 'strided'}",
+        table,
+        table_stride,
+        taps,
+        rows,
+        skip,
+        depth,
+        step,
+        panel,
+        dense if panel_stride is None else panel_stride,
+        out,
+        k.target.tile_columns * 4 if out_stride is None else out_stride,
+        resume,
+        panel if ahead is None else ahead,
         ahead_step,
-    )  # fmt: skip
+    )
 
 
 def inline_tile(k: Kernel, words: Words, table: Val, depth: Val, panel: Val) -> list[list[Val]]:
     """A full tile's sums, left in registers. A shallow product would spend as long in the call as in the sums."""
-    target, line_bytes = k.target, k.target.tile_columns * words.bytes
+    target = k.target
+    line_bytes = k.target.tile_columns * words.bytes
     zeros = k.const(0, words.element, target.lanes)
     sums = [[k.variable(zeros) for _ in range(target.tile_vectors)] for _ in range(target.tile_rows)]
     starts = [k.load(table.at(8 * row), "ptr") for row in range(target.tile_rows)]
@@ -98,9 +125,12 @@ def _tile(words: Words, is_dense: bool, name: str, target: Target) -> Function:
     signature = "ptr i64 i64 i64 i64 i64 i64 ptr i64 ptr i64 i64 ptr i64"
     f = Function(name, signature.split(), has_fma=target.has_fma)
     table, table_stride, taps, rows, skip, depth, step, panel, stride, out, out_stride, resume, *ahead = f.parameters
-    lanes, vectors, line_bytes = target.lanes, range(target.tile_vectors), target.tile_columns * words.bytes
+    lanes = target.lanes
+    vectors = range(target.tile_vectors)
+    line_bytes = target.tile_columns * words.bytes
     if is_dense:
-        step, stride = f.const(4), f.const(line_bytes)
+        step = f.const(4)
+        stride = f.const(line_bytes)
 
     def multiply(count: int) -> None:
         # Through a variable, so that the addresses are not all computed ahead of the choice of `count`.
@@ -114,7 +144,8 @@ def _tile(words: Words, is_dense: bool, name: str, target: Target) -> Function:
         # A short tile has too few sums to hide their latency, so steps of the depth take turns among copies.
         copies = max(_SUMS_IN_FLIGHT // len(pairs), 1) if is_dense and words is FLOAT32 else 1
         spares = [[[f.variable(f.const(0, "float", lanes)) for _ in row] for row in sums] for _ in range(copies - 1)]
-        cursor, future = f.variable(panel), f.variable(ahead[0])
+        cursor = f.variable(panel)
+        future = f.variable(ahead[0])
 
         def advance(starts: list[Val], position: Val, steps: int) -> None:
             line = cursor.get()

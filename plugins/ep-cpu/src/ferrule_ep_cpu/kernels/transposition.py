@@ -15,7 +15,8 @@ _BAND = 16  # Elements in a cache line. A band's lines are all used while they a
 
 def contiguous_source(nest: Nest) -> Symbol | None:
     """If the nest is such a copy, the counter along which it reads neighbours."""
-    (store, *others), source = nest.stores, nest.stores[0].value
+    (store, *others) = nest.stores
+    source = nest.stores[0].value
     if others or nest.ordered or len(nest.loops) < 2 or source.op != "load" or source.dtype.itemsize != 4:
         return None
     if len(source.args) > 1 or source.args[0].args or store.address.args:
@@ -36,14 +37,23 @@ def contiguous_source(nest: Nest) -> Symbol | None:
 
 
 def generate_transposition(k: Kernel, nest: Nest, down: Symbol) -> None:
-    (store,), across, extents = nest.stores, nest.loops[-1][0], dict(nest.loops)
+    (store,) = nest.stores
+    across = nest.loops[-1][0]
+    extents = dict(nest.loops)
     outer = tuple(loop for loop in nest.loops if loop[0] not in (down, across))
-    rows, columns, emitter = k.dim(extents[down]), k.dim(extents[across]), Emitter(k)
-    high, wide = k.ceildiv(rows, _SIDE), k.ceildiv(columns, _SIDE)
+    rows = k.dim(extents[down])
+    columns = k.dim(extents[across])
+    emitter = Emitter(k)
+    high = k.ceildiv(rows, _SIDE)
+    wide = k.ceildiv(columns, _SIDE)
     task = k.tasks(k.dim(volume(outer)) * high * wide)
-    counters, top, left = k.decode(outer, task // wide // high), task // wide % high * _SIDE, task % wide * _SIDE
-    bottom, right = k.min(top + _SIDE, rows), k.min(left + _SIDE, columns)
-    whole_bottom, whole_right = bottom // BLOCK * BLOCK, right // BLOCK * BLOCK
+    counters = k.decode(outer, task // wide // high)
+    top = task // wide % high * _SIDE
+    left = task % wide * _SIDE
+    bottom = k.min(top + _SIDE, rows)
+    right = k.min(left + _SIDE, columns)
+    whole_bottom = bottom // BLOCK * BLOCK
+    whole_right = right // BLOCK * BLOCK
     turned = scalars.accumulator(store.value.dtype)
     # Lines that lie far apart may share a cache set, so the side with the longer stride uses each line up at once.
     steps = scalars.step_of(store.address, down), scalars.step_of(store.value.args[0], across)

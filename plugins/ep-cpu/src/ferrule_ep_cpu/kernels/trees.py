@@ -53,13 +53,16 @@ def _ordered(x: Array) -> Array:
 
 
 def lower_forest(schedule: Schedule, node: Node) -> list[View]:
-    x, a = schedule.arranged(schedule.view(node.operands[0]), node), node.attributes
-    thresholds, leaves = _ordered(a["thresholds"].read()), a["leaf_columns"].size
+    x = schedule.arranged(schedule.view(node.operands[0]), node)
+    a = node.attributes
+    thresholds = _ordered(a["thresholds"].read())
+    leaves = a["leaf_columns"].size
     keys, key_of = np.unique(2 * a["features"].read().astype(np.int64) + a["nan_goes_high"].read(), return_inverse=True)
     size = 4 * thresholds.itemsize
     nodes = np.zeros((leaves + len(thresholds), 4), thresholds.dtype)
     nodes[:leaves, 2:] = size * np.arange(-leaves, 0)[:, None]
-    nodes[leaves:, 0], nodes[leaves:, 1] = key_of * _BLOCK_ROWS * thresholds.itemsize, thresholds
+    nodes[leaves:, 0] = key_of * _BLOCK_ROWS * thresholds.itemsize
+    nodes[leaves:, 1] = thresholds
     nodes[leaves:, 2:] = size * a["children"].read()
     # The last walks of a row may start at a leaf that is never added.
     roots = np.pad(size * a["roots"].read().astype(np.int64), (0, _WALKS), constant_values=-size)
@@ -67,9 +70,15 @@ def lower_forest(schedule: Schedule, node: Node) -> list[View]:
     y = View.new(x.dtype, node.output.shape)
     body = schedule.body()
     kernel = Forest(
-        x.shape[0], body.matrix(x, ()), x.dtype, len(keys), a["roots"].size, a["leaf_values"].shape[1], a["targets"],
+        x.shape[0],
+        body.matrix(x, ()),
+        x.dtype,
+        len(keys),
+        a["roots"].size,
+        a["leaf_values"].shape[1],
+        a["targets"],
         a["aggregate"],
-    )  # fmt: skip
+    )
     step = body.step(kernel, [node], x.shape[0] * kernel.trees * _TREE_COST)
     step.operands += [(y.buffer, 0), (tables[0], 4 * leaves)]
     step.operands += [(buffer, 0) for buffer in (*tables[1:], View.of(a["leaf_columns"]).buffer)]
@@ -79,15 +88,18 @@ def lower_forest(schedule: Schedule, node: Node) -> list[View]:
 
 @generates(Forest)
 def generate_forest(k: Kernel, forest: Forest) -> None:
-    rows, size = k.dim(forest.rows), forest.dtype.itemsize
+    rows = k.dim(forest.rows)
+    size = forest.dtype.itemsize
     real, whole = ("float", "i32") if size == 4 else ("double", "i64")
     first = k.tasks(k.ceildiv(rows, _BLOCK_ROWS)) * _BLOCK_ROWS
     count = k.min(rows - first, _BLOCK_ROWS)
     x, y, nodes, roots, wanted, values, columns = map(k.slot, range(7))
-    keys, totals = k.scratch(max(forest.keys, 1) * _BLOCK_ROWS * size), k.scratch(_BLOCK_ROWS * forest.targets * 8)
+    keys = k.scratch(max(forest.keys, 1) * _BLOCK_ROWS * size)
+    totals = k.scratch(_BLOCK_ROWS * forest.targets * 8)
 
     with k.loop(0, count) as row, k.loop(0, forest.keys) as n:
-        code, top = k.load(wanted.at(n, "i64"), "i64"), 2 ** (8 * size - 1) - 1
+        code = k.load(wanted.at(n, "i64"), "i64")
+        top = 2 ** (8 * size - 1) - 1
         feature = (
             k.load(x.at(k.dim(forest.x.offset) + (first + row) * k.dim(forest.x.strides[0]) + (code >> 1), real), real)
             + 0.0

@@ -22,11 +22,13 @@ def sine_or_cosine(f: Function, op: str, x: Val) -> Val:
     """It needs fused multiply-adds. Lanes with a larger argument get the C library's answer."""
     size = f.intrinsic(f"fabs.{x.suffix}", x)
     is_small = size <= _LARGEST
-    quarters, rest = f.intrinsic(f"rint.{x.suffix}", f.select(is_small, size, 0) * (2 / math.pi)), size
+    quarters = f.intrinsic(f"rint.{x.suffix}", f.select(is_small, size, 0) * (2 / math.pi))
+    rest = size
     for part in _PI:
         rest = f.fma(quarters, -part / 2, rest)
     square = rest * rest
-    sine, cosine = _polynomial(f, square, _SINE), _polynomial(f, square, _COSINE)
+    sine = _polynomial(f, square, _SINE)
+    cosine = _polynomial(f, square, _COSINE)
     quadrant = quarters.convert("fptosi", "i32") + (op == "cos")
     unsigned = f.select((quadrant & 1).equals(0), f.fma(square * sine, rest, rest), f.fma(square, cosine, 1))
     sign = (quadrant << 30) ^ x.convert("bitcast", "i32") if op == "sin" else quadrant << 30

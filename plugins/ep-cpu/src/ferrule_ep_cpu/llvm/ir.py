@@ -51,15 +51,23 @@ class Val:
     scope: Scope
     number: float | None = None  # If it is a constant.
 
-    __sub__, __rsub__ = _arithmetic("sub", "fsub"), _arithmetic("sub", "fsub", swap=True)
-    __truediv__, __rtruediv__ = _arithmetic("", "fdiv"), _arithmetic("", "fdiv", swap=True)
-    __and__, __or__, __xor__ = _arithmetic("and"), _arithmetic("or"), _arithmetic("xor")
-    __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("lshr")
+    __sub__ = _arithmetic("sub", "fsub")
+    __rsub__ = _arithmetic("sub", "fsub", swap=True)
+    __truediv__ = _arithmetic("", "fdiv")
+    __rtruediv__ = _arithmetic("", "fdiv", swap=True)
+    __and__ = _arithmetic("and")
+    __or__ = _arithmetic("or")
+    __xor__ = _arithmetic("xor")
+    __lshift__ = _arithmetic("shl")
+    __rshift__ = _arithmetic("lshr")
     __add__ = __radd__ = _arithmetic("add", "fadd")
     __mul__ = __rmul__ = _arithmetic("mul", "fmul")
-    __lt__, __le__ = _comparison("slt", "olt"), _comparison("sle", "ole")
-    __gt__, __ge__ = _comparison("sgt", "ogt"), _comparison("sge", "oge")
-    equals, differs = _comparison("eq", "oeq"), _comparison("ne", "une")
+    __lt__ = _comparison("slt", "olt")
+    __le__ = _comparison("sle", "ole")
+    __gt__ = _comparison("sgt", "ogt")
+    __ge__ = _comparison("sge", "oge")
+    equals = _comparison("eq", "oeq")
+    differs = _comparison("ne", "une")
 
     def __floordiv__(self, divisor: Operand) -> Val:
         return self.f.binary("udiv", self, self.f.max(divisor, 1))
@@ -162,7 +170,8 @@ class Function:
     """Returns an i64, which is 0 unless `leave` says otherwise."""
 
     def __init__(self, name: str, parameters: Sequence[str], *, has_fma: bool = True) -> None:
-        self.name, self.has_fma = name, has_fma
+        self.name = name
+        self.has_fma = has_fma
         self.top = self.scope = Scope(0)
         self.parameters = [Val(self, f"%p{n}", element, 1, self.top) for n, element in enumerate(parameters)]
         self.declarations: dict[str, None] = {}
@@ -199,10 +208,12 @@ class Function:
 
     def alike(self, *operands: Operand) -> list[Val]:
         """The operands, as values with one number of lanes."""
-        element, lanes = "i64", 1
+        element = "i64"
+        lanes = 1
         for x in reversed(operands):
             if isinstance(x, Val):
-                element, lanes = x.element, max(lanes, x.lanes)
+                element = x.element
+                lanes = max(lanes, x.lanes)
         return [x.splat(lanes) if isinstance(x, Val) else self.const(x, element, lanes) for x in operands]
 
     def pure(self, text: str, element: str, lanes: int, *operands: Val) -> Val:
@@ -235,7 +246,8 @@ class Function:
     def select(self, condition: Val, chosen: Operand, other: Operand) -> Val:
         a, b = self.alike(chosen, other)
         lanes = max(condition.lanes, a.lanes)
-        a, b = a.splat(lanes), b.splat(lanes)
+        a = a.splat(lanes)
+        b = b.splat(lanes)
         return self.pure(f"select {condition}, {a}, {b}", a.element, lanes, condition, a, b)
 
     def min(self, left: Operand, right: Operand) -> Val:
@@ -256,7 +268,8 @@ class Function:
 
     def intrinsic(self, name: str, *operands: Val, element: str | None = None, lanes: int | None = None) -> Val:
         """A pure call. The result is like the first operand, unless that is said otherwise."""
-        element, lanes = element or operands[0].element, lanes or operands[0].lanes
+        element = element or operands[0].element
+        lanes = lanes or operands[0].lanes
         return self.pure(
             self._call_text(f"llvm.{name}", type_name(element, lanes), operands), element, lanes, *operands
         )
@@ -298,7 +311,8 @@ class Function:
     @contextmanager
     def within(self, scope: Scope) -> Iterator[None]:
         """Write into an enclosing scope, ahead of the loops that are open in it."""
-        previous, self.scope = self.scope, scope
+        previous = self.scope
+        self.scope = scope
         yield
         self.scope = previous
 
@@ -329,7 +343,8 @@ class Function:
     @contextmanager
     def loop(self, first: Operand, stop: Operand, step: Operand = 1) -> Iterator[Val]:
         """`range(first, stop, step)`, for a positive step."""
-        n, scope = self._label(), Scope(self.scope.depth + 1)
+        n = self._label()
+        scope = Scope(self.scope.depth + 1)
         a, b, c = (self.lift(x).name for x in (first, stop, step))
         if a == "0" and b.isdecimal() and c.isdecimal() and 0 < int(b) <= int(c):
             yield self.const(0)
@@ -354,7 +369,8 @@ class Function:
             label = self._label()
             self.scope.lines += [f"br {condition}, label %{n}.end, label %{label}", f"{label}:"]
 
-        head, tail = [f"br label %{n}.body", f"{n}.body:"], [f"br label %{n}.body", f"{n}.end:"]
+        head = [f"br label %{n}.body", f"{n}.body:"]
+        tail = [f"br label %{n}.body", f"{n}.end:"]
         with self._nested(Scope(self.scope.depth + 1), head, tail):
             yield stop_if
 
@@ -370,8 +386,11 @@ class Function:
 
 
 _FOLDS: dict[str, Callable[[int, int], int]] = {
-    "add": int.__add__, "sub": int.__sub__, "mul": int.__mul__, "udiv": int.__floordiv__,
-}  # fmt: skip
+    "add": int.__add__,
+    "sub": int.__sub__,
+    "mul": int.__mul__,
+    "udiv": int.__floordiv__,
+}
 
 ZEROS_BYTES = 1 << 14
 

@@ -55,9 +55,11 @@ def _machine(target: Target) -> Any:
 
 def emit_object(text: str, target: Target) -> bytes:
     with lock:
-        machine, context = _machine(target), llvm.create_context()
+        machine = _machine(target)
+        context = llvm.create_context()
         with llvm.parse_assembly(text, context) as module:
-            module.triple, module.data_layout = machine.triple, str(machine.target_data)
+            module.triple = machine.triple
+            module.data_layout = str(machine.target_data)
             if debug.enabled("verify"):
                 module.verify()
             passes = llvm.create_new_module_pass_manager()

@@ -27,21 +27,27 @@ _MAX_EPILOGUE = 24  # Nodes.
 
 def lower_depthwise(schedule: Schedule, group: Group) -> View | None:
     """A `group_rule`."""
-    node, result = group.heavy, group.root.output
+    node = group.heavy
+    result = group.root.output
     if node is None or node.op != "Conv" or result.dtype is not DType.FLOAT or len(group.nodes) > _MAX_EPILOGUE:
         return None
-    (x, weight), bias, body = node.operands[:2], node.input(2), schedule.body(group.nodes)
-    channels, found = node.attributes["group"], window_of(body, node)
+    (x, weight) = node.operands[:2]
+    bias = node.input(2)
+    body = schedule.body(group.nodes)
+    channels = node.attributes["group"]
+    found = window_of(body, node)
     is_depthwise = weight.shape[:2] == (channels, 1) and channels >= _MIN_CHANNELS
     if not is_depthwise or not 1 < math.prod(found.kernel) <= _MAX_TAPS or dims.estimate(result.shape[-1]) < _OUTPUTS:
         return None
-    order, width = channels_last(result.rank), result.shape[-1]
+    order = channels_last(result.rank)
+    width = result.shape[-1]
     source = schedule.arranged(schedule.view(x), node, order)
     taps_first = schedule.arranged(schedule.view(weight), node, (*range(2, result.rank), 1, 0))
     target = schedule.workplace(result, order)
     extents = (result.shape[0], *result.shape[2:-1], dims.ceildiv(width, _OUTPUTS), channels)
     loops, (image, *outer, block, channel) = body.loops(extents)
-    is_ragged, stores = width % _OUTPUTS != 0, []
+    is_ragged = width % _OUTPUTS != 0
+    stores = []
     # An output past the edge lands on the edge, where the right one overwrites it later.
     for column in (block * _OUTPUTS + n for n in reversed(range(_OUTPUTS))):
         total = None if bias is None else body.at(bias, (channel,))

@@ -11,7 +11,8 @@ from ferrule_ep_cpu.rules.int8_matmul import as_bytes
 
 def is_direct(node: Node) -> bool:
     """Whether `integer_convolutions` rewrites this ConvInteger."""
-    weight, zero = node.operands[1], node.input(3)
+    weight = node.operands[1]
+    zero = node.input(3)
     is_fixed = weight.constant is not None and weight.size != 0 and (zero is None or zero.constant is not None)
     return is_fixed and node.attributes["group"] == 1 and is_static(node.operands[0].shape[1:2])
 
@@ -29,7 +30,8 @@ def integer_convolutions(left: DType | None) -> Rewrites:
         p = p and reshape(g, p, [])
         signed, rest = as_bytes(g, w, q, DType.INT8)
         if left is None or rest is not None:  # In 16 bits, both zero points can be taken off first.
-            x, w = cast(g, x, DType.INT16), cast(g, w, DType.INT16)
+            x = cast(g, x, DType.INT16)
+            w = cast(g, w, DType.INT16)
             x = x if p is None else x - cast(g, p, DType.INT16)
             w = w if q is None else w - along(g, reshape(g, cast(g, q, DType.INT16), [-1]), 0, w.rank)
             return _convolve(g, node, x, w, None)
@@ -42,10 +44,13 @@ def integer_convolutions(left: DType | None) -> Rewrites:
 
 
 def _convolve(g: Builder, node: Node, x: Value, w: Value, fill: Value | None) -> Value:
-    found, channels = window(g.check, x.shape[2:], w.shape[2:], **node.attributes), g.check.concrete(w.shape[1])
-    spare, pads = -channels % (4 // x.dtype.itemsize), [*found.pads_begin, *found.pads_end]
+    found = window(g.check, x.shape[2:], w.shape[2:], **node.attributes)
+    channels = g.check.concrete(w.shape[1])
+    spare = -channels % (4 // x.dtype.itemsize)
+    pads = [*found.pads_begin, *found.pads_end]
     # The kernel pads with zeros. With the padding stored, a row of taps is also one run of memory.
     if fill is not None or spare or channels < FEW_CHANNELS or any(isinstance(pad, dims.Expr) for pad in pads):
-        x, pads = g.Pad(x, [0, 0, *found.pads_begin, 0, spare, *found.pads_end], fill), [0] * len(pads)
+        x = g.Pad(x, [0, 0, *found.pads_begin, 0, spare, *found.pads_end], fill)
+        pads = [0] * len(pads)
     w = g.Pad(w, [0, spare], None, [1]) if spare else w
     return g.emit(NARROW_CONV, x, w, dilations=found.dilations, pads=pads, strides=found.strides)[0]

@@ -28,14 +28,17 @@ def _factors(product: Node) -> tuple[Node, Node] | None:
         return None
     x, weight = product.operands[:2]
     if product.op == "Conv":
-        right, depth = _codes_of(weight, 0), dims.product(weight.shape[1:])
+        right = _codes_of(weight, 0)
+        depth = dims.product(weight.shape[1:])
         suits = product.attributes["group"] == 1 and is_static(x.shape[1:2])
     elif product.op == "Gemm":  # It is about to become a MatMul.
-        right, depth = _codes_of(weight, 0 if product.attributes["transB"] else 1), x.shape[-1]
+        right = _codes_of(weight, 0 if product.attributes["transB"] else 1)
+        depth = x.shape[-1]
         suits = not product.attributes["transA"]
     else:
         turn = weight.made_by("Transpose")
-        right, depth = _codes_of(turn.operands[0], 0) if turn else _codes_of(weight, 1), x.shape[-1]
+        right = _codes_of(turn.operands[0], 0) if turn else _codes_of(weight, 1)
+        depth = x.shape[-1]
         suits = x.rank >= 2 and weight.rank == 2 and (turn is None or permutation(turn) == (1, 0))
     left = _codes_of(x, None)
     if not suits or left is None or right is None or not isinstance(depth, int) or not 0 < depth <= _MAX_DEPTH:
@@ -56,11 +59,13 @@ def multiply_codes(g: Builder, node: Node) -> Value | None:
         return None
     (x, w), scales = ([factor.operands[n] for factor in factors] for n in (0, 1))
     p, q = (factor.input(2) for factor in factors)
-    p, q = p and reshape(g, p, []), q and reshape(g, q, [] if q.size == 1 else [-1])
+    p = p and reshape(g, p, [])
+    q = q and reshape(g, q, [] if q.size == 1 else [-1])
     scale = reshape(g, scales[0], []) * reshape(g, scales[1], [-1])
     if node.op == "MatMul":
         w = g.Transpose(w) if node.operands[1].made_by("Transpose") else w
         return cast(g, g.MatMulInteger(x, w, p, q), DType.FLOAT) * scale
-    y, bias = cast(g, g.ConvInteger(x, w, p, q, **node.attributes), DType.FLOAT), node.input(2)
+    y = cast(g, g.ConvInteger(x, w, p, q, **node.attributes), DType.FLOAT)
+    bias = node.input(2)
     y = y * along(g, scale, 1, y.rank)
     return y if bias is None else y + along(g, bias, 1, y.rank)

@@ -13,7 +13,8 @@ _MIN_NEIGHBOURS = 8
 
 def lower_strided_rows(schedule: Schedule, group: Group) -> View | None:
     """A `group_rule`."""
-    node, result = group.heavy, group.root.output
+    node = group.heavy
+    result = group.root.output
     if node is None or node.op not in ROW_OPERATORS or result.shape[-1] == 1:
         return None
     body = schedule.body(group.nodes)
@@ -25,7 +26,8 @@ def lower_strided_rows(schedule: Schedule, group: Group) -> View | None:
     if target.strides[innermost] != 1:
         return None
     loops, index = body.loops(result.shape, order)
-    element, rows = body.at(result, index), (*result.shape[:-1], 1)
+    element = body.at(result, index)
+    rows = (*result.shape[:-1], 1)
     across = tuple(loop for loop in loops if loop[0] not in body.index(index[-1]).free)
     while (statistic := next((x for x in scalars.walk([element]) if x.op == "reduce"), None)) is not None:
         stored = View.new(statistic.dtype, rows, order)

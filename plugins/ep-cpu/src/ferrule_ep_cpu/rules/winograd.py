@@ -27,7 +27,8 @@ from ferrule.lowering import (
 )
 
 # The points of F(4, 3) are 0, +-A, +-B and infinity. These round several times less than the usual 1 and 2.
-_A, _B = 0.625, 1.5
+_A = 0.625
+_B = 1.5
 
 # With fewer, the transforms cost more than they save, or reading the larger weights does.
 _MIN_CHANNELS = 32
@@ -37,17 +38,20 @@ _PLANE_GAP = 16  # Keeps the planes of a tile out of each other's cache sets.
 
 
 def _transform_input(d: Sequence[Scalar]) -> list[Scalar]:
-    a2, b2 = _A * _A, _B * _B
+    a2 = _A * _A
+    b2 = _B * _B
     pairs = []
     for point, other in ((_A, b2), (_B, a2)):
-        even, odd = maths.fma(d[2], -other, d[4]), maths.fma(d[1], -other, d[3])
+        even = maths.fma(d[2], -other, d[4])
+        odd = maths.fma(d[1], -other, d[3])
         pairs += [maths.fma(odd, point, even), maths.fma(odd, -point, even)]
     first, last = (maths.fma(d[n], a2 * b2, maths.fma(d[n + 2], -a2 - b2, d[n + 4])) for n in (0, 1))
     return [first, *pairs, last]
 
 
 def _transform_output(m: Sequence[Scalar]) -> list[Scalar]:
-    sums, differences = (m[1] + m[2], m[3] + m[4]), (m[1] - m[2], m[3] - m[4])
+    sums = (m[1] + m[2], m[3] + m[4])
+    differences = (m[1] - m[2], m[3] - m[4])
     return [
         m[0] + sums[0] + sums[1],
         maths.fma(differences[0], _A, differences[1] * _B),
@@ -98,14 +102,19 @@ def _tile_side(schedule: Schedule, group: Group, node: Node) -> int | None:
 
 def lower_winograd(schedule: Schedule, group: Group) -> View | None:
     """A `group_rule`. An infinity in the input makes NaNs of all the outputs whose tile it touches."""
-    node, result = group.heavy, group.root.output
+    node = group.heavy
+    result = group.root.output
     if node is None or node.op != "Conv" or (side := _tile_side(schedule, group, node)) is None:
         return None
-    form, span = _FORMS[side], side + 2
-    x, weight, bias = schedule.view(node.operands[0]), node.operands[1].constant, node.input(2)
+    form = _FORMS[side]
+    span = side + 2
+    x = schedule.view(node.operands[0])
+    weight = node.operands[1].constant
+    bias = node.input(2)
     assert weight is not None
     x = x if x.strides[1] == 1 else schedule.arranged(x, node, channels_last(4))
-    (outputs, inputs, *_), found = weight.shape, window_of(schedule.body(), node)
+    (outputs, inputs, *_) = weight.shape
+    found = window_of(schedule.body(), node)
     grid = (x.shape[0], *(dims.ceildiv(size, side) for size in found.output))
     before, after = (
         View.new(DType.FLOAT, (*grid, span**2, channels + _PLANE_GAP)).slice(4, 0, channels)
@@ -116,7 +125,8 @@ def lower_winograd(schedule: Schedule, group: Group) -> View | None:
     loops, (image, down, across, channel) = body.loops((*grid, inputs))
 
     def read(i: int, j: int) -> Scalar:
-        row, column = down * side + i - found.pads_begin[0], across * side + j - found.pads_begin[1]
+        row = down * side + i - found.pads_begin[0]
+        column = across * side + j - found.pads_begin[1]
         return body.load(x, (image, channel, row, column), body.inside([(row, x.shape[2]), (column, x.shape[3])]))
 
     half = [form.transform_input([read(i, j) for j in range(span)]) for i in range(span)]
@@ -127,13 +137,16 @@ def lower_winograd(schedule: Schedule, group: Group) -> View | None:
     ]
     schedule.add_nest(body, loops, stores, [node])
 
-    shape, key = (span**2, 1, 1, inputs, outputs), (weight.key, "winograd", side)
+    shape = (span**2, 1, 1, inputs, outputs)
+    key = (weight.key, "winograd", side)
     right = Constant(DType.FLOAT, shape, functools.partial(_transform_weight, weight, form), key, weight.depth + 1)
-    body, by_plane = schedule.body(), (3, 0, 1, 2, 4)
+    body = schedule.body()
+    by_plane = (3, 0, 1, 2, 4)
     kernel, view = multiply(body, before.transpose(by_plane), View.of(right), after.transpose(by_plane), lambda _, y: y)
     schedule.add(body.step(kernel, by_cost(group), 2 * result.size * reduced_count(node), view))
 
-    target, body = schedule.workplace(result, channels_last(4)), schedule.body(group.nodes)
+    target = schedule.workplace(result, channels_last(4))
+    body = schedule.body(group.nodes)
     loops, (image, down, across, channel) = body.loops((*grid, outputs))
     sums = [body.load(after, (image, down, across, n, channel)) for n in range(span**2)]
     half = [form.transform_output(sums[n : n + span]) for n in range(0, len(sums), span)]

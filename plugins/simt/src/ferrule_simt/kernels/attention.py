@@ -69,11 +69,14 @@ def _by_row(a: Attention, target: Target) -> Kernel:
     k = Source(target, "attention_row", size)
     grid = (*a.batch, *a.rows, (_PIECE, dims.ceildiv(a.width, size)))
     at = k.decode(grid, "group")
-    row, own = at[a.rows[0][0]], k.let("i64", f"{at[_PIECE]} * {size} + lane", "own")
-    seen, weights = _visible(k, a, at, f"{row} + 1"), k.shared("float", size, "weights")
+    row = at[a.rows[0][0]]
+    own = k.let("i64", f"{at[_PIECE]} * {size} + lane", "own")
+    seen = _visible(k, a, at, f"{row} + 1")
+    weights = k.shared("float", size, "weights")
     peak, total, weighted = (k.let("float", start) for start in (_HIDDEN, "0", "0"))
     with k.loop(0, seen, size) as first:
-        column, score = k.let("i64", f"{first} + lane"), k.let("float", _HIDDEN, "score")
+        column = k.let("i64", f"{first} + lane")
+        score = k.let("float", _HIDDEN, "score")
         with k.block(f"if ({column} < {seen})"):
             product = k.let("float", "0", "product")
             if a.query is not None and a.key is not None:
@@ -100,14 +103,18 @@ def _tiled(a: Attention, target: Target) -> Kernel:
     side = fitting_side(target, 8)
     k = Source(target, "attention", side * side)
     tile = Tile(k, side)
-    size, (row_counter, rows) = tile.size, a.rows[0]
+    size = tile.size
+    (row_counter, rows) = a.rows[0]
     tiles = min(max(-(-a.width // size), 1), _MOST_TILES) if isinstance(a.width, int) else 2
     grid = (*a.batch, (row_counter, dims.ceildiv(rows, size)), (_PIECE, dims.ceildiv(a.width, tiles * size)))
     at = k.decode(grid, "group")
-    top, leftmost = k.let("i64", f"{at.pop(row_counter)} * {size}"), k.let("i64", f"{at[_PIECE]} * {tiles * size}")
+    top = k.let("i64", f"{at.pop(row_counter)} * {size}")
+    leftmost = k.let("i64", f"{at[_PIECE]} * {tiles * size}")
     height = k.let("i32", f"size_min({k.dim(rows)} - {top}, {size})", "height")
-    seen, by_row = _visible(k, a, at, f"{top} + {height}"), k.shared("float", size, "by_row")
-    peak, total = k.let("float", _HIDDEN, "peak"), k.let("float", "0", "total")
+    seen = _visible(k, a, at, f"{top} + {height}")
+    by_row = k.shared("float", size, "by_row")
+    peak = k.let("float", _HIDDEN, "peak")
+    total = k.let("float", "0", "total")
     results = [tile.zeros() for _ in range(tiles)]
     start, step, own_column = tile.own_cells()
 
@@ -124,9 +131,11 @@ def _tiled(a: Attention, target: Target) -> Kernel:
         return tile.factor(reader_at, is_along_depth=matrix.strides[depth_axis] == 1)
 
     with k.loop(0, seen, size) as first:
-        count, products = k.let("i32", f"size_min({seen} - {first}, {size})", "count"), tile.zeros()
+        count = k.let("i32", f"size_min({seen} - {first}, {size})", "count")
+        products = tile.zeros()
         if a.query is not None and a.key is not None:
-            queries, keys = factor(a.query, top, k.dim(rows), 1), factor(a.key, first, seen, 0)
+            queries = factor(a.query, top, k.dim(rows), 1)
+            keys = factor(a.key, first, seen, 0)
             tile.multiply(products, queries, keys, k.dim(a.depth), is_whole=a.depth % tile.round == 0)
         tile.spill(products)
         with k.loop(start, f"({own_column} < {count} ? {height} : 0)", step, "i32") as row:

@@ -13,7 +13,9 @@ from ferrule_simt.source import Source
 from ferrule_simt.target import Target
 
 # Up to these lengths, one work-item does a reduction alone.
-_SHORT_ROW, _SHORT_RUN, _SHORT_COLUMN = 8, 16, 64
+_SHORT_ROW = 8
+_SHORT_RUN = 16
+_SHORT_COLUMN = 64
 _COLUMNS = 16  # Side by side in a group that sums down columns: 64 bytes of floats.
 _WAVE = 32
 
@@ -27,7 +29,8 @@ def nest_kernel(nest: Nest, target: Target, family: str = "loop") -> Kernel:
     if nest.ordered or not reductions:
         return _by_element(Source(target, family, target.group_size), nest)
     longest = max(reductions, key=lambda x: _typical(volume(x.detail[1])))
-    length, last = _typical(volume(longest.detail[1])), nest.loops[-1][0] if nest.loops else None
+    length = _typical(volume(longest.detail[1]))
+    last = nest.loops[-1][0] if nest.loops else None
     # About four elements for each work-item.
     fitted = Source(target, family, min(max(1 << (length // 8).bit_length(), _WAVE), target.group_size))
     if last is not None and all(last not in x.free for x in reductions):
@@ -67,7 +70,8 @@ def _by_element(k: Source, nest: Nest) -> Kernel:
 
 def _by_row(k: Source, nest: Nest, statistics: Sequence[Scalar]) -> Kernel:
     """A group computes a row's statistics together, and then its elements."""
-    outer, (last, length) = nest.loops[:-1], nest.loops[-1]
+    outer = nest.loops[:-1]
+    (last, length) = nest.loops[-1]
     at = k.decode(outer, "group")
     for x in statistics:
         if x.free <= at.keys():

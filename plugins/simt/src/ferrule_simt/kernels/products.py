@@ -63,9 +63,11 @@ def row_number() -> Dim:
 
 def _spelled(loops: Loops) -> dict[Symbol, Dim]:
     """The counters of `loops`, from the row's number."""
-    counters, rest = {}, row_number()
+    counters = {}
+    rest = row_number()
     for counter, extent in reversed(loops[1:]):
-        counters[counter], rest = rest % extent, rest // extent
+        counters[counter] = rest % extent
+        rest = rest // extent
     return counters | {counter: rest for counter, _ in loops[:1]}
 
 
@@ -106,7 +108,8 @@ def row_by_row(p: Product, target: Target) -> Way:
     turn = dims.of_atom(_DEPTH)
     if isinstance(p, CodedProduct):  # A turn takes a whole word, which lies in one block.
         count = p.codes_per_word
-        block, terms = turn // (p.block // count), []
+        block = turn // (p.block // count)
+        terms = []
         for place in range(count):
             depth = turn * count + place
             mask = None if p.depth % count == 0 else scalars.index(depth) < scalars.index(p.depth)
@@ -114,19 +117,22 @@ def row_by_row(p: Product, target: Target) -> Way:
         term = functools.reduce(operator.add, terms) * _entry(p, p.scales, DType.FLOAT, block)
         turns = dims.ceildiv(p.depth, count)
     else:
-        term, turns = _left(p, turn, None) * _right(p, turn, None), p.depth
+        term = _left(p, turn, None) * _right(p, turn, None)
+        turns = p.depth
     (term,) = scalars.substitute([term], _spelled(p.left_rows))
     nest = by_row_number(p, scalars.reduce("add", term, ((_DEPTH, turns),)))
     return Way("matrix-vector", (nest_kernel(nest, target, "vector"),))
 
 
 def _tiled(p: Product, target: Target) -> Kernel:
-    rows, (column, columns) = volume(p.rows), p.columns[0]
+    rows = volume(p.rows)
+    (column, columns) = p.columns[0]
     is_small = any(isinstance(size, int) and size <= 32 for size in (rows, columns))
     side = fitting_side(target, 8 if is_small else 16)
     k = Source(target, "product", side * side)
     tile = Tile(k, side, "int" if p.dtype.is_integer else "float")
-    (down, across), depth = (dims.ceildiv(size, tile.size) for size in (rows, columns)), dims.of_atom(_DEPTH)
+    (down, across) = (dims.ceildiv(size, tile.size) for size in (rows, columns))
+    depth = dims.of_atom(_DEPTH)
     at = k.decode((*p.batch, (_ROW, down), (column, across)), "group")
     top, first = (k.let("i64", f"{at.pop(counter)} * {tile.size}", "corner") for counter in (_ROW, column))
 
@@ -141,7 +147,8 @@ def _tiled(p: Product, target: Target) -> Kernel:
 
     left = tile.factor(left_reader, is_along_depth=p.left_step == 1)
     right = tile.factor(right_reader, is_along_depth=p.right.strides[0] == 1)
-    sums, is_whole = tile.zeros(), p.depth % tile.round == 0
+    sums = tile.zeros()
+    is_whole = p.depth % tile.round == 0
     if p.taps:
         with k.loop(0, k.dim(volume(p.taps))) as tap:
             at |= k.decode(p.taps, tap)

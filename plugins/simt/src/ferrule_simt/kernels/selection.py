@@ -30,19 +30,24 @@ def takes_top_k(node: Node) -> bool:
 
 
 def lower_top_k(schedule: Schedule, node: Node) -> list[View]:
-    x, body = schedule.view(node.operands[0]), schedule.body()
-    axis, targets = node.attributes["axis"] % len(x.shape), [schedule.destination(y) for y in node.outputs]
+    x = schedule.view(node.operands[0])
+    body = schedule.body()
+    axis = node.attributes["axis"] % len(x.shape)
+    targets = [schedule.destination(y) for y in node.outputs]
     rows, outer = body.loops([1 if n == axis else size for n, size in enumerate(x.shape)])
-    (along, position), (places, place) = body.loop(x.shape[axis]), body.loop(node.output.shape[axis])
+    (along, position) = body.loop(x.shape[axis])
+    (places, place) = body.loop(node.output.shape[axis])
 
     def index(at: Dim) -> tuple[Dim, ...]:
         return (*outer[:axis], at, *outer[axis + 1 :])
 
-    element, length = body.load(x, index(position)), body.index(x.shape[axis])
+    element = body.load(x, index(position))
+    length = body.index(x.shape[axis])
     if x.dtype is DType.FLOAT:
         bits = (element + 0.0).bitcast(DType.INT32)  # Adding zero makes -0.0 equal to 0.0.
         element = scalars.select(element.equals(element), scalars.select(bits < 0, bits ^ 2**31 - 1, bits), 2**31 - 1)
-    rank, earlier = element.cast(DType.INT32), scalars.accumulator(DType.INT64)
+    rank = element.cast(DType.INT32)
+    earlier = scalars.accumulator(DType.INT64)
     key = ((rank if node.attributes["largest"] else ~rank).cast(DType.INT64) << 32) | body.index(_LOW - position)
     best = scalars.reduce("max", scalars.select(key < earlier, key, scalars.identity("max", DType.INT64)), along)
     is_short = body.checked(node, "ranking", length, length <= _LOW, _LOW).equals(length)
@@ -55,7 +60,9 @@ def lower_top_k(schedule: Schedule, node: Node) -> list[View]:
 
 
 def top_k_ways(top: TopK, target: Target) -> list[Way]:
-    k, rows, count = Source(target, "top", target.group_size), volume(top.rows), volume(top.places)
+    k = Source(target, "top", target.group_size)
+    rows = volume(top.rows)
+    count = volume(top.places)
     is_alone = dims.is_nonnegative(_SHORT - top.length)
     row = k.let("i64", f"group * {k.group_size} + lane" if is_alone else "group", "row")
     if is_alone:

@@ -39,12 +39,15 @@ def _shared_bytes(side: int) -> int:
 class Tile:
     def __init__(self, k: Source, side: int, ctype: str = "float") -> None:
         assert k.group_size == side * side
-        self.k, self.ctype, self.size = k, ctype, 4 * side
+        self.k = k
+        self.ctype = ctype
+        self.size = 4 * side
         self.round = 16 if side >= 8 else 4  # The depth that is in shared memory at once.
         self.pitch = self.size + _PADDING
         self._left, self._right = (k.shared(ctype, self.round * self.pitch, stem) for stem in ("left", "right"))
         self._cells = k.shared(ctype, self.size * (self.size + 1), "cells")
-        self.row, self.column = k.let("i32", f"lane / {side} * 4", "row"), k.let("i32", f"lane % {side} * 4", "column")
+        self.row = k.let("i32", f"lane / {side} * 4", "row")
+        self.column = k.let("i32", f"lane % {side} * 4", "column")
 
     def zeros(self) -> Sums:
         return [self.k.let(f"{self.ctype}4", f"ZERO4({self.ctype})", "sums") for _ in range(4)]
@@ -61,7 +64,8 @@ class Tile:
 
     def multiply(self, sums: Sums, left: Factor, right: Factor, depth: str, *, is_whole: bool = False) -> None:
         """Add to `sums`. `is_whole` says that the depth is a multiple of `round`."""
-        k, vector = self.k, f"{self.ctype}4"
+        k = self.k
+        vector = f"{self.ctype}4"
         with k.loop(0, depth, self.round) as first:
             for factor, memory in ((left, self._left), (right, self._right)):
                 for position, offset, read in factor.shares:
