@@ -8,7 +8,7 @@ import ferrule
 from ferrule.cli.common import echo, echo_table, model_argument
 from ferrule.formats.model import describe
 from ferrule.graph import Constant
-from ferrule.graph.nodes import all_nodes
+from ferrule.graph.graphs import all_nodes
 
 
 @click.command("inspect")

@@ -4,7 +4,7 @@ import click
 
 import ferrule
 from ferrule.cli.common import echo, level_option, model_argument, open_session
-from ferrule.graph.nodes import all_nodes
+from ferrule.graph.graphs import all_nodes
 
 
 @click.command("optimize")

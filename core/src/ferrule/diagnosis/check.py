@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ferrule.errors import FallbackWarning, FerruleError
 from ferrule.formats import Model
 from ferrule.graph import OPERATORS, NeedsExample, Node, decomposition
-from ferrule.graph.nodes import all_nodes
+from ferrule.graph.graphs import all_nodes
 from ferrule.ops.control import CONTROL_FLOW
 from ferrule.partition import Placement
 from ferrule.plan.compiler import Compiler

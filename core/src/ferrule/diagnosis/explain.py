@@ -10,7 +10,8 @@ from ferrule.diagnosis.page import render
 from ferrule.diagnosis.reports import CopyReport, NodeReport, SegmentReport
 from ferrule.formats import Model
 from ferrule.formats.model import listing
-from ferrule.graph.nodes import Node, all_nodes
+from ferrule.graph.graphs import all_nodes
+from ferrule.graph.nodes import Node
 from ferrule.module import Call, Copy, Operand
 from ferrule.module.interpreter import HOST
 from ferrule.plan.callees import PlacedNode, SegmentCallee

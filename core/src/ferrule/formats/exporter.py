@@ -31,7 +31,7 @@ from ferrule.graph import (
     Type,
     Value,
 )
-from ferrule.graph.nodes import all_nodes
+from ferrule.graph.graphs import all_nodes
 from ferrule.ops.control import CONTROL_FLOW
 from ferrule.ops.microsoft import IN_STANDARD_DOMAIN
 

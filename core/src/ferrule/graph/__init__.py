@@ -6,7 +6,8 @@ from ferrule.graph.checker import Checker, NeedsExample, is_static
 from ferrule.graph.constants import Constant
 from ferrule.graph.constraints import WrongGuess, eq, le, lt, ne
 from ferrule.graph.dims import Dim, Expr, Shape, Sizes
-from ferrule.graph.nodes import Evaluator, Graph, Node, Value
+from ferrule.graph.graphs import Evaluator, Graph
+from ferrule.graph.nodes import Node, Value
 from ferrule.graph.rules import OPERATORS, Table, composite, decomposition, type_rule, value_rule
 from ferrule.graph.types import (
     UNKNOWN,

@@ -16,7 +16,8 @@ from ferrule.errors import NotImplemented as Unsupported
 from ferrule.graph.checker import Checker
 from ferrule.graph.constants import SMALL, Constant
 from ferrule.graph.dims import Dim, Expr, depth
-from ferrule.graph.nodes import READ_SIZE, Graph, Node, NotATensor, Value, active_builder
+from ferrule.graph.graphs import Graph
+from ferrule.graph.nodes import READ_SIZE, ActiveBuilder, Node, NotATensor, Value, active_builder
 from ferrule.graph.rules import OPERATORS, Operator, decomposition, shortcut, value_rule
 from ferrule.graph.types import DType, TensorType, Type
 from ferrule.locks import cached_property
@@ -48,7 +49,7 @@ class Builder:
         self.graph = graph
         self.source = source  # The node being replaced. New nodes take its name.
         self.nodes: list[Node] = []
-        self._tokens: list[Token[Builder]] = []
+        self._tokens: list[Token[ActiveBuilder]] = []
 
     def __enter__(self) -> Builder:
         self._tokens.append(active_builder.set(self))

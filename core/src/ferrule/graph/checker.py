@@ -11,7 +11,8 @@ from ferrule.errors import InvalidGraph
 from ferrule.graph.constants import SMALL, Constant
 from ferrule.graph.constraints import Condition, Guard, eq
 from ferrule.graph.dims import Dim, Expr, Shape, floordiv
-from ferrule.graph.nodes import Graph, Value, active_builder
+from ferrule.graph.graphs import Graph
+from ferrule.graph.nodes import Value, active_builder
 from ferrule.graph.types import Array, DType
 
 

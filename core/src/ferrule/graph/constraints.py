@@ -13,7 +13,7 @@ from ferrule.graph.types import Array, MapType, OptionalType, SequenceType, Type
 
 # Deeper or longer size expressions get a name of their own, so that walking one takes bounded time.
 DEEPEST_EXPRESSION = 12
-LONGEST_EXPRESSION = 16  # Terms.
+LONGEST_EXPRESSION = 8  # Terms.
 
 
 class WrongGuess(Exception):

@@ -24,12 +24,13 @@ TYPICAL_SIZE = 61
 class Atom:
     """An indivisible factor. Atoms are interned, so identity is equality."""
 
-    __slots__ = ("__weakref__", "depth", "lowest", "order", "symbols")
+    __slots__ = ("__weakref__", "alone", "depth", "lowest", "order", "symbols")
 
     order: int  # The same in every process, so that generated code is too.
     depth: int
     lowest: int | None
     symbols: frozenset[Symbol]
+    alone: Expr  # This atom as a size.
 
 
 class Symbol(Atom):
@@ -76,7 +77,7 @@ class Expr:
         return self.order
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Expr) and self.terms == other.terms
+        return self is other or (isinstance(other, Expr) and self.terms == other.terms)
 
     def __bool__(self) -> NoReturn:
         raise TypeError(f"{self} has no value until the model runs; use check.assume() or dims.is_nonnegative()")
@@ -129,6 +130,8 @@ Shape: TypeAlias = tuple[Dim, ...]
 
 def _rank(monomial: Monomial) -> tuple[int, ...]:
     """Graded lexicographic order, which polynomial division needs."""
+    if len(monomial) == 1:
+        return -1, monomial[0].order
     return (-len(monomial), *[atom.order for atom in monomial])
 
 
@@ -155,7 +158,7 @@ def from_terms(terms: Iterable[tuple[Monomial, int]]) -> Dim:
 
 
 def of_atom(atom: Atom) -> Expr:
-    return Expr((((atom,), 1),))
+    return atom.alone
 
 
 def as_atom(dim: Dim) -> Atom | None:
@@ -187,6 +190,7 @@ def _symbol(name: str, signed: bool, is_variable: bool) -> Expr:
         new.name, new.depth, new.lowest = name, 0, None if signed else 0
         new.order = hash((zlib.crc32(name.encode(errors="replace")), len(name), signed, is_variable))
         new.symbols, new.is_variable = frozenset([new]), is_variable
+        new.alone = Expr((((new,), 1),))
         with _interning.held:
             atom = _atoms.setdefault((name, signed, is_variable), new)
     return of_atom(atom)
@@ -200,6 +204,7 @@ def _call(function: str, left: Dim, right: Dim, lowest: int | None) -> Expr:
         new.order = hash((zlib.crc32(function.encode()), hash(left), hash(right)))
         new.depth = 1 + max(depth(left), depth(right))
         new.symbols = symbols(left) | symbols(right)
+        new.alone = Expr((((new,), 1),))
         with _interning.held:
             atom = _atoms.setdefault((function, left, right), new)
     return of_atom(atom)

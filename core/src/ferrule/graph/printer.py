@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import textwrap
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from ferrule.graph.constants import Constant
-from ferrule.graph.nodes import Graph, Value
+from ferrule.graph.nodes import Node, Value
 from ferrule.graph.rules import OPERATORS
 
 
-def format_graph(graph: Graph) -> str:
+@runtime_checkable
+class Printable(Protocol):
+    name: str
+    inputs: list[Value]
+    outputs: list[Value]
+    nodes: list[Node]
+
+
+def format_graph(graph: Printable) -> str:
     numbers: dict[Value, int] = {}
 
     def name(value: Value | None) -> str:
@@ -41,7 +49,7 @@ def format_graph(graph: Graph) -> str:
 def _show(item: Any) -> str:
     if isinstance(item, Constant):
         return str(item.read().tolist()) if item.size <= 8 else f"<{item.type}>"
-    if isinstance(item, Graph):
+    if isinstance(item, Printable):
         return f"<graph of {len(item.nodes)} nodes>"
     if isinstance(item, tuple | np.ndarray) and np.size(item) > 16:
         return f"<{np.size(item)} values>"

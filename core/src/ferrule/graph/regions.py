@@ -22,7 +22,8 @@ from ferrule.graph.builder import Builder
 from ferrule.graph.checker import NeedsValue
 from ferrule.graph.constraints import Constraints
 from ferrule.graph.dims import Dim, Symbol
-from ferrule.graph.nodes import TYPED_IF, TYPED_WHILE, Copies, Graph, Node, Value
+from ferrule.graph.graphs import Graph
+from ferrule.graph.nodes import TYPED_IF, TYPED_WHILE, Copies, Node, Value
 from ferrule.graph.types import DType, TensorType
 
 # `type_nodes(source, graph, arguments)` fills a typed graph, and returns what it could not type.

@@ -17,7 +17,8 @@ from ferrule.graph.builder import Builder, discard
 from ferrule.graph.checker import Checker, NeedsExample, NeedsValue
 from ferrule.graph.constraints import Constraints, WrongGuess, ne, refine
 from ferrule.graph.dims import Dim, Expr, Symbol
-from ferrule.graph.nodes import READ_SHAPE, Copies, Evaluator, Graph, Node, Value
+from ferrule.graph.graphs import Evaluator, Graph
+from ferrule.graph.nodes import READ_SHAPE, Copies, Node, Value
 from ferrule.graph.regions import with_typed_bodies
 from ferrule.graph.types import DType, OptionalType, TensorType, Type, UnknownType, type_of
 

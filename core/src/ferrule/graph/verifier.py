@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from ferrule.graph.nodes import Graph, Node, Value
+from ferrule.graph.graphs import Graph
+from ferrule.graph.nodes import Node, Value
 
 
 def verify(graph: Graph) -> None:

@@ -21,6 +21,7 @@ from ferrule.module.verifier import finished
 from ferrule.ops.control import CONTROL_FLOW
 from ferrule.partition import Placement, place, widen_for
 from ferrule.plan.callees import PlacedNode
+from ferrule.plan.collector import without_full_collections
 from ferrule.plan.control import UNTYPED_CONTROL
 from ferrule.plan.program import Program, Variant, origins_of
 from ferrule.plan.segmented import SegmentedModule
@@ -72,7 +73,7 @@ class Compiler:
             raise InvalidGraph(f"more than {MAX_STAGES} shapes in a row depend on the data computed before them")
         reads_sizes = may_guess and self._whole is not None and self._whole.reads_sizes
         try:
-            with self._lock.held:
+            with self._lock.held, without_full_collections(len(source.nodes) + len(source.inputs)):
                 try:
                     variant = self._compile(source, inputs, stage, reads_sizes=reads_sizes)
                 except WrongGuess:

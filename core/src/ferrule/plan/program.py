@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from ferrule.errors import FerruleError, RuntimeException
 from ferrule.graph import Graph, WrongGuess
-from ferrule.graph.nodes import all_nodes
+from ferrule.graph.graphs import all_nodes
 from ferrule.locks import Lock
 from ferrule.module import Assume, Bind, Callee, Entry, ReadSize, Run
 from ferrule.plan.callees import PlacedNode

@@ -18,7 +18,7 @@ from ferrule import debug
 from ferrule.errors import FerruleError
 from ferrule.formats.files import ModelSource
 from ferrule.graph import OPERATORS, decomposition
-from ferrule.graph.nodes import all_nodes
+from ferrule.graph.graphs import all_nodes
 from ferrule.module import ModuleProvider
 from ferrule.providers.custom import CustomOperators
 from ferrule.providers.discovery import Plugin, plugins

@@ -10,7 +10,7 @@ from typing import Any
 from ferrule import passes
 from ferrule.formats.exporter import NotStandard, write_bytes, write_model
 from ferrule.graph import Builder, Graph, NeedsExample, Node, Value, composite, dims
-from ferrule.graph.nodes import all_nodes
+from ferrule.graph.graphs import all_nodes
 from ferrule.graph.specialize import Stage, specialize
 from ferrule.ops.microsoft import IN_STANDARD_DOMAIN
 from ferrule.session.engine import Engine

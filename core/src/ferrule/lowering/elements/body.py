@@ -133,10 +133,11 @@ class Body:
 
     def locate(self, view: View, index: Sequence[Dim], role: Hashable = None) -> tuple[int, Dim]:
         """A slot, and the address in it. The offset is the slot's, but for its counters, so it makes no new kernel."""
-        terms = dims.terms_of(view.offset)
-        start = dims.from_terms(term for term in terms if not any(s.is_variable for a in term[0] for s in a.symbols))
+        moving = [term for term in dims.terms_of(view.offset) if any(s.is_variable for a in term[0] for s in a.symbols)]
+        own = dims.from_terms(moving)
+        start = view.offset - own
         slot = self._slots.setdefault((view.buffer, start, role), len(self._slots))
-        return slot, view.address(index) - start
+        return slot, view.address(index, own)
 
     def load(self, view: View, index: Sequence[Dim], mask: Scalar | None = None, op: str = "load") -> Scalar:
         slot, address = self.locate(view, index)

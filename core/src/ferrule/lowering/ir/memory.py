@@ -70,8 +70,9 @@ class View:
     def is_dense(self, order: Sequence[int] | None = None) -> bool:
         return self.strides == View.dense(self.buffer, self.shape, order).strides
 
-    def address(self, index: Sequence[Dim]) -> Dim:
-        terms = list(dims.terms_of(self.offset))
+    def address(self, index: Sequence[Dim], offset: Dim | None = None) -> Dim:
+        """`offset` takes the place of the view's own."""
+        terms = list(dims.terms_of(self.offset if offset is None else offset))
         for position, stride in zip(index, self.strides, strict=True):
             terms += dims.terms_of(position * stride)
         return dims.from_terms(terms)
