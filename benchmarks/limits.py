@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from ferrule_ep_cpu.llvm.ir import Function
+from ferrule_ep_cpu.llvm.ir import IrFunction
 from ferrule_ep_cpu.llvm.jit import Library, object_code
 from ferrule_ep_cpu.runtime.memory import aligned_zeros
 from ferrule_ep_cpu.target import Target, find_target
@@ -19,8 +19,8 @@ TURNS = 20_000_000
 STREAM_BYTES = 512 << 20
 
 
-def loop(name: str, target: Target, *, reads: bool) -> Function:
-    f = Function(name, ["ptr", "i64"], has_fma=target.has_fma)
+def loop(name: str, target: Target, *, reads: bool) -> IrFunction:
+    f = IrFunction(name, ["ptr", "i64"], has_fma=target.has_fma)
     memory, turns = f.parameters
     sums = [f.variable(f.load(memory.at(n * target.lanes, "float"), "float", target.lanes)) for n in range(CHAINS)]
     factor = f.load(memory, "float", target.lanes)

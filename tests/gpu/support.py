@@ -55,7 +55,7 @@ class Pair:
 
     def __init__(self, data, provider, **options):
         self.gpu, self.oracle = gpu_session(data, provider, **options), open_session(data, 0, native=False)
-        self.kinds = set()  # The ways in which kernels have run.
+        self.kinds = set()  # The algorithms that have run.
 
     def check(self, tolerance=1e-5, **feeds):
         results = self.gpu.run(None, feeds)

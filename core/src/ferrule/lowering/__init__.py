@@ -16,7 +16,7 @@ from ferrule.lowering.elements.reductions import (
 from ferrule.lowering.ir import maths, scalars
 from ferrule.lowering.ir.canonical import canonical
 from ferrule.lowering.ir.kernels import Attention, Matrix, Nest, Product, Step, Store, volume
-from ferrule.lowering.ir.memory import Buffer, View
+from ferrule.lowering.ir.memory import LogicalBuffer, View
 from ferrule.lowering.ir.scalars import Loops, Scalar
 from ferrule.lowering.operators import NARROW_CONV, NARROW_PRODUCT, SOFTMAX_PRODUCT
 from ferrule.lowering.rewrites.coded_weights import CodedMatrix
@@ -46,9 +46,9 @@ __all__ = [
     "Attention",
     "Backend",
     "Body",
-    "Buffer",
     "CodedMatrix",
     "Group",
+    "LogicalBuffer",
     "Loops",
     "Lowered",
     "Matrix",

@@ -14,16 +14,16 @@ NARROW_CONV = "ferrule.NarrowConv"
 
 @type_rule(SOFTMAX_PRODUCT)
 def softmax_product_type(
-    check: Checker, scores: Value, value: Value, reach: Value | None = None, *, zeroes: str = "none"
+    check: Checker, scores: Value, value: Value, causal_offset: Value | None = None, *, zeroes: str = "none"
 ) -> TensorType:
-    """The second half of attention. See `kernels.Attention` for `zeroes` and `reach`, which is int64."""
-    if reach is not None:
-        check.broadcasts(reach.shape, (*scores.shape[:-2], 1, 1))
+    """The second half of attention. See `kernels.Attention` for `zeroes` and `causal_offset`, which is int64."""
+    if causal_offset is not None:
+        check.broadcasts(causal_offset.shape, (*scores.shape[:-2], 1, 1))
     return TensorType(check.dtype(scores, value), product_shape(check, scores.shape, value.shape))
 
 
 @decomposition(SOFTMAX_PRODUCT)
-def softmax_product(g: Builder, scores: Value, value: Value, reach: Value | None, *, zeroes: str) -> Value:
+def softmax_product(g: Builder, scores: Value, value: Value, causal_offset: Value | None, *, zeroes: str) -> Value:
     weights = g.Softmax(scores)
     if zeroes != "none":
         hidden = g.IsNaN(weights) if zeroes == "nan" else g.Equal(g.ReduceMax(scores, [-1]), -INFINITY)

@@ -12,7 +12,7 @@ from ferrule.errors import EPFail, Fail
 from ferrule.graph import DType
 from ferrule_ep_cuda.handles import MEMORY_ADVICE, Handle
 from ferrule_ep_cuda.libraries import cuda
-from ferrule_simt import Call
+from ferrule_simt import DeviceCall
 
 _MATRIX = [c_void_p, c_int, c_int, c_longlong]  # Address, type, leading dimension, stride.
 SIGNATURES: dict[str, list[Any]] = {
@@ -35,7 +35,7 @@ _ZERO = c_float(0)
 
 
 @dataclass(frozen=True)
-class Gemm(Call):
+class Gemm(DeviceCall):
     """`result = left @ right` in float32, for each of a batch.
 
     The slots are those three. The numbers are rows, columns, depth and the batch's size, and then for each of the

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ferrule.errors import InvalidArgument
 from ferrule_ep_cuda.handles import Handle
 from ferrule_ep_cuda.libraries import cuda
-from ferrule_simt import Block, SimtBuffer
+from ferrule_simt import MemoryBlock, SimtBuffer
 
 if TYPE_CHECKING:
     from ferrule_ep_cuda.device import CudaDevice
@@ -48,7 +48,7 @@ def import_tensor(device: CudaDevice, tensor: Any) -> CudaBuffer:
 
 
 def wrap(device: CudaDevice, address: int, shape: tuple[int, ...], dtype: Any, owner: object = None) -> CudaBuffer:
-    buffer = CudaBuffer(device, shape, dtype, Block(Handle(address, owner=owner), 0))
+    buffer = CudaBuffer(device, shape, dtype, MemoryBlock(Handle(address, owner=owner), 0))
     if address % buffer.dtype.alignment:
         raise InvalidArgument(f"the address {address:#x} is not aligned for {buffer.dtype.name}")
     return buffer

@@ -23,7 +23,16 @@ from ferrule_ep_cuda.exchange import NcclExchange
 from ferrule_ep_cuda.handles import MEMORY_ADVICE, Handle, destroying_nothing, reserve
 from ferrule_ep_cuda.libraries import cuda
 from ferrule_ep_cuda.stream import Stream
-from ferrule_simt import Call, Kernel, Launch, Pool, SimtBuffer, SimtDevice, Target, program_text
+from ferrule_simt import (
+    BoundLaunch,
+    DeviceCall,
+    DeviceKernel,
+    MemoryPool,
+    SimtBuffer,
+    SimtDevice,
+    SimtTarget,
+    program_text,
+)
 
 # The bytes that NVIDIA recommends for cuBLAS, before and from the architecture sm_90.
 _WORKSPACE = 4 << 20
@@ -33,18 +42,18 @@ _ADDRESS_DIGITS = 19  # Any number of this many digits fits 64 bits.
 
 
 @dataclass(frozen=True)
-class _Function:
+class _CudaFunction:
     handle: Handle  # It keeps its module loaded.
     block_size: int
     arguments: Array  # Every parameter takes eight bytes. A launch copies them, so the next one may reuse them.
     table: Array  # The address of each.
 
     @staticmethod
-    def of(module: Handle, kernel: Kernel) -> _Function:
+    def of(module: Handle, kernel: DeviceKernel) -> _CudaFunction:
         arguments = np.zeros(sum(kernel.counts), np.int64)
         table = arguments.ctypes.data + 8 * np.arange(arguments.size, dtype=np.int64)
         handle = Handle(cuda.driver.moduleGetFunction(module.address, kernel.name), owner=module)
-        return _Function(handle, kernel.group_size, arguments, table)
+        return _CudaFunction(handle, kernel.group_size, arguments, table)
 
     @functools.cached_property
     def parameters(self) -> int:
@@ -53,7 +62,7 @@ class _Function:
 
 class CudaDevice(SimtDevice):
     buffer_type = CudaBuffer
-    target: Target = TARGET
+    target: SimtTarget = TARGET
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         super().__init__("cuda", options["device_id"])
@@ -72,18 +81,18 @@ class CudaDevice(SimtDevice):
         self.stream = Stream(self.index, int(address) if address else None)
         whole = properties["totalGlobalMem"]
         allocate = functools.partial(reserve, self.index)
-        self.pool = Pool(f"the GPU {self}", allocate, whole, options["gpu_mem_limit"] or whole, MEMORY_ADVICE)
+        self.pool = MemoryPool(f"the GPU {self}", allocate, whole, options["gpu_mem_limit"] or whole, MEMORY_ADVICE)
         self._blas: Blas | None = None
 
-    def load(self, calls: Sequence[Call]) -> list[Any]:
+    def load(self, calls: Sequence[DeviceCall]) -> list[Any]:
         if any(isinstance(call, Gemm) for call in calls):
             self._start_blas()
-        if not any(isinstance(call, Kernel) for call in calls):
+        if not any(isinstance(call, DeviceKernel) for call in calls):
             return list(calls)
         image = nvrtc.cached_image(program_text(self.target, calls), self._nvrtc_target, self._cache_folder)
         with self.stream.held():
             module = Handle(cuda.driver.moduleLoadData(image), cuda.driver.moduleUnload)
-            return [_Function.of(module, call) if isinstance(call, Kernel) else call for call in calls]
+            return [_CudaFunction.of(module, call) if isinstance(call, DeviceKernel) else call for call in calls]
 
     def _start_blas(self) -> None:
         with self.stream.held():
@@ -92,11 +101,11 @@ class CudaDevice(SimtDevice):
                 self._blas = Blas(reserve(self.index, nbytes), nbytes, allows_tf32=self._allows_tf32)
                 self._blas.use_stream(self.stream.address)
 
-    def launch(self, launches: Sequence[Launch]) -> None:
+    def launch(self, launches: Sequence[BoundLaunch]) -> None:
         with self.stream.held():
             self._queue(launches, self.stream.address)
 
-    def _queue(self, launches: Iterable[Launch], stream: int) -> None:
+    def _queue(self, launches: Iterable[BoundLaunch], stream: int) -> None:
         start = cuda.driver.launchKernel
         for function, groups, pointers, numbers in launches:
             addresses = [memory.address + offset for memory, offset in pointers]
@@ -109,7 +118,7 @@ class CudaDevice(SimtDevice):
                     function.handle.address, groups, 1, 1, function.block_size, 1, 1, 0, stream, function.parameters, 0
                 )
 
-    def record(self, launches: Sequence[Launch]) -> Callable[[], None]:
+    def record(self, launches: Sequence[BoundLaunch]) -> Callable[[], None]:
         """The graph is captured on a stream of its own, so that nobody else's work can end up in it."""
         runtime = cuda.runtime
         with self.stream.held():
@@ -131,7 +140,7 @@ class CudaDevice(SimtDevice):
 
         return replay
 
-    def time(self, launches: Sequence[Launch]) -> list[float]:
+    def time(self, launches: Sequence[BoundLaunch]) -> list[float]:
         runtime = cuda.runtime
         stream = self.stream.address
 

@@ -1,6 +1,6 @@
 """The kernels' words in CUDA C. It includes no header, so NVRTC alone compiles it."""
 
-from ferrule_simt import LARGEST_GROUP, Target
+from ferrule_simt import LARGEST_GROUP, SimtTarget
 
 _PRELUDE = """\
 typedef signed char i8; typedef short i16; typedef int i32; typedef long long i64;
@@ -38,4 +38,4 @@ FUNCTION u16 to_half(float x) { u16 bits; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bi
 """
 
 # Every CUDA device has these: 48 kB of static shared memory, and 4 kB of parameters.
-TARGET = Target(_PRELUDE, LARGEST_GROUP, shared_bytes=48 << 10, most_parameters=512, has_doubles=True, warp=32)
+TARGET = SimtTarget(_PRELUDE, LARGEST_GROUP, shared_bytes=48 << 10, most_parameters=512, has_doubles=True, warp=32)

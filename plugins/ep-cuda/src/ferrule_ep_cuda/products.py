@@ -7,9 +7,19 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ferrule.graph import Dim, DType, dims
-from ferrule.lowering import Buffer, Loops, Product, Step, View, scalars, volume
+from ferrule.lowering import LogicalBuffer, Loops, Product, Step, View, scalars, volume
 from ferrule_ep_cuda.blas import Gemm
-from ferrule_simt import FEW_ROWS, Call, Target, Way, by_row_number, load, nest_kernel, row_by_row, row_number
+from ferrule_simt import (
+    FEW_ROWS,
+    Algorithm,
+    DeviceCall,
+    SimtTarget,
+    by_row_number,
+    load,
+    nest_kernel,
+    row_by_row,
+    row_number,
+)
 
 _LARGEST_INT = 2**31 - 1
 
@@ -60,7 +70,7 @@ def adopt_product(step: Step, dtypes: Collection[DType]) -> None:
     if any(dims.is_nonnegative(-need - 1) for need in needs):
         return
     if not is_direct:
-        step.operands.append((Buffer(DType.FLOAT, count * rows * columns), 0))
+        step.operands.append((LogicalBuffer(DType.FLOAT, count * rows * columns), 0))
     gemm = Gemm(
         slots=(p.left_slot, p.right.slot, slot),
         numbers=(*sizes, *(number for m in matrices for number in (m.offset, m.leading, m.stride))),
@@ -105,15 +115,15 @@ def _own_result(p: Product) -> _Strided | None:
     return found if not p.batch or dims.is_nonnegative(found.stride - found.leading * shape[0]) else None
 
 
-def library_ways(adopted: LibraryProduct, target: Target) -> list[Way]:
+def library_algorithms(adopted: LibraryProduct, target: SimtTarget) -> list[Algorithm]:
     p = adopted.product
     gemm = adopted.gemm
-    calls: list[Call] = [gemm]
+    calls: list[DeviceCall] = [gemm]
     if not adopted.is_direct:
         extents = [*(extent for _, extent in p.batch), volume(p.rows), volume(p.columns)]
         index = [*(dims.of_atom(counter) for counter, _ in p.batch), row_number(), dims.of_atom(p.columns[0][0])]
         sums = load(gemm.slots[2], DType.FLOAT, View.new(DType.FLOAT, extents).address(index))
         calls.append(nest_kernel(by_row_number(p, sums), target, "epilogue"))
-    ways = [Way("cuBLAS", tuple(calls), adopted.needs)]
+    algorithms = [Algorithm("cuBLAS", tuple(calls), adopted.needs)]
     # This one is for few rows, but is right for any sizes and strides.
-    return [*ways, row_by_row(p, target)] if adopted.needs else ways
+    return [*algorithms, row_by_row(p, target)] if adopted.needs else algorithms

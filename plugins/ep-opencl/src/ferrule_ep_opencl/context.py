@@ -14,7 +14,7 @@ import pyopencl as cl
 from ferrule.errors import EPFail
 from ferrule.toolkit import cache
 from ferrule_ep_opencl.dialect import target_of
-from ferrule_simt import SMALLEST_GROUP, Pool
+from ferrule_simt import SMALLEST_GROUP, MemoryPool
 
 MEMORY_ADVICE = "Use a smaller batch, close other sessions, or use another provider."
 
@@ -31,7 +31,7 @@ class Context:
         self.name = device.name.strip()
         self.handle = cl.Context([device])
         self.queue = cl.CommandQueue(self.handle)
-        self.pool = Pool(
+        self.pool = MemoryPool(
             f"the OpenCL device '{self.name}'",
             self._reserve,
             device.max_mem_alloc_size,

@@ -16,7 +16,7 @@ import pyopencl as cl
 from ferrule.errors import EPFail, Fail
 from ferrule.graph import Array
 from ferrule_ep_opencl.context import MEMORY_ADVICE, Context
-from ferrule_simt import Call, Kernel, Launch, SimtBuffer, SimtDevice, Target, program_text
+from ferrule_simt import BoundLaunch, DeviceCall, DeviceKernel, SimtBuffer, SimtDevice, SimtTarget, program_text
 
 # Up to this size, copying an array aside costs less than waiting for the device to take it.
 _STAGED_BYTES = 1 << 20
@@ -25,9 +25,9 @@ _EXHAUSTED = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_O
 
 
 @dataclass(frozen=True)
-class _Function:
+class _OpenClFunction:
     program: Any
-    kernel: Kernel
+    kernel: DeviceKernel
 
     @functools.cached_property
     def shared(self) -> Any:
@@ -41,14 +41,14 @@ class _Function:
         return handle
 
 
-def _bind(handle: Any, launch: Launch) -> tuple[Any, tuple[int], tuple[int]]:
+def _bind(handle: Any, launch: BoundLaunch) -> tuple[Any, tuple[int], tuple[int]]:
     handle.set_args(*[part for pointer in launch.pointers for part in pointer], *launch.numbers)
     size = launch.function.kernel.group_size
     return handle, (launch.groups * size,), (size,)
 
 
 class OpenClDevice(SimtDevice):
-    def __init__(self, context: Context, target: Target, cache_folder: Path | None) -> None:
+    def __init__(self, context: Context, target: SimtTarget, cache_folder: Path | None) -> None:
         super().__init__("opencl", context.index)
         self.context = context
         self.target = target
@@ -71,16 +71,16 @@ class OpenClDevice(SimtDevice):
                 "max_group_size in the provider's options."
             ) from error
 
-    def load(self, calls: Sequence[Call]) -> list[Any]:
+    def load(self, calls: Sequence[DeviceCall]) -> list[Any]:
         program = self.context.build(program_text(self.target, calls), self._cache_folder) if calls else None
-        return [_Function(program, call) for call in calls if isinstance(call, Kernel)]
+        return [_OpenClFunction(program, call) for call in calls if isinstance(call, DeviceKernel)]
 
-    def launch(self, launches: Sequence[Launch]) -> None:
+    def launch(self, launches: Sequence[BoundLaunch]) -> None:
         with self._driver():
             for launch in launches:
                 cl.enqueue_nd_range_kernel(self.queue, *_bind(launch.function.shared, launch))
 
-    def record(self, launches: Sequence[Launch]) -> Callable[[], None]:
+    def record(self, launches: Sequence[BoundLaunch]) -> Callable[[], None]:
         bound = [(self.queue, *_bind(launch.function.instance(), launch)) for launch in launches]
 
         def replay() -> None:
@@ -90,7 +90,7 @@ class OpenClDevice(SimtDevice):
 
         return replay
 
-    def time(self, launches: Sequence[Launch]) -> list[float]:
+    def time(self, launches: Sequence[BoundLaunch]) -> list[float]:
         with self._driver():
             self.queue.finish()
             timed = cl.CommandQueue(self.context.handle, properties=cl.command_queue_properties.PROFILING_ENABLE)

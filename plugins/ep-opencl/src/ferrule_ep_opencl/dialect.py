@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ferrule_simt import LARGEST_GROUP, Target
+from ferrule_simt import LARGEST_GROUP, SimtTarget
 
 _DOUBLES = """\
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
@@ -40,10 +40,10 @@ u16 to_half(float x) { u16 bits; vstore_half_rte(x, 0, (half*)&bits); return bit
 """
 
 
-def target_of(device: Any, most_work_items: int = LARGEST_GROUP) -> Target:
+def target_of(device: Any, most_work_items: int = LARGEST_GROUP) -> SimtTarget:
     has_doubles = "cl_khr_fp64" in device.extensions.split()
     work_items = min(device.max_work_group_size, device.max_work_item_sizes[0], most_work_items, LARGEST_GROUP)
-    return Target(
+    return SimtTarget(
         prelude=_DOUBLES + _PRELUDE if has_doubles else _PRELUDE,
         group_size=1 << (work_items.bit_length() - 1),
         shared_bytes=device.local_mem_size,

@@ -8,7 +8,7 @@ from ferrule.toolkit import cache
 from ferrule_ep_opencl.device import OpenClDevice
 from ferrule_ep_opencl.dialect import target_of
 from ferrule_ep_opencl.discovery import choose
-from ferrule_simt import SMALLEST_GROUP, Compiler, SimtProvider
+from ferrule_simt import SMALLEST_GROUP, SimtCompiler, SimtProvider
 
 
 class OpenClProvider(SimtProvider):
@@ -21,4 +21,4 @@ class OpenClProvider(SimtProvider):
         context = choose(options["device_id"], options["device"])
         target = target_of(context.device, options["max_group_size"])
         device = OpenClDevice(context, target, cache.cache_folder("opencl", options["cache_dir"]))
-        super().__init__(settings, device, Compiler(target, fuse=settings.optimization_level >= 2))
+        super().__init__(settings, device, SimtCompiler(target, fuse=settings.optimization_level >= 2))

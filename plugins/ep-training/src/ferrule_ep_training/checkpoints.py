@@ -21,7 +21,7 @@ from ferrule.graph import Array
 from ferrule.providers import assign, move
 from ferrule_ep_training.job import Job
 from ferrule_ep_training.step.process_group import ProcessGroup
-from ferrule_ep_training.step.state import State
+from ferrule_ep_training.step.state import TrainingState
 
 VERSION = 1
 HEADER = "checkpoint.json"
@@ -102,7 +102,7 @@ class Checkpoint:
                     result[low - start : high - start] = part
         return result
 
-    def restore(self, state: State) -> None:
+    def restore(self, state: TrainingState) -> None:
         assign(state.parameters, self.read(_TENSORS[0], 0, state.parameters.shape[0]))
         for name, moment in zip(_TENSORS[1:], state.moments, strict=False):
             assign(moment, self.read(name, state.shard_start, state.shard_size))
@@ -142,7 +142,7 @@ class Checkpoints:
                 warnings.warn(f"the checkpoint '{checkpoint.folder}' is damaged, and is passed over", stacklevel=2)
         return None
 
-    def save(self, job: Job, state: State, group: ProcessGroup, step: int, best: dict[str, Any] | None) -> None:
+    def save(self, job: Job, state: TrainingState, group: ProcessGroup, step: int, best: dict[str, Any] | None) -> None:
         folder = self.root / self.run / _folder_name(step)
         tensors = {name: move(data, None) for name, data in zip(_TENSORS, state.shard(), strict=False)}
         own = folder / _shard_name(group.rank)

@@ -1,30 +1,30 @@
 """What GPU providers share: kernels as C, pooled memory, and the running of a module's launches."""
 
-from ferrule_simt.calls import Call, Kernel, Way
-from ferrule_simt.compiler import Compiler
-from ferrule_simt.device import Launch, SimtDevice, program_text
+from ferrule_simt.calls import Algorithm, DeviceCall, DeviceKernel
+from ferrule_simt.compiler import SimtCompiler
+from ferrule_simt.device import BoundLaunch, SimtDevice, program_text
 from ferrule_simt.expressions import load
 from ferrule_simt.kernels.nests import nest_kernel
 from ferrule_simt.kernels.products import FEW_ROWS, by_row_number, row_by_row, row_number
-from ferrule_simt.memory import Block, Pool, SimtBuffer
+from ferrule_simt.memory import MemoryBlock, MemoryPool, SimtBuffer
 from ferrule_simt.provider import SimtProvider
-from ferrule_simt.target import LARGEST_GROUP, SMALLEST_GROUP, Target
+from ferrule_simt.target import LARGEST_GROUP, SMALLEST_GROUP, SimtTarget
 
 __all__ = [
     "FEW_ROWS",
     "LARGEST_GROUP",
     "SMALLEST_GROUP",
-    "Block",
-    "Call",
-    "Compiler",
-    "Kernel",
-    "Launch",
-    "Pool",
+    "Algorithm",
+    "BoundLaunch",
+    "DeviceCall",
+    "DeviceKernel",
+    "MemoryBlock",
+    "MemoryPool",
     "SimtBuffer",
+    "SimtCompiler",
     "SimtDevice",
     "SimtProvider",
-    "Target",
-    "Way",
+    "SimtTarget",
     "by_row_number",
     "load",
     "nest_kernel",

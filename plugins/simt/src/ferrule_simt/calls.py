@@ -9,7 +9,7 @@ from ferrule.graph import Dim, dims
 
 
 @dataclass(frozen=True)
-class Call:
+class DeviceCall:
     """A kernel, or a library's routine. Its arguments are the step's tensors in `slots`, and then `numbers`."""
 
     slots: tuple[int, ...]
@@ -18,7 +18,7 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Kernel(Call):
+class DeviceKernel(DeviceCall):
     """With `has_checks`, the run's status follows the tensors, and the step's number follows the numbers."""
 
     name: str
@@ -34,24 +34,24 @@ class Kernel(Call):
 
 
 @dataclass(frozen=True)
-class Way:
-    """A run takes a step's first way in which no number of `needs` is negative."""
+class Algorithm:
+    """A run takes a step's first algorithm in which no number of `needs` is negative."""
 
     kind: str  # For the profile.
-    calls: tuple[Call, ...]
+    calls: tuple[DeviceCall, ...]
     needs: tuple[Dim, ...] = ()
     is_copy: bool = False  # As in `Nest`.
 
 
-def calls_of(kernels: Iterable[Iterable[Way]]) -> list[Call]:
-    return list(dict.fromkeys(call for ways in kernels for way in ways for call in way.calls))
+def calls_of(kernels: Iterable[Iterable[Algorithm]]) -> list[DeviceCall]:
+    return list(dict.fromkeys(call for algorithms in kernels for algorithm in algorithms for call in algorithm.calls))
 
 
-def symbols_of(ways: Iterable[Way]) -> tuple[Dim, ...]:
-    """The sizes that a launch is given. All others follow from them, and only those of one way are ever needed."""
+def symbols_of(algorithms: Iterable[Algorithm]) -> tuple[Dim, ...]:
+    """The sizes that a launch is given. All others follow from them, and a run needs only one algorithm's."""
     sizes: list[Dim] = []
-    for way in ways:
-        sizes += way.needs
-        sizes += [size for call in way.calls for size in (call.groups, *call.numbers)]
+    for algorithm in algorithms:
+        sizes += algorithm.needs
+        sizes += [size for call in algorithm.calls for size in (call.groups, *call.numbers)]
     symbols = {symbol for size in sizes for symbol in dims.symbols(size)}
     return tuple(map(dims.of_atom, sorted(symbols, key=lambda symbol: symbol.order)))

@@ -13,44 +13,44 @@ from ferrule.errors import InvalidArgument
 from ferrule.graph import Array
 from ferrule.providers import Buffer, Device
 from ferrule.toolkit import debug
-from ferrule_simt.calls import Call, Kernel
-from ferrule_simt.memory import Pointer, Pool, SimtBuffer
-from ferrule_simt.target import Target
+from ferrule_simt.calls import DeviceCall, DeviceKernel
+from ferrule_simt.memory import MemoryPool, Pointer, SimtBuffer
+from ferrule_simt.target import SimtTarget
 
 
-class Launch(NamedTuple):
+class BoundLaunch(NamedTuple):
     function: Any  # From `SimtDevice.load`.
     groups: int
     pointers: list[Pointer]
     numbers: list[int]
 
 
-def program_text(target: Target, calls: Iterable[Call]) -> str:
-    texts = dict.fromkeys(call.text for call in calls if isinstance(call, Kernel))
+def program_text(target: SimtTarget, calls: Iterable[DeviceCall]) -> str:
+    texts = dict.fromkeys(call.text for call in calls if isinstance(call, DeviceKernel))
     return "\n".join([target.header, *texts])
 
 
 class SimtDevice(Device):
     """A device with one queue, which runs its work in order."""
 
-    target: Target
-    pool: Pool
+    target: SimtTarget
+    pool: MemoryPool
     buffer_type = SimtBuffer
 
     @abc.abstractmethod
-    def load(self, calls: Sequence[Call]) -> list[Any]:
+    def load(self, calls: Sequence[DeviceCall]) -> list[Any]:
         """Build the calls. Each result is launched by one thread at a time."""
 
     @abc.abstractmethod
-    def launch(self, launches: Sequence[Launch]) -> None:
+    def launch(self, launches: Sequence[BoundLaunch]) -> None:
         """Queue the launches."""
 
     @abc.abstractmethod
-    def record(self, launches: Sequence[Launch]) -> Callable[[], None]:
+    def record(self, launches: Sequence[BoundLaunch]) -> Callable[[], None]:
         """A function that queues the launches with the least work for the host. It runs nothing yet."""
 
     @abc.abstractmethod
-    def time(self, launches: Sequence[Launch]) -> list[float]:
+    def time(self, launches: Sequence[BoundLaunch]) -> list[float]:
         """Run the launches, and give the seconds that each took on the device."""
 
     @abc.abstractmethod

@@ -11,9 +11,9 @@ import numpy as np
 from ferrule import module as m
 from ferrule.graph import Sizes, dims
 from ferrule.providers import Executable, KernelTime, Replay
-from ferrule_simt.calls import Kernel, calls_of
+from ferrule_simt.calls import DeviceKernel, calls_of
 from ferrule_simt.device import SimtDevice
-from ferrule_simt.frames import Frame
+from ferrule_simt.frames import DeviceFrame
 from ferrule_simt.memory import SimtBuffer
 from ferrule_simt.target import STATUS_WORDS
 
@@ -38,13 +38,13 @@ class SimtExecutable(Executable):
         self._launches = [statement for statement in module.body if isinstance(statement, m.Launch)]
         calls = calls_of(module.kernels)
         self._functions = dict(zip(calls, device.load(calls), strict=True))
-        has_checks = any(isinstance(call, Kernel) and call.has_checks for call in calls)
+        has_checks = any(isinstance(call, DeviceKernel) and call.has_checks for call in calls)
         self._status: Any = device.upload(np.zeros(STATUS_WORDS, np.int64)) if has_checks else None
         self._frame = self._new_frame()
         self._lock = threading.Lock()
 
-    def _new_frame(self) -> Frame:
-        return Frame(self._interpreter, self._device, self._functions, self._status)
+    def _new_frame(self) -> DeviceFrame:
+        return DeviceFrame(self._interpreter, self._device, self._functions, self._status)
 
     def run(self, inputs: Sequence[Any], sizes: Sizes, outputs: Sequence[Any] | None = None) -> list[Any]:
         with self._lock:
@@ -111,7 +111,7 @@ class SimtExecutable(Executable):
             return self._finish(inputs, results, None), self._report(frame.kinds, seconds, sizes)
 
     def kernels(self) -> list[KernelTime]:
-        kinds = [" or ".join(way.kind for way in self.module.kernels[x.kernel]) for x in self._launches]
+        kinds = [" or ".join(algorithm.kind for algorithm in self.module.kernels[x.kernel]) for x in self._launches]
         return self._report(kinds, [0.0] * len(kinds), None)
 
     def release_memory(self) -> None:
@@ -119,7 +119,9 @@ class SimtExecutable(Executable):
             self._frame = self._new_frame()
         self._device.pool.release()
 
-    def _targets(self, frame: Frame, inputs: Sequence[SimtBuffer], outputs: Sequence[Any] | None) -> list[SimtBuffer]:
+    def _targets(
+        self, frame: DeviceFrame, inputs: Sequence[SimtBuffer], outputs: Sequence[Any] | None
+    ) -> list[SimtBuffer]:
         """The caller's buffers, except those that kernels cannot safely write into."""
         if outputs is None:
             return [self._device.allocate(*kind) for kind in frame.results]

@@ -11,8 +11,8 @@ import numpy as np
 
 from ferrule import module as m
 from ferrule.graph import Sizes, TensorType, dims
-from ferrule_simt.calls import Call, Kernel, Way
-from ferrule_simt.device import Launch, SimtDevice
+from ferrule_simt.calls import Algorithm, DeviceCall, DeviceKernel
+from ferrule_simt.device import BoundLaunch, SimtDevice
 from ferrule_simt.memory import SimtBuffer
 
 _BYTE = np.dtype(np.uint8)
@@ -21,21 +21,27 @@ _FARTHEST = 2**59  # Bytes. Only an empty view starts further off.
 
 class Queued(NamedTuple):
     statement: int  # Which of the module's launches it is part of.
-    launch: Launch
+    launch: BoundLaunch
     externals: list[tuple[int, int, int]]  # Which pointer, the input or output that it points into, and how far.
     is_copy: bool
 
 
 class _Choice(NamedTuple):
-    way: Way
-    calls: list[tuple[Call, Any, int, tuple[int, ...]]]  # Those with work to do, with function, groups and numbers.
+    algorithm: Algorithm
+    calls: list[
+        tuple[DeviceCall, Any, int, tuple[int, ...]]
+    ]  # Those with work to do, with function, groups and numbers.
 
 
-class Frame(m.Machine):
+class DeviceFrame(m.Machine):
     """With the memory that the launches use besides inputs and outputs. Nothing runs until they are queued."""
 
     def __init__(
-        self, interpreter: m.Interpreter, device: SimtDevice, functions: Mapping[Call, Any], status: SimtBuffer | None
+        self,
+        interpreter: m.Interpreter,
+        device: SimtDevice,
+        functions: Mapping[DeviceCall, Any],
+        status: SimtBuffer | None,
     ) -> None:
         self.sizes: Sizes | None = None
         self.queued: list[Queued] = []
@@ -51,7 +57,7 @@ class Frame(m.Machine):
         self._choices: dict[int, _Choice] = {}  # By kernel. Identical layers launch one kernel with the same sizes.
         self._uploaded: dict[int, tuple[Any, SimtBuffer]] = {}  # Tensors of sizes, by the `id` of their arrays.
 
-    def bind(self, sizes: Sizes) -> Frame:
+    def bind(self, sizes: Sizes) -> DeviceFrame:
         if self.sizes is sizes:
             return self
         self.sizes = None
@@ -81,11 +87,11 @@ class Frame(m.Machine):
     def launch(self, launch: m.Launch, buffers: list[tuple[Any, int]], sizes: list[int], scratch: int) -> float:
         if launch.kernel not in self._choices:
             self._choices[launch.kernel] = self._choose(launch, sizes)
-        way, calls = self._choices[launch.kernel]
+        algorithm, calls = self._choices[launch.kernel]
         statement = len(self.kinds)
-        self.kinds.append(way.kind)
+        self.kinds.append(algorithm.kind)
         for call, function, groups, numbers in calls:
-            bound = Launch(function, groups, [], list(numbers))
+            bound = BoundLaunch(function, groups, [], list(numbers))
             externals = []
             for position, slot in enumerate(call.slots):
                 tensor, offset = buffers[slot]
@@ -96,24 +102,28 @@ class Frame(m.Machine):
                 else:
                     memory, first = self._on_device(tensor).pointer
                     bound.pointers.append((memory, first + offset))
-            if isinstance(call, Kernel) and call.has_checks:
+            if isinstance(call, DeviceKernel) and call.has_checks:
                 assert self._status is not None
                 bound.pointers.append(self._status.pointer)
                 bound.numbers.append(statement)
-            self.queued.append(Queued(statement, bound, externals, way.is_copy))
+            self.queued.append(Queued(statement, bound, externals, algorithm.is_copy))
         return 0.0
 
     def _choose(self, launch: m.Launch, values: list[int]) -> _Choice:
-        """The first way whose needs are met."""
+        """The first algorithm whose needs are met."""
         symbols = (symbol for size in launch.sizes for symbol in dims.symbols(size))
         evaluate = functools.partial(dims.evaluate, sizes=dict(zip(symbols, values, strict=True)), memo={})
-        way = next(way for way in self._module.kernels[launch.kernel] if all(evaluate(x) >= 0 for x in way.needs))
+        algorithm = next(
+            algorithm
+            for algorithm in self._module.kernels[launch.kernel]
+            if all(evaluate(x) >= 0 for x in algorithm.needs)
+        )
         calls = [
             (call, self._functions[call], groups, tuple(map(evaluate, call.numbers)))
-            for call in way.calls
+            for call in algorithm.calls
             if (groups := evaluate(call.groups)) > 0
         ]
-        return _Choice(way, calls)
+        return _Choice(algorithm, calls)
 
     def _on_device(self, tensor: Any) -> SimtBuffer:
         if isinstance(tensor, SimtBuffer):
@@ -124,7 +134,7 @@ class Frame(m.Machine):
             self._uploaded[id(tensor)] = tensor, buffer
         return self._uploaded[id(tensor)][1]
 
-    def launches(self, tensors: Sequence[SimtBuffer]) -> dict[int, Launch]:
+    def launches(self, tensors: Sequence[SimtBuffer]) -> dict[int, BoundLaunch]:
         """By their place in `queued`. A copy of a tensor onto itself is left out."""
         found = {}
         for number, (_, launch, externals, is_copy) in enumerate(self.queued):

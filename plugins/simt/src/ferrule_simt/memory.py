@@ -22,12 +22,12 @@ _SMALLEST = 512
 _IDLE_BYTES = 64 << 20
 
 
-class Block:
+class MemoryBlock:
     """Goes back to its pool when the last buffer over it is dropped. Without a pool it is another library's."""
 
     __slots__ = ("is_exported", "memory", "pool", "size")
 
-    def __init__(self, memory: Any, size: int, pool: Pool | None = None) -> None:
+    def __init__(self, memory: Any, size: int, pool: MemoryPool | None = None) -> None:
         self.memory = memory
         self.size = size
         self.pool = pool
@@ -46,7 +46,7 @@ class Block:
 
 class SimtBuffer(Buffer):
     def __init__(
-        self, device: Device, shape: tuple[int, ...], dtype: np.dtype[Any], block: Block, offset: int = 0
+        self, device: Device, shape: tuple[int, ...], dtype: np.dtype[Any], block: MemoryBlock, offset: int = 0
     ) -> None:
         super().__init__(device, shape, dtype)
         self.block = block
@@ -70,7 +70,7 @@ class SimtBuffer(Buffer):
         return space == other_space and max(first, second) < min(first + self.nbytes, second + other.nbytes)
 
 
-class Pool:
+class MemoryPool:
     """`reserve(bytes)` gives memory that frees itself when dropped, or raises MemoryError."""
 
     def __init__(self, name: str, reserve: Callable[[int], Any], largest: int, limit: int, advice: str) -> None:
@@ -87,7 +87,7 @@ class Pool:
         self._used = self._peak = 0
         self.reserved = 0
 
-    def take(self, nbytes: int) -> Block:
+    def take(self, nbytes: int) -> MemoryBlock:
         if nbytes > self._largest:
             raise Fail(
                 f"a tensor needs {_amount(nbytes)}, but {self._name} allocates at most {_amount(self._largest)} at "
@@ -101,7 +101,7 @@ class Pool:
             self._lent[id(memory)] = memory
             self._used += size
             self._peak = max(self._peak, self._used)
-        return Block(memory, size, self)
+        return MemoryBlock(memory, size, self)
 
     def release(self) -> None:
         with self._lock:

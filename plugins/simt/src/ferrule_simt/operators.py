@@ -25,7 +25,7 @@ from ferrule.ops import HALVES, reduced_axes, reshape
 from ferrule.passes import Rewrites
 from ferrule.providers import KernelList
 from ferrule_simt.kernels.selection import RANKED, lower_top_k, takes_top_k
-from ferrule_simt.target import Target
+from ferrule_simt.target import SimtTarget
 
 gpu_rewrites = Rewrites("GPU")
 
@@ -35,7 +35,7 @@ _MOST_OPERANDS = 32  # Each is a kernel's parameter.
 _LONGEST_REDUCTION = 1 << 16  # For one group. A longer one leaves most of the device idle.
 
 
-def refusal(node: Node, target: Target) -> str | None:
+def refusal(node: Node, target: SimtTarget) -> str | None:
     if node.op not in LOWERED and node.op not in NODE_RULES:
         return "it has no kernel for this operator"
     types = [value.type for value in (*node.operands, *node.outputs)]

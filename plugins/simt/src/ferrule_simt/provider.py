@@ -10,14 +10,14 @@ from ferrule.providers import Executable, KernelList, Provider, ProviderSettings
 from ferrule.toolkit import debug
 from ferrule_simt import operators
 from ferrule_simt.calls import calls_of
-from ferrule_simt.compiler import Compiler
+from ferrule_simt.compiler import SimtCompiler
 from ferrule_simt.device import SimtDevice, program_text
 from ferrule_simt.executable import SimtExecutable
 from ferrule_simt.memory import SimtBuffer
 
 
 class SimtProvider(Provider):
-    def __init__(self, settings: ProviderSettings, device: SimtDevice, compiler: Compiler) -> None:
+    def __init__(self, settings: ProviderSettings, device: SimtDevice, compiler: SimtCompiler) -> None:
         super().__init__(settings)
         self._device = device
         self._compiler = compiler

@@ -11,8 +11,8 @@ from typing import TypeAlias
 from ferrule.graph import Dim, DType, dims
 from ferrule.graph.dims import Atom, Call, Symbol
 from ferrule.lowering import Loops
-from ferrule_simt.calls import Kernel
-from ferrule_simt.target import C_TYPES, Target
+from ferrule_simt.calls import DeviceKernel
+from ferrule_simt.target import C_TYPES, SimtTarget
 
 # The C variable that holds each loop counter.
 Counters: TypeAlias = Mapping[Symbol, str]
@@ -28,7 +28,7 @@ def integer(number: int) -> str:
 class Source:
     """A kernel on a flat grid. `lane` is the work-item's number in its group, and `group` the group's."""
 
-    def __init__(self, target: Target, family: str, group_size: int) -> None:
+    def __init__(self, target: SimtTarget, family: str, group_size: int) -> None:
         self.target = target
         self.family = family
         self.group_size = group_size
@@ -111,7 +111,7 @@ class Source:
             position = outer
         return counters | {counter: self.let("i64", position, "c") for counter, _ in loops[:1]}
 
-    def finish(self, groups: Dim) -> Kernel:
+    def finish(self, groups: Dim) -> DeviceKernel:
         slots = sorted(self._slots.items())
         tensors = [f"{C_TYPES[dtype]}, s{number}" for number, dtype in slots]
         numbers = list(self._sizes.values())
@@ -124,7 +124,7 @@ class Source:
         opening = [*self._declarations, *(f"  TENSOR({x});" for x in tensors), *variables]
         body = "\n".join([f"({parameters}) {{", *opening, *self._lines, "}\n"])
         name = f"{self.family}_{hashlib.sha256(f'{self.group_size}{body}'.encode()).hexdigest()[:12]}"
-        return Kernel(
+        return DeviceKernel(
             slots=tuple(number for number, _ in slots),
             numbers=tuple(map(dims.of_atom, self._sizes)),
             groups=groups,

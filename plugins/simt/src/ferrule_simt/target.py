@@ -33,7 +33,7 @@ STATUS_WORDS = 5
 
 
 @dataclass(frozen=True)
-class Target:
+class SimtTarget:
     """`prelude` defines, in one dialect, the words that kernels use.
 
     Types: `i8` to `u64`, `float4`, `int4`. Qualifiers: `KERNEL(group size)`, `FUNCTION`, `GLOBAL`, `SHARED`.

@@ -10,7 +10,7 @@ from ferrule.graph import Checker, Dim, DType, Graph, Node, Table, Value, dims
 from ferrule.graph.dims import Symbol
 from ferrule.lowering.ir import scalars
 from ferrule.lowering.ir.kernels import Checked, Matrix, Nest, Product, Step, Store
-from ferrule.lowering.ir.memory import Buffer, View
+from ferrule.lowering.ir.memory import LogicalBuffer, View
 from ferrule.lowering.ir.scalars import Loops, Scalar
 
 Index: TypeAlias = tuple[Dim, ...]
@@ -34,7 +34,7 @@ class Body:
         self.view = view
         self.inlined = inlined
         self._given: dict[Value, Scalar] = {}
-        self._slots: dict[tuple[Buffer, Dim, Hashable], int] = {}
+        self._slots: dict[tuple[LogicalBuffer, Dim, Hashable], int] = {}
         self._checks: dict[Checked, int] = {}
         self._bound: dict[Symbol, Scalar] = {}
         self._elements: dict[tuple[Value, Index], Scalar] = {}
@@ -159,7 +159,7 @@ class Body:
         return Step(kernel, operands, nodes, list(self._checks), flops, right, _updated(kernel, operands))
 
 
-def _updated(kernel: Hashable, operands: Sequence[tuple[Buffer, Dim]]) -> set[Buffer]:
+def _updated(kernel: Hashable, operands: Sequence[tuple[LogicalBuffer, Dim]]) -> set[LogicalBuffer]:
     if isinstance(kernel, Product):
         store = kernel.store
         elsewhere = {kernel.left_slot, kernel.right.slot, kernel.store.slot}

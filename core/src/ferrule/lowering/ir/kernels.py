@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ferrule.errors import Problem
 from ferrule.graph import Dim, DType, Node, Shape, Value, dims
-from ferrule.lowering.ir.memory import Buffer, View
+from ferrule.lowering.ir.memory import LogicalBuffer, View
 from ferrule.lowering.ir.scalars import Loops, Scalar
 
 
@@ -84,7 +84,8 @@ class Attention:
     output: Matrix  # [rows, width]
     score: Scalar
     zeroes: str  # Which rows of weights count as 0: "none", "empty" (all scores are -inf) or any that are "nan".
-    reach: Scalar | None  # If given, the score is -inf wherever column > row + reach. It varies only with `batch`.
+    # If given, the score is -inf wherever column > row + causal_offset. It varies only with `batch`.
+    causal_offset: Scalar | None
 
 
 @dataclass(frozen=True)
@@ -101,11 +102,11 @@ class Step:
     """One launch of a kernel. Slot `n` starts at element `operands[n][1]` of the buffer `operands[n][0]`."""
 
     kernel: Hashable
-    operands: list[tuple[Buffer, Dim]]
+    operands: list[tuple[LogicalBuffer, Dim]]
     nodes: Sequence[Node]  # What it computes; the one that takes the time comes first.
     checks: Sequence[Checked] = ()  # By the number in a `checked` expression.
     flops: Dim = 0
     # A product's right operand as [*batch, *taps, depth, columns], for a provider that packs it.
     right: View | None = field(default=None, repr=False)
     # The external buffers that it reads only where it is about to store, so that either may be its target's memory.
-    updates: Collection[Buffer] = ()
+    updates: Collection[LogicalBuffer] = ()

@@ -12,7 +12,7 @@ from ferrule.graph.dims import estimate
 
 
 @dataclass(eq=False)
-class Buffer:
+class LogicalBuffer:
     """`size` elements. One that is neither an input, an output nor `known` lives only during a run."""
 
     dtype: DType
@@ -29,7 +29,7 @@ class Buffer:
 class View:
     """Element `index` is at `offset + sum(index * strides)`. An axis of size 1 has stride 0."""
 
-    buffer: Buffer
+    buffer: LogicalBuffer
     shape: Shape
     strides: Shape
     offset: Dim = 0
@@ -39,7 +39,7 @@ class View:
         object.__setattr__(self, "strides", strides)
 
     @staticmethod
-    def dense(buffer: Buffer, shape: Sequence[Dim], order: Sequence[int] | None = None) -> View:
+    def dense(buffer: LogicalBuffer, shape: Sequence[Dim], order: Sequence[int] | None = None) -> View:
         """`order` lists the axes from the outermost in memory."""
         order = range(len(shape)) if order is None else order
         strides = dict(zip(order, dims.strides(shape[axis] for axis in order), strict=True))
@@ -47,12 +47,12 @@ class View:
 
     @staticmethod
     def new(dtype: DType, shape: Sequence[Dim], order: Sequence[int] | None = None) -> View:
-        return View.dense(Buffer(dtype, dims.product(shape)), shape, order)
+        return View.dense(LogicalBuffer(dtype, dims.product(shape)), shape, order)
 
     @staticmethod
     def of(known: Value | Constant) -> View:
         value = Value.of(known) if isinstance(known, Constant) else known
-        return View.dense(Buffer(value.dtype, value.size, value), value.shape)
+        return View.dense(LogicalBuffer(value.dtype, value.size, value), value.shape)
 
     @property
     def dtype(self) -> DType:

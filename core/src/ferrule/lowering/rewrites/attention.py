@@ -50,9 +50,9 @@ def attention_by_groups(g: Builder, node: Node) -> list[Value] | None:
         scores = scores + grouped(cast(g, mask, q.dtype))
     if visible:
         scores = g.Where(grouped(functools.reduce(g.And, visible)), scores, -INFINITY)
-    reach = grouped(offset) if isinstance(offset, Value) else g.constant(offset)
+    causal_offset = grouped(offset) if isinstance(offset, Value) else g.constant(offset)
     zeroes = "empty" if visible or mask is not None else "none"
-    y = g.emit(SOFTMAX_PRODUCT, scores, grouped(v), reach if options["is_causal"] else None, zeroes=zeroes)[0]
+    y = g.emit(SOFTMAX_PRODUCT, scores, grouped(v), causal_offset if options["is_causal"] else None, zeroes=zeroes)[0]
     return [reshape(g, y, node.output.shape), k, v][: len(node.outputs)]
 
 

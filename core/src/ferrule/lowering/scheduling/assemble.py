@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ferrule.graph import Array, Constant, Dim, dims
 from ferrule.lowering.ir.kernels import Step
-from ferrule.lowering.ir.memory import Buffer
+from ferrule.lowering.ir.memory import LogicalBuffer
 from ferrule.lowering.scheduling.lower import Lowered
 from ferrule.lowering.scheduling.schedule import Guards
 from ferrule.module import Alloc, Block, Check, Copy, If, Launch, Module, Operand, Statement, While, Work, guards
@@ -98,7 +98,7 @@ class _Assembler:
                 block.append(item)
         return tuple(block)
 
-    def _make(self, buffers: Iterable[Buffer], made: set[int]) -> list[Statement]:
+    def _make(self, buffers: Iterable[LogicalBuffer], made: set[int]) -> list[Statement]:
         statements: list[Statement] = []
         for buffer in buffers:
             number = self._shared.number(buffer)

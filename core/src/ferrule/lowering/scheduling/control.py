@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias, cast
 
 from ferrule.graph import Dim, Graph, Node, Value, dims
-from ferrule.lowering.ir.memory import Buffer, View
+from ferrule.lowering.ir.memory import LogicalBuffer, View
 from ferrule.lowering.scheduling.schedule import Guards, Schedule
 from ferrule.module import Alloc, Block, If, Let, ReadSize, While
 
@@ -63,7 +63,7 @@ def loop(schedule: Schedule, node: Node, lower_nodes: LowerNodes) -> list[View]:
         schedule.copy(schedule.view(x), argument, node)
     following = region.outputs[1 : 1 + count]
     items = region.outputs[1 + count :]
-    stacks = [Buffer(item.dtype, 0) for item in items]
+    stacks = [LogicalBuffer(item.dtype, 0) for item in items]
     schedule.block += [Alloc(number(stack), 0) for stack in stacks]
 
     inner = _enter(schedule, region, operands[count:])

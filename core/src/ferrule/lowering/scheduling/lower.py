@@ -10,7 +10,7 @@ from ferrule.graph import DType, Graph, Node, TensorType, Value, dims, le
 from ferrule.graph.nodes import READ_SHAPE, READ_SIZE, TYPED_IF, TYPED_WHILE
 from ferrule.lowering.elements.reductions import CONVOLUTIONS, is_thin
 from ferrule.lowering.ir.kernels import Step
-from ferrule.lowering.ir.memory import Buffer, View
+from ferrule.lowering.ir.memory import LogicalBuffer, View
 from ferrule.lowering.operators import SOFTMAX_PRODUCT
 from ferrule.lowering.scheduling import control
 from ferrule.lowering.scheduling.groups import PRODUCTS, Group, form_groups
@@ -30,9 +30,9 @@ class Lowered:
     """A provider may still replace the kernels and operands of `steps`. `assemble` then makes the module."""
 
     schedule: Schedule
-    inputs: list[Buffer]
+    inputs: list[LogicalBuffer]
     outputs: list[Operand]
-    given: dict[int, Buffer]  # The outputs that kernels write into the caller's memory, by position.
+    given: dict[int, LogicalBuffer]  # The outputs that kernels write into the caller's memory, by position.
 
     @property
     def steps(self) -> list[Step]:
@@ -111,13 +111,13 @@ def _limit_elements(schedule: Schedule, node: Node) -> None:
         schedule.check(node).require(le(size, MOST_ELEMENTS[node.op]), problem, node.output.shape)
 
 
-def _hold(schedule: Schedule, value: Value) -> Buffer:
+def _hold(schedule: Schedule, value: Value) -> LogicalBuffer:
     """A value that comes from the host."""
     if isinstance(value.type, TensorType):
-        buffer = Buffer(value.dtype, value.size, is_external=True)
+        buffer = LogicalBuffer(value.dtype, value.size, is_external=True)
         schedule.views[value] = View.dense(buffer, value.shape)
     else:
-        buffer = Buffer(DType.UINT8, 0, is_external=True)
+        buffer = LogicalBuffer(DType.UINT8, 0, is_external=True)
     schedule.objects[value] = buffer
     schedule.shared.number(buffer)
     return buffer
@@ -145,7 +145,7 @@ def _given(schedule: Schedule, value: Value) -> View | None:
         return None
     if schedule.graph.constraints.epoch(*value.shape) or schedule.graph.revealed_sizes([value]):
         return None
-    return View.dense(Buffer(value.dtype, value.size, is_external=True), value.shape)
+    return View.dense(LogicalBuffer(value.dtype, value.size, is_external=True), value.shape)
 
 
 def _loose_output(schedule: Schedule, value: Value, earlier: Sequence[Operand]) -> Operand:
@@ -155,7 +155,7 @@ def _loose_output(schedule: Schedule, value: Value, earlier: Sequence[Operand]) 
     is_new_container = value.producer is not None and not isinstance(value.type, TensorType) and operand not in earlier
     if operand.offset is not None or is_new_container:
         return operand
-    copy = Operand(schedule.shared.number(Buffer(DType.UINT8, 0, is_external=True)), value.type)
+    copy = Operand(schedule.shared.number(LogicalBuffer(DType.UINT8, 0, is_external=True)), value.type)
     schedule.block.append(Copy(copy, operand, name=value.name))
     return copy
 

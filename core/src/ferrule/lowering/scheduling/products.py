@@ -137,7 +137,7 @@ def lower_attention(schedule: Schedule, group: Group) -> View:
     node = group.root
     product = group.heavy
     scores = node.operands[0]
-    reach = node.input(2)
+    causal_offset = node.input(2)
     shape = node.output.shape
     rank = len(shape)
     length = scores.shape[-1]
@@ -174,7 +174,7 @@ def lower_attention(schedule: Schedule, group: Group) -> View:
         output=output,
         score=score,
         zeroes=node.attributes["zeroes"],
-        reach=None if reach is None else body.at(reach, (*outer, 0, 0)),
+        causal_offset=None if causal_offset is None else body.at(causal_offset, (*outer, 0, 0)),
     )
     flops = 2 * dims.product(shape[:-1]) * length * (depth + shape[-1])
     schedule.add(body.step(kernel, [node, *(other for other in group.nodes if other is not node)], flops))

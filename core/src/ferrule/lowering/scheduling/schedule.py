@@ -12,7 +12,7 @@ from ferrule.graph.dims import Symbol, estimate
 from ferrule.graph.nodes import SIZE_READERS, TYPED_IF, TYPED_WHILE
 from ferrule.lowering.elements.body import Body
 from ferrule.lowering.ir.kernels import Nest, Step, Store
-from ferrule.lowering.ir.memory import Buffer, View
+from ferrule.lowering.ir.memory import LogicalBuffer, View
 from ferrule.lowering.ir.scalars import Loops, merge_loops
 from ferrule.lowering.scheduling.groups import Group
 from ferrule.module import Operand, ReadSize, Statement
@@ -50,10 +50,10 @@ class Shared:
     backend: Backend
     steps: list[Step] = field(default_factory=list)
     called: list[Node] = field(default_factory=list)  # By the number of their callee.
-    numbers: dict[Buffer, int] = field(default_factory=dict)
+    numbers: dict[LogicalBuffer, int] = field(default_factory=dict)
     literals: set[float] = field(default_factory=set)
 
-    def number(self, buffer: Buffer) -> int:
+    def number(self, buffer: LogicalBuffer) -> int:
         return self.numbers.setdefault(buffer, len(self.numbers))
 
 
@@ -71,7 +71,9 @@ class Schedule:
         self.shared = shared
         self.block: list[Step | Guards | Statement] = []  # The regions of its statements hold the same mix.
         self.views: dict[Value, View] = {}
-        self.objects: dict[Value, Buffer] = {}  # Values that the host holds as they are: inputs, and results of calls.
+        self.objects: dict[
+            Value, LogicalBuffer
+        ] = {}  # Values that the host holds as they are: inputs, and results of calls.
         self._destinations: dict[Value, View] = {}
         self._arranged: dict[tuple[View, tuple[int, ...]], View] = {}
         self._parents: dict[Value, tuple[Node, int]] = {}
@@ -135,8 +137,8 @@ class Schedule:
     def workplace(self, value: Value, order: Sequence[int]) -> View:
         """For a kernel that must write in `order`: the destination, unless a copy to it is faster than its strides."""
         target = self.destination(value, order)
-        reach = min(estimate(target.strides[order[-1]]), estimate(value.shape[order[-1]]))
-        is_across = reach >= self.shared.backend.transposed_from
+        distance = min(estimate(target.strides[order[-1]]), estimate(value.shape[order[-1]]))
+        is_across = distance >= self.shared.backend.transposed_from
         return View.new(value.dtype, value.shape, order) if is_across and value.dtype.itemsize == 4 else target
 
     def _inside(self, value: Value, parent: Node, order: tuple[int, ...]) -> View | None:

@@ -28,11 +28,11 @@ from ferrule.module import Module
 from ferrule_ep_cpu.compiler.objects import KernelCache, ModuleKernels
 from ferrule_ep_cpu.compiler.weights import Weights
 from ferrule_ep_cpu.kernels import attention, loops  # noqa: F401
-from ferrule_ep_cpu.kernels.codes import Codes
 from ferrule_ep_cpu.kernels.elements import has_stored_operands
 from ferrule_ep_cpu.kernels.masks import lower_compress, lower_non_zero
 from ferrule_ep_cpu.kernels.matmul import PanelProduct
 from ferrule_ep_cpu.kernels.packing import BLOCK, CodePanels, Panels
+from ferrule_ep_cpu.kernels.quantized_panels import Codes
 from ferrule_ep_cpu.kernels.random import RANDOM_DRAW, RANDOM_KEY, lower_random_key
 from ferrule_ep_cpu.kernels.ranges import lower_range, takes_range
 from ferrule_ep_cpu.kernels.recurrent import SCANS, lower_scan, takes_scan

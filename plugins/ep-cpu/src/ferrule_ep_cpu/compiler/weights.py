@@ -8,8 +8,8 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from ferrule.graph import Array, Constant
-from ferrule_ep_cpu.kernels.codes import pack_codes
 from ferrule_ep_cpu.kernels.packing import CodePanels, Panels, pack_weight
+from ferrule_ep_cpu.kernels.quantized_panels import pack_codes
 from ferrule_ep_cpu.runtime.memory import Regions
 
 

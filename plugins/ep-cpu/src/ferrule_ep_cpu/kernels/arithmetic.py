@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from ferrule.graph import DType, Table
 from ferrule.lowering import Scalar
 from ferrule_ep_cpu.kernels.trigonometry import sine_or_cosine
-from ferrule_ep_cpu.llvm.ir import BYTES, Function, Val
+from ferrule_ep_cpu.llvm.ir import BYTES, IrFunction, Val
 
 # `rule(f, x, *operands)`, where the operands have one number of lanes.
 _rule: Table[Callable[..., Val]] = Table()
@@ -28,7 +28,7 @@ def element_of(dtype: DType) -> str:
     return {DType.FLOAT: "float", DType.DOUBLE: "double", DType.BOOL: "i1"}.get(dtype) or f"i{8 * dtype.itemsize}"
 
 
-def compute(f: Function, x: Scalar, operands: Sequence[Val]) -> Val:
+def compute(f: IrFunction, x: Scalar, operands: Sequence[Val]) -> Val:
     return _rule[x.op](f, x, *(operands if x.op == "select" else f.alike(*operands)))
 
 
@@ -36,72 +36,72 @@ def _is_unsigned(dtype: DType) -> bool:
     return dtype.is_unsigned or dtype is DType.BOOL
 
 
-def _instruction(f: Function, op: str, dtype: DType, a: Val, b: Val) -> Val:
+def _instruction(f: IrFunction, op: str, dtype: DType, a: Val, b: Val) -> Val:
     name = _INSTRUCTIONS[op][0 if a.is_float else 2 if _is_unsigned(dtype) else 1]
     return f.binary(name, a, b, "i1" if "cmp" in name else None)
 
 
 @_rule(*_INSTRUCTIONS)
-def binary(f: Function, x: Scalar, a: Val, b: Val) -> Val:
+def binary(f: IrFunction, x: Scalar, a: Val, b: Val) -> Val:
     return _instruction(f, x.op, x.args[0].dtype, a, b)
 
 
 @_rule("min", "max", "at_most", "at_least")
-def extremum(f: Function, x: Scalar, a: Val, b: Val) -> Val:
+def extremum(f: IrFunction, x: Scalar, a: Val, b: Val) -> Val:
     b_wins = _instruction(f, "lt", x.dtype, *((b, a) if x.op in ("min", "at_most") else (a, b)))
     return f.select(b_wins | b.differs(b) if a.is_float and x.op in ("min", "max") else b_wins, b, a)
 
 
 @_rule("neg")
-def negate(f: Function, x: Scalar, a: Val) -> Val:
+def negate(f: IrFunction, x: Scalar, a: Val) -> Val:
     return f.pure(f"fneg {a}", a.element, a.lanes, a) if a.is_float else 0 - a
 
 
 @_rule("abs")
-def absolute(f: Function, x: Scalar, a: Val) -> Val:
+def absolute(f: IrFunction, x: Scalar, a: Val) -> Val:
     if a.is_float:
         return f.intrinsic(f"fabs.{a.suffix}", a)
     return a if x.dtype.is_unsigned else f.select(a < 0, 0 - a, a)
 
 
 @_rule("not")
-def invert(f: Function, x: Scalar, a: Val) -> Val:
+def invert(f: IrFunction, x: Scalar, a: Val) -> Val:
     return ~a
 
 
 @_rule("select")
-def select(f: Function, x: Scalar, condition: Val, a: Val, b: Val) -> Val:
+def select(f: IrFunction, x: Scalar, condition: Val, a: Val, b: Val) -> Val:
     return f.select(condition, a, b)
 
 
 @_rule("fma")
-def fma(f: Function, x: Scalar, a: Val, b: Val, c: Val) -> Val:
+def fma(f: IrFunction, x: Scalar, a: Val, b: Val, c: Val) -> Val:
     return f.fma(a, b, c)
 
 
 @_rule("sin", "cos")
-def trigonometric(f: Function, x: Scalar, a: Val) -> Val:
+def trigonometric(f: IrFunction, x: Scalar, a: Val) -> Val:
     return sine_or_cosine(f, x.op, a) if f.has_fma and x.dtype is DType.FLOAT else intrinsic(f, x, a)
 
 
 @_rule("sqrt", "floor", "ceil", "pow", "exp", "log", "tanh")
-def intrinsic(f: Function, x: Scalar, *operands: Val) -> Val:
+def intrinsic(f: IrFunction, x: Scalar, *operands: Val) -> Val:
     """Those that no instruction does become calls to the C library, lane by lane."""
     return f.intrinsic(f"{x.op}.{operands[0].suffix}", *operands)
 
 
 @_rule("round")
-def round_to_even(f: Function, x: Scalar, a: Val) -> Val:
+def round_to_even(f: IrFunction, x: Scalar, a: Val) -> Val:
     return f.intrinsic(f"rint.{a.suffix}", a)
 
 
 @_rule("bitcast")
-def bitcast(f: Function, x: Scalar, a: Val) -> Val:
+def bitcast(f: IrFunction, x: Scalar, a: Val) -> Val:
     return a.convert("bitcast", element_of(x.dtype))
 
 
 @_rule("cast")
-def cast(f: Function, x: Scalar, a: Val) -> Val:
+def cast(f: IrFunction, x: Scalar, a: Val) -> Val:
     source = x.args[0].dtype
     element = element_of(x.dtype)
     if source is DType.FLOAT16:

@@ -32,10 +32,10 @@ def generate_attention(k: Kernel, a: Attention) -> None:
 
     def visible(stop_row: Val) -> Val:
         """One masked column stays in, so that a row with none visible comes out as Softmax has it."""
-        if a.reach is None:
+        if a.causal_offset is None:
             return length
-        reach = k.min(Emitter(k).value(a.reach, Point(head.counters)), length)
-        return k.min(k.max(stop_row + reach, 1), length)
+        causal_offset = k.min(Emitter(k).value(a.causal_offset, Point(head.counters)), length)
+        return k.min(k.max(stop_row + causal_offset, 1), length)
 
     is_few = rows <= _UNPACKED_ROWS
     head.pack(is_few, visible(tiles.start(last_tile)))

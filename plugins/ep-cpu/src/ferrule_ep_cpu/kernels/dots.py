@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ferrule.graph import DType
-from ferrule_ep_cpu.llvm.ir import Function, Val
+from ferrule_ep_cpu.llvm.ir import IrFunction, Val
 from ferrule_ep_cpu.target import Target
 
 
@@ -27,7 +27,7 @@ def _sum_neighbours(products: Val, total: Val) -> Val:
     return sum((products.shuffle(range(n, products.lanes, count)) for n in range(count)), total)
 
 
-def dot_pairs(f: Function, target: Target, a: Val, b: Val, total: Val) -> Val:
+def dot_pairs(f: IrFunction, target: Target, a: Val, b: Val, total: Val) -> Val:
     """Of int16s."""
     lanes = total.lanes
     a, b = (x.convert("bitcast", "i16", 2 * lanes) for x in (a, b))
@@ -41,7 +41,7 @@ def dot_pairs(f: Function, target: Target, a: Val, b: Val, total: Val) -> Val:
     return f.effect(f'call {total.type} asm sideeffect "", "=v,0"({total})', "i32", lanes)
 
 
-def dot_quads(f: Function, target: Target, a: Val, b: Val, total: Val) -> Val:
+def dot_quads(f: IrFunction, target: Target, a: Val, b: Val, total: Val) -> Val:
     """Of `byte_operand`s, or else uint8s, and int8s."""
     lanes = total.lanes
     a, b = (x.convert("bitcast", "i8", 4 * lanes) for x in (a, b))
@@ -56,7 +56,7 @@ def has_nibble_dot(target: Target) -> bool:
     return _has_madd(target, target.lanes) or byte_operand(target) is not None
 
 
-def dot_nibbles(f: Function, target: Target, pairs: list[tuple[Val, Val]], total: Val) -> Val:
+def dot_nibbles(f: IrFunction, target: Target, pairs: list[tuple[Val, Val]], total: Val) -> Val:
     """`dot_quads` of up to eight pairs whose first bytes are under 16, so that their sums fit 16 bits."""
     lanes = total.lanes
     if _has_vnni(target, lanes) or not _has_madd(target, lanes):
@@ -71,7 +71,7 @@ def dot_nibbles(f: Function, target: Target, pairs: list[tuple[Val, Val]], total
     return dot_pairs(f, target, sum(halves[1:], halves[0]), f.const(1, "i16", 2 * lanes), total)
 
 
-def dot_bfloat16(f: Function, target: Target, a: Val, b: Val, total: Val) -> Val:
+def dot_bfloat16(f: IrFunction, target: Target, a: Val, b: Val, total: Val) -> Val:
     if "avx512bf16" in target.features:
         a, b = (x.convert("bitcast", "bfloat", 32) for x in (a, b))
         return f.intrinsic("x86.avx512bf16.dpbf16ps.512", total, a, b)

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from ferrule.graph import Dim, dims
 from ferrule.graph.dims import Atom, Call, Symbol
 from ferrule.lowering import Loops, volume
-from ferrule_ep_cpu.llvm.ir import Function, Operand, Val
+from ferrule_ep_cpu.llvm.ir import IrFunction, Val, ValLike
 from ferrule_ep_cpu.runtime.layout import Frame
 from ferrule_ep_cpu.runtime.memory import ALIGNMENT
 from ferrule_ep_cpu.runtime.workers import exchange, field
@@ -20,14 +20,14 @@ Counters: TypeAlias = Mapping[Symbol, Val]
 # `generate(k, kernel)` for each class of kernel.
 GENERATORS: dict[type, Callable[[Kernel, Any], None]] = {}
 # Functions that kernels call, which are compiled once for a process. Each builds itself, by a name, for a target.
-ROUTINES: dict[str, Callable[[str, Target], Function]] = {}
+ROUTINES: dict[str, Callable[[str, Target], IrFunction]] = {}
 
 
 def generates(kind: type) -> Callable[[Callable[[Kernel, Any], None]], Callable[[Kernel, Any], None]]:
     return lambda generate: GENERATORS.setdefault(kind, generate)
 
 
-class Kernel(Function):
+class Kernel(IrFunction):
     def __init__(self, name: str, target: Target) -> None:
         super().__init__(name, ["ptr", "ptr", "i64", "ptr"], has_fma=target.has_fma)
         self.target = target
@@ -61,13 +61,13 @@ class Kernel(Function):
         self.scratch_bytes = self.scratch_bytes + dims.ceildiv(size, ALIGNMENT) * ALIGNMENT
         return start
 
-    def tasks(self, count: Operand) -> Val:
+    def tasks(self, count: ValLike) -> Val:
         """State the number of tasks, and get this one's. No operand may be read before: it may be empty."""
         with self.when(self._task < 0):
             self.leave(count)
         return self._task
 
-    def routine(self, name: str, *operands: Operand) -> Val:
+    def routine(self, name: str, *operands: ValLike) -> Val:
         function = f"{name}_{self.target.tile_columns}"
         self.routines[function] = name, self.target
         return self.call(function, *operands)
@@ -140,7 +140,7 @@ class Kernel(Function):
                 yield start + position, self.decode(loops[:-1], line) | {counter: position}
 
     def vectors(
-        self, first: Operand, stop: Operand, lanes: int, *, is_exact: bool = False
+        self, first: ValLike, stop: ValLike, lanes: int, *, is_exact: bool = False
     ) -> Iterator[tuple[Val, int]]:
         """`for position, lanes in k.vectors(...)` writes its body twice: for whole vectors, then for what is left."""
         length = self.lift(stop) - first

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from ferrule.graph import dims
 from ferrule.lowering import Product, maths, scalars, volume
-from ferrule_ep_cpu.kernels.codes import CodedPanel, Codes, StagedRow
 from ferrule_ep_cpu.kernels.dots import byte_operand
 from ferrule_ep_cpu.kernels.expressions import Emitter, Point
+from ferrule_ep_cpu.kernels.int8_activations import multiply_rounded_tile
 from ferrule_ep_cpu.kernels.kernel import Kernel, generates
 from ferrule_ep_cpu.kernels.packing import pack_panel
-from ferrule_ep_cpu.kernels.rounded import multiply_rounded_tile
+from ferrule_ep_cpu.kernels.quantized_panels import CodedPanel, Codes, StagedRow
 from ferrule_ep_cpu.kernels.tile import UNROLL, RowTiles, Words, inline_tile, multiply_tile
 from ferrule_ep_cpu.llvm.ir import ZEROS_BYTES, Val
 from ferrule_ep_cpu.target import Target

@@ -9,7 +9,7 @@ import numpy as np
 from ferrule.graph import Array, Constant
 from ferrule.lowering import CodedMatrix
 from ferrule_ep_cpu.kernels.kernel import ROUTINES, Kernel
-from ferrule_ep_cpu.llvm.ir import Function, Operand, Val
+from ferrule_ep_cpu.llvm.ir import IrFunction, Val, ValLike
 from ferrule_ep_cpu.target import Target
 
 BLOCK = 8
@@ -53,7 +53,7 @@ def pack_weight(weight: Array, batch_rank: int, per_word: int, columns: int, all
 
 
 def pack_panel(
-    k: Kernel, source: Val, strides: tuple[Operand, Operand], depth: Operand, width: Val, panel: Val
+    k: Kernel, source: Val, strides: tuple[ValLike, ValLike], depth: ValLike, width: Val, panel: Val
 ) -> None:
     """Copy `depth` by `width` words into a panel, and zero its other columns. Strides are bytes."""
     k.routine("pack", source, *strides, depth, width, panel)
@@ -70,12 +70,12 @@ def transposed(rows: list[Val]) -> list[Val]:
     return [rows[n] for n in (0, 2, 1, 3, 4, 6, 5, 7)]
 
 
-def _pack(name: str, target: Target) -> Function:
-    f = Function(name, ["ptr", "i64", "i64", "i64", "i64", "ptr"])
+def _pack(name: str, target: Target) -> IrFunction:
+    f = IrFunction(name, ["ptr", "i64", "i64", "i64", "i64", "ptr"])
     source, down, across, depth, width, panel = f.parameters
     columns = target.tile_columns
 
-    def place(row: Val, column: Operand) -> Val:
+    def place(row: Val, column: ValLike) -> Val:
         return panel.at(row * columns, "float").at(column, "float")
 
     with f.when(across.equals(4) & width.equals(columns)):

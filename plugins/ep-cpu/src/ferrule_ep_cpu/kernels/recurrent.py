@@ -23,7 +23,7 @@ _ROOM = 64  # A multiple of every panel's width.
 
 
 @dataclass(frozen=True)
-class Stage:
+class ScanStage:
     """Multiply [batch, hidden] by panels into the scan's sums, then make the stores for each sample and unit."""
 
     left: int
@@ -33,13 +33,13 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Scan:
+class RecurrentScan:
     steps: Loops
     batch: Loops
     units: Loops
     sums: int
     sums_stride: int
-    stages: tuple[Stage, ...]
+    stages: tuple[ScanStage, ...]
 
 
 def takes_scan(node: Node) -> bool:
@@ -78,11 +78,11 @@ def lower_scan(schedule: Schedule, node: Node) -> list[View]:
             x = scalars.apply("at_most", scalars.apply("at_least", x, -options["clip"]), options["clip"])
         return _ACTIVATIONS[options["activations"][which]](x)
 
-    def stage(left: View, first: int, count: int, stores: list[Store]) -> Stage:
+    def stage(left: View, first: int, count: int, stores: list[Store]) -> ScanStage:
         rows = schedule.view(weight).slice(0, first * hidden, count * hidden).transpose((1, 0)).as_constant()
         assert isinstance(rows, Constant)
         panels = View.of(Value.of(Panels(rows)))
-        return Stage(body.locate(left, (0, 0))[0], body.locate(panels, (0, 0))[0], count * hidden, tuple(stores))
+        return ScanStage(body.locate(left, (0, 0))[0], body.locate(panels, (0, 0))[0], count * hidden, tuple(stores))
 
     def advance(*new: Scalar) -> list[Store]:
         output = new[0]
@@ -122,13 +122,13 @@ def lower_scan(schedule: Schedule, node: Node) -> list[View]:
                 stage(states[0], 0, 2, stores),
                 stage(damped, 2, 1, advance((1 - update) * candidate + update * h)),
             ]
-    kernel = Scan(steps, samples, units, body.locate(sums, (0, 0))[0], stride, tuple(stages))
+    kernel = RecurrentScan(steps, samples, units, body.locate(sums, (0, 0))[0], stride, tuple(stages))
     schedule.add(body.step(kernel, [node], 2 * gates.size * hidden))
     return [y, *states]
 
 
-@generates(Scan)
-def generate_scan(k: Kernel, scan: Scan) -> None:
+@generates(RecurrentScan)
+def generate_scan(k: Kernel, scan: RecurrentScan) -> None:
     tiles = RowTiles(k, k.dim(volume(scan.batch)))
     hidden = k.dim(volume(scan.units))
     columns = k.target.tile_columns

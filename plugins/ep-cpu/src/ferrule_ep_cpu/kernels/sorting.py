@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ferrule.graph import Dim, DType, Node
 from ferrule.lowering import Body, Scalar
 from ferrule_ep_cpu.kernels.kernel import Kernel
-from ferrule_ep_cpu.llvm.ir import BYTES, Operand, Val
+from ferrule_ep_cpu.llvm.ir import BYTES, Val, ValLike
 
 _MOST_POSITIONS = 2**32 - 1
 
@@ -30,14 +30,14 @@ class Array:
     def scratch(k: Kernel, length: Dim, element: str = "i64") -> Array:
         return Array(k.scratch(length * BYTES[element]), element)
 
-    def __getitem__(self, position: Operand) -> Val:
+    def __getitem__(self, position: ValLike) -> Val:
         return self.vector(position, 1)
 
-    def __setitem__(self, position: Operand, x: Operand) -> None:
+    def __setitem__(self, position: ValLike, x: ValLike) -> None:
         f = self.start.f
         f.store(self.start.at(position, self.element), f.lift(x, self.element))
 
-    def vector(self, position: Operand, lanes: int) -> Val:
+    def vector(self, position: ValLike, lanes: int) -> Val:
         return self.start.f.load(self.start.at(position, self.element), self.element, lanes)
 
 
@@ -72,7 +72,7 @@ class Heap:
             parent = size // 2 - done
             self.sink(self.entries[parent], size, parent)
 
-    def sink(self, new: Val, size: Val, start: Operand = 1) -> None:
+    def sink(self, new: Val, size: Val, start: ValLike = 1) -> None:
         """Put `new` in the place of the entry at `start`."""
         k = self._k
         hole = k.variable(start)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from ferrule_ep_cpu.kernels.dots import dot_bfloat16, dot_pairs, dot_quads
 from ferrule_ep_cpu.kernels.kernel import ROUTINES, Kernel
-from ferrule_ep_cpu.llvm.ir import Function, Operand, Val, Variable
+from ferrule_ep_cpu.llvm.ir import IrFunction, Val, ValLike, Variable
 from ferrule_ep_cpu.target import Target
 
 UNROLL = 4
@@ -28,8 +28,8 @@ class Words:
     name: str
     element: str  # Of the sums.
     bytes: int  # Of one word in the panel.
-    load: Callable[[Function, Val, int], Val]
-    multiply_add: Callable[[Function, Target, Val, Val, Val], Val]
+    load: Callable[[IrFunction, Val, int], Val]
+    multiply_add: Callable[[IrFunction, Target, Val, Val, Val], Val]
 
 
 FLOAT32 = Words("f32", "float", 4, lambda f, at, n: f.load(at, "float", n), lambda f, _, a, b, c: f.fma(a, b, c))
@@ -58,18 +58,18 @@ def multiply_tile(
     *,
     table: Val,
     rows: Val,
-    depth: Operand,
+    depth: ValLike,
     panel: Val,
     out: Val,
-    taps: Operand = 1,
-    table_stride: Operand = 0,
-    skip: Operand = 0,
-    step: Operand = 4,
-    panel_stride: Operand | None = None,
-    out_stride: Operand | None = None,
-    resume: Operand = 0,
+    taps: ValLike = 1,
+    table_stride: ValLike = 0,
+    skip: ValLike = 0,
+    step: ValLike = 4,
+    panel_stride: ValLike | None = None,
+    out_stride: ValLike | None = None,
+    resume: ValLike = 0,
     ahead: Val | None = None,
-    ahead_step: Operand = 0,
+    ahead_step: ValLike = 0,
 ) -> None:
     """Strides, `skip` and `step` are bytes: a row's word `n` is at its pointer plus `skip + n * step`.
 
@@ -112,7 +112,7 @@ def inline_tile(k: Kernel, words: Words, table: Val, depth: Val, panel: Val) -> 
 
 
 def _add_products(
-    f: Function, target: Target, words: Words, lefts: list[Val], line: Val, sums: list[list[Variable]]
+    f: IrFunction, target: Target, words: Words, lefts: list[Val], line: Val, sums: list[list[Variable]]
 ) -> None:
     right = [words.load(f, line.at(words.bytes * target.lanes * v), target.lanes) for v in range(target.tile_vectors)]
     for address, row in zip(lefts, sums, strict=True):
@@ -121,9 +121,9 @@ def _add_products(
             total.set(words.multiply_add(f, target, left, column, total.get()))
 
 
-def _tile(words: Words, is_dense: bool, name: str, target: Target) -> Function:
+def _tile(words: Words, is_dense: bool, name: str, target: Target) -> IrFunction:
     signature = "ptr i64 i64 i64 i64 i64 i64 ptr i64 ptr i64 i64 ptr i64"
-    f = Function(name, signature.split(), has_fma=target.has_fma)
+    f = IrFunction(name, signature.split(), has_fma=target.has_fma)
     table, table_stride, taps, rows, skip, depth, step, panel, stride, out, out_stride, resume, *ahead = f.parameters
     lanes = target.lanes
     vectors = range(target.tile_vectors)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ferrule_ep_cpu.llvm.ir import Function, Val
+from ferrule_ep_cpu.llvm.ir import IrFunction, Val
 
 _PI = (3.1415927410125732, -8.742277657347586e-08, -3.4302490200117637e-15)  # Their sum, each a float32.
 # (sin(r) - r) / r^3 and (cos(r) - 1) / r^2 in r^2, for |r| <= 0.789. Minimax fits, lowest power first.
@@ -13,12 +13,12 @@ _COSINE = (-0.499999997, 0.041666619, -0.00138866391, 2.43795736e-05)
 _LARGEST = 2.0**15  # Up to here, three terms of pi find the rest of a division by it.
 
 
-def _polynomial(f: Function, x: Val, coefficients: tuple[float, ...]) -> Val:
+def _polynomial(f: IrFunction, x: Val, coefficients: tuple[float, ...]) -> Val:
     first, *rest = coefficients
     return f.fma(_polynomial(f, x, tuple(rest)), x, first) if rest else f.const(first, "float")
 
 
-def sine_or_cosine(f: Function, op: str, x: Val) -> Val:
+def sine_or_cosine(f: IrFunction, op: str, x: Val) -> Val:
     """It needs fused multiply-adds. Lanes with a larger argument get the C library's answer."""
     size = f.intrinsic(f"fabs.{x.suffix}", x)
     is_small = size <= _LARGEST

@@ -23,20 +23,20 @@ def type_name(element: str, lanes: int) -> str:
 
 
 @dataclass(eq=False)
-class Scope:
+class IrScope:
     depth: int
     lines: list[str] = field(default_factory=list)
     known: dict[str, Val] = field(default_factory=dict)
 
 
-def _arithmetic(whole: str, real: str = "", *, swap: bool = False) -> Callable[[Val, Operand], Val]:
-    def apply(a: Val, b: Operand) -> Val:
+def _arithmetic(whole: str, real: str = "", *, swap: bool = False) -> Callable[[Val, ValLike], Val]:
+    def apply(a: Val, b: ValLike) -> Val:
         return a.f.binary(real if a.is_float else whole, *((b, a) if swap else (a, b)))
 
     return apply
 
 
-def _comparison(whole: str, real: str) -> Callable[[Val, Operand], Val]:
+def _comparison(whole: str, real: str) -> Callable[[Val, ValLike], Val]:
     return lambda a, b: a.f.binary(f"fcmp {real}" if a.is_float else f"icmp {whole}", a, b, "i1")
 
 
@@ -44,11 +44,11 @@ def _comparison(whole: str, real: str) -> Callable[[Val, Operand], Val]:
 class Val:
     """A scalar or a vector. Integers compare as signed. `//` and `%` are for counts, and a divisor of 0 counts as 1."""
 
-    f: Function
+    f: IrFunction
     name: str
     element: str
     lanes: int
-    scope: Scope
+    scope: IrScope
     number: float | None = None  # If it is a constant.
 
     __sub__ = _arithmetic("sub", "fsub")
@@ -69,10 +69,10 @@ class Val:
     equals = _comparison("eq", "oeq")
     differs = _comparison("ne", "une")
 
-    def __floordiv__(self, divisor: Operand) -> Val:
+    def __floordiv__(self, divisor: ValLike) -> Val:
         return self.f.binary("udiv", self, self.f.max(divisor, 1))
 
-    def __mod__(self, divisor: Operand) -> Val:
+    def __mod__(self, divisor: ValLike) -> Val:
         return self - self // divisor * divisor
 
     def __invert__(self) -> Val:
@@ -139,7 +139,7 @@ class Val:
             x = combine(x.shuffle(range(half)), x.shuffle(range(half, 2 * half)))
         return x
 
-    def at(self, offset: Operand, element: str = "i8") -> Val:
+    def at(self, offset: ValLike, element: str = "i8") -> Val:
         """This pointer, `offset` elements on."""
         position = self.f.lift(offset)
         if position.number == 0:
@@ -147,7 +147,7 @@ class Val:
         return self.f.pure(f"getelementptr {element}, {self}, {position}", "ptr", position.lanes, self, position)
 
 
-Operand: TypeAlias = Val | int | float
+ValLike: TypeAlias = Val | int | float
 
 
 @dataclass
@@ -161,18 +161,18 @@ class Variable:
     def get(self) -> Val:
         return self.address.f.load(self.address, self.element, self.lanes)
 
-    def set(self, x: Operand) -> None:
+    def set(self, x: ValLike) -> None:
         f = self.address.f
         f.store(self.address, f.lift(x, self.element).splat(self.lanes))
 
 
-class Function:
+class IrFunction:
     """Returns an i64, which is 0 unless `leave` says otherwise."""
 
     def __init__(self, name: str, parameters: Sequence[str], *, has_fma: bool = True) -> None:
         self.name = name
         self.has_fma = has_fma
-        self.top = self.scope = Scope(0)
+        self.top = self.scope = IrScope(0)
         self.parameters = [Val(self, f"%p{n}", element, 1, self.top) for n, element in enumerate(parameters)]
         self.declarations: dict[str, None] = {}
         self._stack: list[str] = []
@@ -203,10 +203,10 @@ class Function:
         text = ", ".join(str(self.const(number, element)) for number in numbers)
         return Val(self, f"<{text}>", element, len(numbers), self.top)
 
-    def lift(self, x: Operand, element: str = "i64") -> Val:
+    def lift(self, x: ValLike, element: str = "i64") -> Val:
         return x if isinstance(x, Val) else self.const(x, element)
 
-    def alike(self, *operands: Operand) -> list[Val]:
+    def alike(self, *operands: ValLike) -> list[Val]:
         """The operands, as values with one number of lanes."""
         element = "i64"
         lanes = 1
@@ -231,7 +231,7 @@ class Function:
         self.scope.lines.append(text if element == "void" else f"{result.name} = {text}")
         return result
 
-    def binary(self, op: str, left: Operand, right: Operand, element: str | None = None) -> Val:
+    def binary(self, op: str, left: ValLike, right: ValLike, element: str | None = None) -> Val:
         a, b = self.alike(left, right)
         if a.element == "i64" and op in _FOLDS:
             if a.number is not None and b.number is not None:
@@ -243,23 +243,23 @@ class Function:
                 return b
         return self.pure(f"{op} {a}, {b.name}", element or a.element, a.lanes, a, b)
 
-    def select(self, condition: Val, chosen: Operand, other: Operand) -> Val:
+    def select(self, condition: Val, chosen: ValLike, other: ValLike) -> Val:
         a, b = self.alike(chosen, other)
         lanes = max(condition.lanes, a.lanes)
         a = a.splat(lanes)
         b = b.splat(lanes)
         return self.pure(f"select {condition}, {a}, {b}", a.element, lanes, condition, a, b)
 
-    def min(self, left: Operand, right: Operand) -> Val:
+    def min(self, left: ValLike, right: ValLike) -> Val:
         """If either is NaN, the result is `right`."""
         a, b = self.alike(left, right)
         return self.select(a < b, a, b) if a.number is None or b.number is None else a if a.number < b.number else b
 
-    def max(self, left: Operand, right: Operand) -> Val:
+    def max(self, left: ValLike, right: ValLike) -> Val:
         a, b = self.alike(left, right)
         return self.select(a > b, a, b) if a.number is None or b.number is None else a if a.number > b.number else b
 
-    def ceildiv(self, a: Operand, b: Operand) -> Val:
+    def ceildiv(self, a: ValLike, b: ValLike) -> Val:
         return (self.lift(a) + b - 1) // b
 
     def _call_text(self, name: str, result: str, operands: Sequence[Val]) -> str:
@@ -274,13 +274,13 @@ class Function:
             self._call_text(f"llvm.{name}", type_name(element, lanes), operands), element, lanes, *operands
         )
 
-    def call(self, name: str, *operands: Operand, result: str = "i64") -> Val:
+    def call(self, name: str, *operands: ValLike, result: str = "i64") -> Val:
         return self.effect(self._call_text(name, result, [self.lift(x) for x in operands]), result)
 
-    def call_pointer(self, function: Val, *operands: Operand) -> Val:
+    def call_pointer(self, function: Val, *operands: ValLike) -> Val:
         return self.effect(f"call i64 {function.name}({', '.join(str(self.lift(x)) for x in operands)})")
 
-    def fma(self, *operands: Operand) -> Val:
+    def fma(self, *operands: ValLike) -> Val:
         a, b, c = self.alike(*operands)
         return self.intrinsic(f"fma.{a.suffix}", a, b, c) if self.has_fma else a * b + c
 
@@ -291,25 +291,25 @@ class Function:
         """A pure load, from memory that this function does not change."""
         return self.pure(f"load {type_name(element, lanes)}, {address}, align 1", element, lanes, address)
 
-    def store(self, address: Val, x: Operand) -> None:
+    def store(self, address: Val, x: ValLike) -> None:
         self.effect(f"store {self.lift(x)}, {address}, align 1", "void")
 
     def prefetch(self, address: Val) -> None:
         """Into the second-level cache. Any address is allowed."""
         self.call("llvm.prefetch.p0", address, *(self.const(n, "i32") for n in (0, 2, 1)), result="void")
 
-    def variable(self, initial: Operand) -> Variable:
+    def variable(self, initial: ValLike) -> Variable:
         x = self.lift(initial)
         address = Val(self, f"%{self._label()}", "ptr", 1, self.top)
         self._stack.append(f"{address.name} = alloca {x.type}")
         self.store(address, x)
         return Variable(address, x.element, x.lanes)
 
-    def leave(self, result: Operand = 0) -> None:
+    def leave(self, result: ValLike = 0) -> None:
         self.scope.lines += [f"ret {self.lift(result)}", f"{self._label()}:"]
 
     @contextmanager
-    def within(self, scope: Scope) -> Iterator[None]:
+    def within(self, scope: IrScope) -> Iterator[None]:
         """Write into an enclosing scope, ahead of the loops that are open in it."""
         previous = self.scope
         self.scope = scope
@@ -317,7 +317,7 @@ class Function:
         self.scope = previous
 
     @contextmanager
-    def _nested(self, scope: Scope, head: Sequence[str], tail: Sequence[str]) -> Iterator[None]:
+    def _nested(self, scope: IrScope, head: Sequence[str], tail: Sequence[str]) -> Iterator[None]:
         with self.within(scope):
             yield
         self.scope.lines += [*head, "\n".join(scope.lines), *tail]
@@ -326,7 +326,7 @@ class Function:
     def when(self, condition: Val) -> Iterator[None]:
         n = self._label()
         head = [f"br {condition}, label %{n}.then, label %{n}.end", f"{n}.then:"]
-        with self._nested(Scope(self.scope.depth + 1), head, [f"br label %{n}.end", f"{n}.end:"]):
+        with self._nested(IrScope(self.scope.depth + 1), head, [f"br label %{n}.end", f"{n}.end:"]):
             yield
 
     def switch(self, selector: Val, cases: Mapping[int, Callable[[], None]]) -> None:
@@ -335,16 +335,16 @@ class Function:
         targets = " ".join(f"i64 {number:d}, label %{n}.{number:d}" for number in cases)
         blocks = [f"switch {selector}, label %{n}.end [{targets}]"]
         for number, write in cases.items():
-            with self.within(scope := Scope(self.scope.depth + 1)):
+            with self.within(scope := IrScope(self.scope.depth + 1)):
                 write()
             blocks += [f"{n}.{number:d}:", *scope.lines, f"br label %{n}.end"]
         self.scope.lines += [*blocks, f"{n}.end:"]
 
     @contextmanager
-    def loop(self, first: Operand, stop: Operand, step: Operand = 1) -> Iterator[Val]:
+    def loop(self, first: ValLike, stop: ValLike, step: ValLike = 1) -> Iterator[Val]:
         """`range(first, stop, step)`, for a positive step."""
         n = self._label()
-        scope = Scope(self.scope.depth + 1)
+        scope = IrScope(self.scope.depth + 1)
         a, b, c = (self.lift(x).name for x in (first, stop, step))
         if a == "0" and b.isdecimal() and c.isdecimal() and 0 < int(b) <= int(c):
             yield self.const(0)
@@ -371,7 +371,7 @@ class Function:
 
         head = [f"br label %{n}.body", f"{n}.body:"]
         tail = [f"br label %{n}.body", f"{n}.end:"]
-        with self._nested(Scope(self.scope.depth + 1), head, tail):
+        with self._nested(IrScope(self.scope.depth + 1), head, tail):
             yield stop_if
 
     @contextmanager
@@ -395,7 +395,7 @@ _FOLDS: dict[str, Callable[[int, int], int]] = {
 ZEROS_BYTES = 1 << 14
 
 
-def module_text(functions: Sequence[Function]) -> str:
+def module_text(functions: Sequence[IrFunction]) -> str:
     declarations = dict.fromkeys(line for function in functions for line in function.declarations)
     defined = tuple(f" @{function.name}(" for function in functions)
     lines = [line for line in declarations if "@llvm." in line or not any(name in line for name in defined)]

@@ -16,7 +16,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from ferrule.toolkit import cache, debug, hold_during_fork
-from ferrule_ep_cpu.llvm.ir import Function, module_text
+from ferrule_ep_cpu.llvm.ir import IrFunction, module_text
 from ferrule_ep_cpu.target import Target
 
 Kept = TypeVar("Kept")
@@ -71,7 +71,7 @@ def emit_object(text: str, target: Target) -> bytes:
             return code
 
 
-def object_code(functions: Sequence[Function], target: Target, folder: Path | None) -> bytes:
+def object_code(functions: Sequence[IrFunction], target: Target, folder: Path | None) -> bytes:
     text = module_text(functions)
     debug.show("ir", str(target), text)
     key = hashlib.sha256(f"{fingerprint(target)}\n{text}".encode()).hexdigest()[:40]

@@ -6,7 +6,7 @@ import ctypes
 import sys
 import time
 
-from ferrule_ep_cpu.llvm.ir import Function
+from ferrule_ep_cpu.llvm.ir import IrFunction
 from ferrule_ep_cpu.runtime.layout import WORD, Frame, Tensor
 from ferrule_ep_cpu.runtime.workers import field
 
@@ -17,9 +17,9 @@ _ARRAY_RANK = _ARRAY_DATA + WORD
 _ARRAY_SHAPE = _ARRAY_RANK + WORD
 
 
-def _enter() -> Function:
+def _enter() -> IrFunction:
     """`(frame, tuple of the input arrays and then the given outputs)` starts a run. Python would take 1 µs an array."""
-    f = Function("enter", ["ptr", "ptr"])
+    f = IrFunction("enter", ["ptr", "ptr"])
     frame, arrays = f.parameters
     tensors = f.load(field(frame, Frame.tensors), "ptr")
     inputs = f.load(field(frame, Frame.input_count), "i64")
@@ -35,8 +35,8 @@ def _enter() -> Function:
     return f
 
 
-def _clock() -> Function:
-    f = Function("ticks", [])
+def _clock() -> IrFunction:
+    f = IrFunction("ticks", [])
     now = f.variable(f.const(0, "i64", 2))
     if sys.platform == "win32":
         f.call("QueryPerformanceCounter", now.address, result="i32")
@@ -51,5 +51,5 @@ def ticks_per_second() -> int:
     return round(1 / time.get_clock_info("perf_counter").resolution) if sys.platform == "win32" else 10**9
 
 
-def adapter_functions() -> list[Function]:
+def adapter_functions() -> list[IrFunction]:
     return [_enter(), _clock()]

@@ -10,7 +10,7 @@ import ctypes
 from collections.abc import Callable
 from typing import Any
 
-from ferrule_ep_cpu.llvm.ir import Function, Operand, Val
+from ferrule_ep_cpu.llvm.ir import IrFunction, Val, ValLike
 from ferrule_ep_cpu.runtime.layout import COUNT_TASKS, RELATIONS, Arena, Frame, Op, Pool, Status, Tensor
 from ferrule_ep_cpu.runtime.memory import ALIGNMENT
 from ferrule_ep_cpu.runtime.workers import acquire, exchange, field, release
@@ -22,11 +22,11 @@ _MOST_BYTES = 2**48  # For one buffer, so that a sum of sizes cannot wrap. No ho
 _ESTIMATED = 2.0**100
 
 
-def driver() -> Function:
+def driver() -> IrFunction:
     return _Driver()
 
 
-class _Driver(Function):
+class _Driver(IrFunction):
     """Each method carries out the instruction of its name, and returns that instruction's length."""
 
     def __init__(self) -> None:
@@ -50,7 +50,7 @@ class _Driver(Function):
             release(self, field(self.pool, Pool.busy), 0)
         self.leave(self.status.get())
 
-    def _carry_out(self, instruction: Callable[[], Operand]) -> Callable[[], None]:
+    def _carry_out(self, instruction: Callable[[], ValLike]) -> Callable[[], None]:
         def write() -> None:
             length = instruction()
             goes_on = self.status.get().equals(_RUNNING)
@@ -70,14 +70,14 @@ class _Driver(Function):
     def header(self, member: Any, element: str = "i64") -> Val:
         return self.load(field(self.frame, member), element)
 
-    def word(self, number: Operand) -> Val:
+    def word(self, number: ValLike) -> Val:
         return self.load(self.here.at(number, "i64"), "i64")
 
-    def place(self, number: Operand, beyond: Operand = 0) -> Val:
+    def place(self, number: ValLike, beyond: ValLike = 0) -> Val:
         """The address of the register that a word of the instruction names."""
         return self.frame.at(self.word(number) + beyond, "i64")
 
-    def get(self, number: Operand, element: str = "i64") -> Val:
+    def get(self, number: ValLike, element: str = "i64") -> Val:
         return self.load(self.place(number), element)
 
     def tensor(self, member: Any) -> Val:
@@ -87,17 +87,17 @@ class _Driver(Function):
         with self.when(condition):
             self.status.set(status)
 
-    def _finish(self) -> Operand:
+    def _finish(self) -> ValLike:
         self.status.set(Status.DONE)
         return 1
 
-    def _end_prologue(self) -> Operand:
+    def _end_prologue(self) -> ValLike:
         self.end_if(self.header(Frame.only_prologue).differs(0), Status.DONE)
         self.store(field(self.arena, Arena.used), 0)
         self.store(field(self.frame, Frame.scratch_capacity), 0)
         return 1
 
-    def _read_shape(self) -> Operand:
+    def _read_shape(self) -> ValLike:
         rank = self.load(self.tensor(Tensor.rank), "i64")
         fits = self.load(self.tensor(Tensor.dtype), "i64").equals(self.word(2)) & rank.equals(self.word(3))
         self.end_if(~fits, Status.FAILED)
@@ -106,20 +106,20 @@ class _Driver(Function):
             self.store(self.place(4, axis), self.load(shape.at(axis, "i64"), "i64"))
         return 5
 
-    def _read_data(self) -> Operand:
+    def _read_data(self) -> ValLike:
         self.store(self.place(2), self.load(self.tensor(Tensor.data), "ptr"))
         return 3
 
-    def _write_shape(self) -> Operand:
+    def _write_shape(self) -> ValLike:
         self.store(self.tensor(Tensor.rank), self.word(2))
         self.store(self.tensor(Tensor.shape), self.place(3))
         return 4
 
-    def _write_data(self) -> Operand:
+    def _write_data(self) -> ValLike:
         self.store(self.tensor(Tensor.data), self.get(2))
         return 3
 
-    def _sum(self) -> Operand:
+    def _sum(self) -> ValLike:
         """A size that does not fit saturates, so that it fails guards and allocations. An element of a tensor wraps."""
         at = self.variable(4)
         total = self.variable(0)
@@ -148,37 +148,37 @@ class _Driver(Function):
     def _absolute(self, x: Val) -> Val:
         return self.intrinsic("fabs.f64", x)
 
-    def _floordiv(self) -> Operand:
+    def _floordiv(self) -> ValLike:
         """Rounds down, and gives 0 for a divisor of 0."""
         a, b = self.get(2), self.get(3)
         a, b = self.select(b < 0, 0 - a, a), self.select(b < 0, 0 - b, b)
         self.store(self.place(1), self.select(b.equals(0), 0, self.select(a < 0, ~(~a // b), a // b)))
         return 4
 
-    def _min(self) -> Operand:
+    def _min(self) -> ValLike:
         self.store(self.place(1), self.min(self.get(2), self.get(3)))
         return 4
 
-    def _max(self) -> Operand:
+    def _max(self) -> ValLike:
         self.store(self.place(1), self.max(self.get(2), self.get(3)))
         return 4
 
-    def _move(self) -> Operand:
+    def _move(self) -> ValLike:
         self.store(self.place(1), self.get(2))
         return 3
 
-    def _check(self) -> Operand:
+    def _check(self) -> ValLike:
         x, relation = self.get(1), self.word(2)
         is_as_asked = x.equals(0) ^ relation.equals(RELATIONS.index("!="))
         self.end_if(~self.select(relation.equals(RELATIONS.index(">=")), x >= 0, is_as_asked), Status.FAILED)
         return 3
 
-    def _reset(self) -> Operand:
+    def _reset(self) -> ValLike:
         with self.loop(0, self.word(2)) as slot:
             self.store(self.place(1, 2 * slot + 1), 0)
         return 3
 
-    def _capacity(self, pair: Operand) -> tuple[Val, Val]:
+    def _capacity(self, pair: ValLike) -> tuple[Val, Val]:
         """For the (slot, size) at this word: the new capacity, and the bytes that it takes, which are 0 if it fits."""
         size = self.min(self.get(self.lift(pair) + 1), _MOST_BYTES)
         old = self.load(self.place(pair, 1), "i64")
@@ -193,13 +193,13 @@ class _Driver(Function):
             self.status.set(Status.NEEDS_MEMORY)
         return needed <= left
 
-    def _carve(self, pair: Operand, capacity: Val, taken: Val) -> None:
+    def _carve(self, pair: ValLike, capacity: Val, taken: Val) -> None:
         used = self.load(field(self.arena, Arena.used), "i64")
         self.store(self.place(pair), self.load(field(self.arena, Arena.base), "ptr").at(used))
         self.store(self.place(pair, 1), capacity)
         self.store(field(self.arena, Arena.used), used + taken)
 
-    def _alloc(self) -> Operand:
+    def _alloc(self) -> ValLike:
         end = self.word(1) * 2 + 2
         needed = self.variable(0)
         with self.loop(2, end, 2) as pair:
@@ -210,7 +210,7 @@ class _Driver(Function):
                 self._carve(pair, capacity, taken)
         return end
 
-    def _grow(self) -> Operand:
+    def _grow(self) -> ValLike:
         capacity, taken = self._capacity(1)
         with self.when(taken > 0), self.when(self._has_room(taken)):
             old, length = self.get(1, "ptr"), self.load(self.place(1, 1), "i64")
@@ -234,7 +234,7 @@ class _Driver(Function):
             self.end_if(now > self.deadline.get(), Status.PAUSED)
         return self.status.get().equals(_RUNNING)
 
-    def _launch(self) -> Operand:
+    def _launch(self) -> ValLike:
         sizes, buffers = self.word(2), self.word(3)
         with self.when(self._may_go_on()):
             function = self.load(self.header(Frame.kernels, "ptr").at(self.word(1), "i64"), "ptr")
@@ -249,7 +249,7 @@ class _Driver(Function):
             self.end_if(self.header(Frame.failed_check).differs(0), Status.FAILED)
         return (sizes + buffers) * 2 + 4
 
-    def _load(self) -> Operand:
+    def _load(self) -> ValLike:
         address, bits = self.get(2, "ptr"), self.word(3)
         number = self.variable(0)
         with self.loop(0, self.ceildiv(bits, 8)) as n:
@@ -259,24 +259,24 @@ class _Driver(Function):
         self.store(self.place(1), self.select(self.word(4).differs(0), self.binary("ashr", high, spare), high >> spare))
         return 5
 
-    def _store(self) -> Operand:
+    def _store(self) -> ValLike:
         target, number = self.frame.at(self.word(1)), self.get(3)
         with self.loop(0, self.word(2)) as n:
             self.store(target.at(n), (number >> n * 8).convert("trunc", "i8"))
         return 4
 
-    def _address(self) -> Operand:
+    def _address(self) -> ValLike:
         self.store(self.place(1), self.place(2))
         return 3
 
-    def _jump(self) -> Operand:
+    def _jump(self) -> ValLike:
         self._may_go_on()  # A loop need not launch anything.
         return self.word(1) - self.position.get()
 
-    def _jump_unless(self) -> Operand:
+    def _jump_unless(self) -> ValLike:
         return self.select(self.get(1) > 0, 3, self.word(2) - self.position.get())
 
-    def _host(self) -> Operand:
+    def _host(self) -> ValLike:
         """The host steps over this instruction."""
         self.status.set(Status.NEEDS_HOST)
         return 1

@@ -10,7 +10,7 @@ import threading
 from pathlib import Path
 
 from ferrule_ep_cpu.llvm import jit
-from ferrule_ep_cpu.llvm.ir import Function
+from ferrule_ep_cpu.llvm.ir import IrFunction
 from ferrule_ep_cpu.runtime.adapter import adapter_functions, ticks_per_second
 from ferrule_ep_cpu.runtime.driver import driver
 from ferrule_ep_cpu.runtime.layout import LONG_SPIN, Pool
@@ -19,7 +19,7 @@ from ferrule_ep_cpu.runtime.workers import worker_functions
 from ferrule_ep_cpu.target import Target, find_target
 
 
-def runtime_functions(target: Target) -> list[Function]:
+def runtime_functions(target: Target) -> list[IrFunction]:
     return [*worker_functions(target), driver(), *adapter_functions()]
 
 

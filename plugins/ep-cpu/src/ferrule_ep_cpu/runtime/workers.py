@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ferrule_ep_cpu.llvm.ir import Function, Operand, Val
+from ferrule_ep_cpu.llvm.ir import IrFunction, Val, ValLike
 from ferrule_ep_cpu.runtime.layout import RANGE_BYTES, Frame, Pool
 from ferrule_ep_cpu.target import Target
 
@@ -25,21 +25,21 @@ def field(struct: Val, member: Any) -> Val:
     return struct.at(member.offset)
 
 
-def acquire(f: Function, address: Val) -> Val:
+def acquire(f: IrFunction, address: Val) -> Val:
     return f.effect(f"load atomic i64, {address} acquire, align 8")
 
 
-def release(f: Function, address: Val, x: Operand) -> None:
+def release(f: IrFunction, address: Val, x: ValLike) -> None:
     f.effect(f"store atomic {f.lift(x)}, {address} release, align 8", "void")
 
 
-def exchange(f: Function, address: Val, expected: Operand, new: Operand) -> Val:
+def exchange(f: IrFunction, address: Val, expected: ValLike, new: ValLike) -> Val:
     """Whether the word was `expected`, and is now `new`."""
     pair = f.effect(f"cmpxchg {address}, {f.lift(expected)}, {f.lift(new)} acq_rel acquire")
     return f.effect(f"extractvalue {{ i64, i1 }} {pair.name}, 1", "i1")
 
 
-def _spin(f: Function, target: Target, pool: Val, count: Val) -> None:
+def _spin(f: IrFunction, target: Target, pool: Val, count: Val) -> None:
     if target.architecture == "x86_64":
         f.call("llvm.x86.sse2.pause", result="void")
     elif target.architecture == "aarch64":
@@ -53,8 +53,8 @@ def _range(pool: Val, thread: Val) -> Val:
     return field(pool, Pool.ranges).at(thread * RANGE_BYTES)
 
 
-def _drain() -> Function:
-    f = Function("drain", ["ptr", "i64"])
+def _drain() -> IrFunction:
+    f = IrFunction("drain", ["ptr", "i64"])
     pool, thread = f.parameters
     finished = f.variable(0)
     threads = acquire(f, field(pool, Pool.threads))
@@ -80,9 +80,9 @@ def _drain() -> Function:
     return f
 
 
-def _work(target: Target) -> Function:
+def _work(target: Target) -> IrFunction:
     """Help with launches, and return once none has come for a while."""
-    f = Function("work", ["ptr", "i64"])
+    f = IrFunction("work", ["ptr", "i64"])
     pool, thread = f.parameters
     seen = f.variable(-1)
     idle = f.variable(0)
@@ -100,9 +100,9 @@ def _work(target: Target) -> Function:
     return f
 
 
-def _share(target: Target) -> Function:
+def _share(target: Target) -> IrFunction:
     """Run all the tasks of a launch, with whichever workers come. The caller owns the pool."""
-    f = Function("share", ["ptr", "ptr", "ptr", "ptr", "i64"])
+    f = IrFunction("share", ["ptr", "ptr", "ptr", "ptr", "i64"])
     pool, function, frame, operands, tasks = f.parameters
     for member, x in ((Pool.function, function), (Pool.frame, frame), (Pool.operands, operands)):
         f.store(field(pool, member), x)
@@ -124,5 +124,5 @@ def _share(target: Target) -> Function:
     return f
 
 
-def worker_functions(target: Target) -> list[Function]:
+def worker_functions(target: Target) -> list[IrFunction]:
     return [_drain(), _work(target), _share(target)]

@@ -11,7 +11,7 @@ from ferrule.graph import Builder, DType, Graph, TensorType, Value, dims
 from ferrule.ops import full
 from ferrule.providers import move
 from ferrule.runtime import Function, Runtime
-from ferrule_ep_training.step.state import ROW, State
+from ferrule_ep_training.step.state import ROW, TrainingState
 
 BETAS = (0.9, 0.999)
 EPSILON = 1e-8
@@ -62,7 +62,7 @@ def _compile(runtime: Runtime, types: Sequence[TensorType], build: Callable[...,
 class Optimizer:
     """Weight decay is decoupled in both: it shrinks the weights, and does not enter the moments."""
 
-    def __init__(self, runtime: Runtime, state: State, name: str, weight_decay: float) -> None:
+    def __init__(self, runtime: Runtime, state: TrainingState, name: str, weight_decay: float) -> None:
         self._state = state
         self._name = name
         self._weight_decay = weight_decay

@@ -19,7 +19,7 @@ from ferrule_ep_training.models.network import Network
 from ferrule_ep_training.settings import Settings
 from ferrule_ep_training.step.dropout import dropout_keys, hash_dropouts, switch_dropouts
 from ferrule_ep_training.step.recompute import recompute
-from ferrule_ep_training.step.state import State
+from ferrule_ep_training.step.state import TrainingState
 from ferrule_ep_training.tasks import Task
 
 _SCALAR = TensorType(DType.FLOAT, [])
@@ -51,7 +51,14 @@ class Passes:
     """Both graphs take a micro-batch and the parameters. Training also takes keys, a scale, 1 and the gradients."""
 
     def __init__(
-        self, runtime: Runtime, network: Network, task: Task, state: State, settings: Settings, *, casts: bool = False
+        self,
+        runtime: Runtime,
+        network: Network,
+        task: Task,
+        state: TrainingState,
+        settings: Settings,
+        *,
+        casts: bool = False,
     ) -> None:
         self._task = task
         self._state = state

@@ -37,7 +37,7 @@ class Layout:
         return {name: flat[self.starts[name] :][: math.prod(s)].reshape(s) for name, s in self.shapes.items()}
 
 
-class State:
+class TrainingState:
     """Every worker holds all parameters and gradients, and the moments of its own shard only."""
 
     def __init__(self, layout: Layout, moments: int, device: Device | None, rank: int, workers: int) -> None:

@@ -17,7 +17,7 @@ from ferrule_ep_training.step.batches import micro_batches, worker_share
 from ferrule_ep_training.step.optimizer import OPTIMIZERS, Optimizer
 from ferrule_ep_training.step.passes import Passes, open_runtime
 from ferrule_ep_training.step.process_group import ProcessGroup
-from ferrule_ep_training.step.state import State
+from ferrule_ep_training.step.state import TrainingState
 from ferrule_ep_training.tasks import Task
 
 # What one more pass costs, in tokens. A CPU reads the weights and gradients again; a GPU also wants large launches.
@@ -36,7 +36,9 @@ class Worker:
         self._settings = settings
         self._group = group
         runtime, casts = open_runtime(settings)
-        self.state = State(network.layout, OPTIMIZERS[settings.optimizer][1], runtime.device, group.rank, group.size)
+        self.state = TrainingState(
+            network.layout, OPTIMIZERS[settings.optimizer][1], runtime.device, group.rank, group.size
+        )
         for name, initial in network.parameters.items():
             self.state.write(name, initial.read())
         self._passes = Passes(runtime, network, task, self.state, settings, casts=casts)

@@ -69,7 +69,7 @@ def backend(
     refused = {node: reason for node in traced.graph.nodes if _computes(node) and (reason := obstacle(node))}
     while True:
         try:
-            graph = _Assembler(traced.graph, refused, needs_grad if torch.is_grad_enabled() else set()).build()
+            graph = _GraphTranslator(traced.graph, refused, needs_grad if torch.is_grad_enabled() else set()).build()
             break
         except Untranslatable as error:
             refused[error.node] = str(error)
@@ -125,7 +125,7 @@ def _view_base(node: fx.Node) -> fx.Node:
     return node
 
 
-class _Assembler:
+class _GraphTranslator:
     def __init__(self, source: fx.Graph, refused: Mapping[fx.Node, str], needs_grad: set[fx.Node]) -> None:
         self._source = source
         self._needs_grad = needs_grad

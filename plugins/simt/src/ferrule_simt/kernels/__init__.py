@@ -1,1 +1,1 @@
-"""Kernel templates. Each file turns one kind of lowered kernel into the ways to run it."""
+"""Kernel templates. Each file turns one kind of lowered kernel into the algorithms that run it."""

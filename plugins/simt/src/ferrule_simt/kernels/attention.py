@@ -7,12 +7,12 @@ import math
 from ferrule.graph import DType, dims
 from ferrule.lowering import Attention, Matrix, volume
 from ferrule_simt.arithmetic import literal
-from ferrule_simt.calls import Kernel, Way
+from ferrule_simt.calls import Algorithm, DeviceKernel
 from ferrule_simt.expressions import Team, combine, replace_sum, share, value, variable
 from ferrule_simt.kernels.products import FEW_ROWS
 from ferrule_simt.kernels.tile import Factor, Reader, Tile, fitting_side
 from ferrule_simt.source import Counters, Source
-from ferrule_simt.target import Target
+from ferrule_simt.target import SimtTarget
 
 _HIDDEN = literal(-math.inf, DType.FLOAT)
 _MOST_TILES = 4  # Of the result's width, in one group's registers. Wider heads compute their scores again.
@@ -20,14 +20,14 @@ _MOST_TILES = 4  # Of the result's width, in one group's registers. Wider heads 
 (_PIECE,) = dims.symbols(dims.variable("piece"))
 
 
-def attention_ways(a: Attention, target: Target) -> list[Way]:
+def attention_algorithms(a: Attention, target: SimtTarget) -> list[Algorithm]:
     rows = volume(a.rows)
-    ways = []
+    algorithms = []
     if not dims.is_nonnegative(rows - FEW_ROWS - 1):
-        ways.append(Way("attention by row", (_by_row(a, target),), (FEW_ROWS - rows,)))
-    if not ways or not isinstance(rows, int):
-        ways.append(Way("tiled attention", (_tiled(a, target),)))
-    return ways
+        algorithms.append(Algorithm("attention by row", (_by_row(a, target),), (FEW_ROWS - rows,)))
+    if not algorithms or not isinstance(rows, int):
+        algorithms.append(Algorithm("tiled attention", (_tiled(a, target),)))
+    return algorithms
 
 
 def _element(k: Source, matrix: Matrix, at: Counters, row: str, column: str) -> str:
@@ -38,9 +38,9 @@ def _element(k: Source, matrix: Matrix, at: Counters, row: str, column: str) -> 
 def _visible(k: Source, a: Attention, at: Counters, stop_row: str) -> str:
     """How many keys the rows before `stop_row` see. One stays in, so that a row with none is as Softmax has it."""
     length = k.dim(volume(a.columns))
-    if a.reach is not None:
-        reach = f"size_min({value(k, a.reach, at)}, {length})"
-        length = f"size_min(size_max({stop_row} + {reach}, 1), {length})"
+    if a.causal_offset is not None:
+        causal_offset = f"size_min({value(k, a.causal_offset, at)}, {length})"
+        length = f"size_min(size_max({stop_row} + {causal_offset}, 1), {length})"
     return k.let("i64", length, "seen")
 
 
@@ -63,7 +63,7 @@ def _normalized(k: Source, a: Attention, weighted: str, total: str) -> str:
     return f"{is_zero[a.zeroes]} ? 0.0f : {weighted} / {total}"
 
 
-def _by_row(a: Attention, target: Target) -> Kernel:
+def _by_row(a: Attention, target: SimtTarget) -> DeviceKernel:
     """A group has one query. Its work-items take a key each, and then a column of the values each."""
     size = min(target.group_size, 64 if dims.is_nonnegative(64 - a.width) else 128)
     k = Source(target, "attention_row", size)
@@ -98,7 +98,7 @@ def _by_row(a: Attention, target: Target) -> Kernel:
     return k.finish(volume(grid))
 
 
-def _tiled(a: Attention, target: Target) -> Kernel:
+def _tiled(a: Attention, target: SimtTarget) -> DeviceKernel:
     """A group has a tile of queries. The first work-items each keep one row's peak and total."""
     side = fitting_side(target, 8)
     k = Source(target, "attention", side * side)

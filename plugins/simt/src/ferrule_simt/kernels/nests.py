@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from ferrule.graph import Dim, dims
 from ferrule.graph.dims import Symbol
 from ferrule.lowering import Nest, Scalar, scalars, volume
-from ferrule_simt.calls import Kernel, Way
+from ferrule_simt.calls import Algorithm, DeviceKernel
 from ferrule_simt.expressions import Team, store, value
 from ferrule_simt.source import Source
-from ferrule_simt.target import Target
+from ferrule_simt.target import SimtTarget
 
 # Up to these lengths, one work-item does a reduction alone.
 _SHORT_ROW = 8
@@ -20,11 +20,11 @@ _COLUMNS = 16  # Side by side in a group that sums down columns: 64 bytes of flo
 _WAVE = 32
 
 
-def nest_ways(nest: Nest, target: Target) -> list[Way]:
-    return [Way("loop", (nest_kernel(nest, target),))]
+def nest_algorithms(nest: Nest, target: SimtTarget) -> list[Algorithm]:
+    return [Algorithm("loop", (nest_kernel(nest, target),))]
 
 
-def nest_kernel(nest: Nest, target: Target, family: str = "loop") -> Kernel:
+def nest_kernel(nest: Nest, target: SimtTarget, family: str = "loop") -> DeviceKernel:
     reductions = [x for x in scalars.walk(s.value for s in nest.stores) if x.op == "reduce"]
     if nest.ordered or not reductions:
         return _by_element(Source(target, family, target.group_size), nest)
@@ -55,7 +55,7 @@ def _jumps(root: Scalar, counter: Symbol) -> int:
     return sum(scalars.step_of(x.args[0], counter) not in (0, 1) for x in scalars.walk([root]) if x.op == "load")
 
 
-def _by_element(k: Source, nest: Nest) -> Kernel:
+def _by_element(k: Source, nest: Nest) -> DeviceKernel:
     count = volume(nest.loops)
     point = k.let("i64", f"group * {k.group_size} + lane", "point")
     with k.block(f"if ({point} < {k.dim(count)})"):
@@ -68,7 +68,7 @@ def _by_element(k: Source, nest: Nest) -> Kernel:
     return k.finish(dims.ceildiv(count, k.group_size))
 
 
-def _by_row(k: Source, nest: Nest, statistics: Sequence[Scalar]) -> Kernel:
+def _by_row(k: Source, nest: Nest, statistics: Sequence[Scalar]) -> DeviceKernel:
     """A group computes a row's statistics together, and then its elements."""
     outer = nest.loops[:-1]
     (last, length) = nest.loops[-1]
@@ -81,7 +81,7 @@ def _by_row(k: Source, nest: Nest, statistics: Sequence[Scalar]) -> Kernel:
     return k.finish(volume(outer) * dims.minimum(length, 1))
 
 
-def _by_team(k: Source, nest: Nest, reductions: Sequence[Scalar], team: Team) -> Kernel:
+def _by_team(k: Source, nest: Nest, reductions: Sequence[Scalar], team: Team) -> DeviceKernel:
     """A group computes `team.across` results. Teams past the end repeat the last, so that all reach the barriers."""
     count = volume(nest.loops)
     point = k.let("i64", f"group * {team.across} + lane % {team.across}", "point")

@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from ferrule.graph import Dim, DType, dims
 from ferrule.graph.dims import Symbol
 from ferrule.lowering import Loops, Nest, Product, Scalar, Store, scalars, volume
-from ferrule_simt.calls import Kernel, Way
+from ferrule_simt.calls import Algorithm, DeviceKernel
 from ferrule_simt.expressions import load, store, value, variable, with_sum
 from ferrule_simt.kernels.nests import nest_kernel
 from ferrule_simt.kernels.tile import Reader, Tile, fitting_side
 from ferrule_simt.source import Source
-from ferrule_simt.target import Target
+from ferrule_simt.target import SimtTarget
 
 FEW_ROWS = 4  # Up to here, as in decoding, reading the weights takes all the time, and a tile would be empty.
 
@@ -36,14 +36,14 @@ class CodedProduct(Product):
         return 32 // self.bits
 
 
-def product_ways(p: Product, target: Target) -> list[Way]:
+def product_algorithms(p: Product, target: SimtTarget) -> list[Algorithm]:
     rows = volume(p.rows)
-    ways = []
+    algorithms = []
     if not p.taps and p.left_mask is None and not dims.is_nonnegative(rows - FEW_ROWS - 1):
-        ways.append(replace(row_by_row(p, target), needs=(FEW_ROWS - rows,)))
-    if not ways or not isinstance(rows, int):
-        ways.append(Way("tiled", (_tiled(p, target),)))
-    return ways
+        algorithms.append(replace(row_by_row(p, target), needs=(FEW_ROWS - rows,)))
+    if not algorithms or not isinstance(rows, int):
+        algorithms.append(Algorithm("tiled", (_tiled(p, target),)))
+    return algorithms
 
 
 def sum_type(p: Product) -> DType:
@@ -104,7 +104,7 @@ def _code(p: CodedProduct, word: Dim, place: Scalar | int, block: Dim, mask: Sca
     return code.cast(DType.FLOAT) - (p.zero if p.zeros is None else _entry(p, p.zeros, DType.FLOAT, block, mask))
 
 
-def row_by_row(p: Product, target: Target) -> Way:
+def row_by_row(p: Product, target: SimtTarget) -> Algorithm:
     turn = dims.of_atom(_DEPTH)
     if isinstance(p, CodedProduct):  # A turn takes a whole word, which lies in one block.
         count = p.codes_per_word
@@ -121,10 +121,10 @@ def row_by_row(p: Product, target: Target) -> Way:
         turns = p.depth
     (term,) = scalars.substitute([term], _spelled(p.left_rows))
     nest = by_row_number(p, scalars.reduce("add", term, ((_DEPTH, turns),)))
-    return Way("matrix-vector", (nest_kernel(nest, target, "vector"),))
+    return Algorithm("matrix-vector", (nest_kernel(nest, target, "vector"),))
 
 
-def _tiled(p: Product, target: Target) -> Kernel:
+def _tiled(p: Product, target: SimtTarget) -> DeviceKernel:
     rows = volume(p.rows)
     (column, columns) = p.columns[0]
     is_small = any(isinstance(size, int) and size <= 32 for size in (rows, columns))

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from ferrule.graph import Dim, DType, Node, dims
 from ferrule.lowering import Loops, Scalar, Schedule, Store, View, scalars, volume
-from ferrule_simt.calls import Way
+from ferrule_simt.calls import Algorithm
 from ferrule_simt.expressions import Team, replace_sum, store, value, variable, with_sum
 from ferrule_simt.source import Source
-from ferrule_simt.target import Target
+from ferrule_simt.target import SimtTarget
 
 RANKED = frozenset({DType.FLOAT, DType.INT32, DType.INT16, DType.INT8, DType.UINT16, DType.UINT8})
 _LOW = 2**32 - 2
@@ -17,7 +17,7 @@ _SHORT = 64  # One work-item takes a row of up to this length alone.
 
 
 @dataclass(frozen=True)
-class TopK:
+class SimtTopK:
     rows: Loops
     places: Loops
     length: Dim
@@ -54,12 +54,12 @@ def lower_top_k(schedule: Schedule, node: Node) -> list[View]:
     chosen = scalars.select(is_short, _LOW - (earlier & 2**32 - 1), 0)
     found = body.load(x, index(body.bind(chosen))), chosen
     stores = tuple(body.store(target, index(place), y) for target, y in zip(targets, found, strict=True))
-    kernel = TopK(rows, places, x.shape[axis], best, stores)
+    kernel = SimtTopK(rows, places, x.shape[axis], best, stores)
     schedule.add(body.step(kernel, [node], node.operands[0].size * volume(places)))
     return targets
 
 
-def top_k_ways(top: TopK, target: Target) -> list[Way]:
+def top_k_algorithms(top: SimtTopK, target: SimtTarget) -> list[Algorithm]:
     k = Source(target, "top", target.group_size)
     rows = volume(top.rows)
     count = volume(top.places)
@@ -75,4 +75,4 @@ def top_k_ways(top: TopK, target: Target) -> list[Way]:
         with k.block("" if is_alone else "if (lane == 0)"):
             store(k, [with_sum(s, variable(best, DType.INT64)) for s in top.stores], at | {top.places[0][0]: place})
     groups = dims.ceildiv(rows, k.group_size) if is_alone else rows
-    return [Way("selection", (k.finish(groups * dims.minimum(count, 1)),))]
+    return [Algorithm("selection", (k.finish(groups * dims.minimum(count, 1)),))]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from ferrule_simt.source import Source
-from ferrule_simt.target import Target
+from ferrule_simt.target import SimtTarget
 
 Sums: TypeAlias = Sequence[str]  # A work-item's four rows, each a vector of four columns.
 # Prints the load of one row's (or column's) element at a depth. It must give zero where its condition is false.
@@ -23,7 +23,7 @@ class Factor:
     shares: Sequence[tuple[str, str, Reader]]
 
 
-def fitting_side(target: Target, most: int) -> int:
+def fitting_side(target: SimtTarget, most: int) -> int:
     """The work-items along each side of the largest tile that the device has room for."""
     side = most
     while side > 4 and (side * side > target.group_size or _shared_bytes(side) > target.shared_bytes):

@@ -17,7 +17,7 @@ from ferrule.lowering import CodedMatrix
 from ferrule_ep_cpu.kernels.dots import dot_nibbles, has_nibble_dot
 from ferrule_ep_cpu.kernels.kernel import Kernel
 from ferrule_ep_cpu.kernels.tile import CACHE_LINE
-from ferrule_ep_cpu.llvm.ir import Operand, Val
+from ferrule_ep_cpu.llvm.ir import Val, ValLike
 
 _PREFETCH_BYTES = 2048
 _LINES_AT_ONCE = 8
@@ -78,13 +78,13 @@ class CodedPanel:
         self.line = k.target.tile_columns * 4
         self.start = weights.at(number * (form.blocks * form.block_lines * self.line))
 
-    def _vectors(self, block: Val, line: Operand, element: str) -> list[Val]:
+    def _vectors(self, block: Val, line: ValLike, element: str) -> list[Val]:
         k = self.k
         lanes = self.k.target.lanes
         start = self.start.at(block * (self.form.block_lines * self.line)).at(k.lift(line) * self.line)
         return [k.load(start.at(4 * lanes * v), element, lanes) for v in range(k.target.tile_vectors)]
 
-    def _factors(self, block: Val) -> list[tuple[Val, Operand]]:
+    def _factors(self, block: Val) -> list[tuple[Val, ValLike]]:
         scales = self._vectors(block, 0, "float")
         zero = self.form.zero
         return list(

@@ -6,10 +6,10 @@ line of scales, and a line of minus the zero points times the scales.
 
 from __future__ import annotations
 
-from ferrule_ep_cpu.kernels.codes import StagedRow
 from ferrule_ep_cpu.kernels.dots import dot_quads
 from ferrule_ep_cpu.kernels.kernel import ROUTINES, Kernel
-from ferrule_ep_cpu.llvm.ir import Function, Val
+from ferrule_ep_cpu.kernels.quantized_panels import StagedRow
+from ferrule_ep_cpu.llvm.ir import IrFunction, Val
 from ferrule_ep_cpu.target import Target
 
 
@@ -19,9 +19,9 @@ def multiply_rounded_tile(k: Kernel, top: StagedRow, panel: Val, out: Val) -> No
     k.routine("tile_rounded", top.data, top.steps, top.block_sums, top.form.blocks, top.form.block, panel, out)
 
 
-def _tile(name: str, target: Target) -> Function:
+def _tile(name: str, target: Target) -> IrFunction:
     """A block's sums take all registers, so the totals stay in `out`."""
-    f = Function(name, ["ptr", "ptr", "ptr", "i64", "i64", "ptr", "ptr"], has_fma=target.has_fma)
+    f = IrFunction(name, ["ptr", "ptr", "ptr", "i64", "i64", "ptr", "ptr"], has_fma=target.has_fma)
     data, steps, block_sums, blocks, length, panel, out = f.parameters
     lanes = target.lanes
     line_bytes = 4 * target.tile_columns
