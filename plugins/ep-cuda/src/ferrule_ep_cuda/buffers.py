@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ferrule.errors import InvalidArgument
 from ferrule_ep_cuda.handles import Handle
 from ferrule_ep_cuda.libraries import cuda
+from ferrule_ep_cuda.stream_device import StreamDevice
 from ferrule_simt import MemoryBlock, SimtBuffer
-
-if TYPE_CHECKING:
-    from ferrule_ep_cuda.device import CudaDevice
 
 _DLPACK_CUDA = 2
 
 
 class CudaBuffer(SimtBuffer):
-    device: CudaDevice
+    device: StreamDevice
 
     def data_ptr(self) -> int:
         return self.block.memory.address + self.offset
@@ -38,7 +36,7 @@ class CudaBuffer(SimtBuffer):
             return cupy.ndarray(self.shape, self.dtype, cupy.cuda.MemoryPointer(memory, 0)).__dlpack__(**options)
 
 
-def import_tensor(device: CudaDevice, tensor: Any) -> CudaBuffer:
+def import_tensor(device: StreamDevice, tensor: Any) -> CudaBuffer:
     # The producer makes CuPy's current stream wait for its own.
     with device.stream.held(), cuda.cupy.cuda.Stream.from_external(device.stream):
         array = cuda.cupy.from_dlpack(tensor)
@@ -47,7 +45,7 @@ def import_tensor(device: CudaDevice, tensor: Any) -> CudaBuffer:
     return wrap(device, array.data.ptr, array.shape, array.dtype, array)
 
 
-def wrap(device: CudaDevice, address: int, shape: tuple[int, ...], dtype: Any, owner: object = None) -> CudaBuffer:
+def wrap(device: StreamDevice, address: int, shape: tuple[int, ...], dtype: Any, owner: object = None) -> CudaBuffer:
     buffer = CudaBuffer(device, shape, dtype, MemoryBlock(Handle(address, owner=owner), 0))
     if address % buffer.dtype.alignment:
         raise InvalidArgument(f"the address {address:#x} is not aligned for {buffer.dtype.name}")

@@ -23,13 +23,12 @@ from ferrule_ep_cuda.exchange import NcclExchange
 from ferrule_ep_cuda.handles import MEMORY_ADVICE, Handle, destroying_nothing, reserve
 from ferrule_ep_cuda.libraries import cuda
 from ferrule_ep_cuda.stream import Stream
+from ferrule_ep_cuda.stream_device import StreamDevice
 from ferrule_simt import (
     BoundLaunch,
     DeviceCall,
     DeviceKernel,
     MemoryPool,
-    SimtBuffer,
-    SimtDevice,
     SimtTarget,
     program_text,
 )
@@ -60,7 +59,7 @@ class _CudaFunction:
         return self.table.ctypes.data
 
 
-class CudaDevice(SimtDevice):
+class CudaDevice(StreamDevice):
     buffer_type = CudaBuffer
     target: SimtTarget = TARGET
 
@@ -156,22 +155,6 @@ class CudaDevice(SimtDevice):
                 marks.append(mark())
             self.stream.synchronize()
             return [runtime.eventElapsedTime(a.address, b.address) * 1e-3 for a, b in itertools.pairwise(marks)]
-
-    def copy_in(self, target: SimtBuffer, source: Array) -> None:
-        self.stream.copy_in(target.data_ptr(), source)
-
-    def copy_across(self, target: SimtBuffer, source: SimtBuffer) -> None:
-        self.stream.copy_across(target.data_ptr(), source.data_ptr(), source.nbytes)
-
-    def copy_out(self, target: Array, source: SimtBuffer) -> None:
-        self.stream.copy_out(target, source.data_ptr())
-
-    def wait_for(self, buffers: Iterable[Any]) -> None:
-        for stream in {x.device.stream for x in buffers if x is not None and x.device is not self}:
-            stream.precede(self.stream)
-
-    def synchronize(self) -> None:
-        self.stream.synchronize()
 
     def from_dlpack(self, tensor: Any) -> CudaBuffer:
         return import_tensor(self, tensor)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,13 +10,11 @@ from ferrule.errors import InvalidArgument
 from ferrule.providers import Exchange
 from ferrule_ep_cuda.buffers import CudaBuffer
 from ferrule_ep_cuda.libraries import cuda
-
-if TYPE_CHECKING:
-    from ferrule_ep_cuda.device import CudaDevice
+from ferrule_ep_cuda.stream_device import StreamDevice
 
 
 class NcclExchange(Exchange):
-    def __init__(self, device: CudaDevice, rank: int, workers: int, share: Callable[[bytes], bytes]) -> None:
+    def __init__(self, device: StreamDevice, rank: int, workers: int, share: Callable[[bytes], bytes]) -> None:
         self._device = device
         self._stream = device.stream
         self._rank = rank
