@@ -80,6 +80,11 @@ def select(x: Scalar, condition: str, a: str, b: str) -> str:
     return f"{condition} ? {a} : {b}"
 
 
+@RULES("after")
+def after(x: Scalar, check: str, a: str) -> str:
+    return a
+
+
 @RULES("fma")
 def multiply_add(x: Scalar, a: str, b: str, c: str) -> str:
     return f"fma({a}, {b}, {c})"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ferrule.graph import Dim, DType, Node, dims
 from ferrule.lowering.elements.body import Body, Index, element_rule
-from ferrule.lowering.ir.scalars import Scalar, select
+from ferrule.lowering.ir.scalars import Scalar, after, select
 from ferrule.ops.shape import pad_amounts
 
 
@@ -45,7 +45,7 @@ def after_checks(body: Body, element: Scalar, positions: list[Dim], address: Sca
     address = element.args[0] if address is None and element.op == "load" else address
     for position in positions:
         if address is None or dims.as_symbol(position) not in address.detail[1]:
-            element = select(body.index(position) >= 0, element, element)
+            element = after(body.index(position), element)
     return element
 
 
@@ -63,16 +63,16 @@ def pad(body: Body, node: Node, index: Index) -> Scalar:
     amounts = pad_amounts(body.check(node), x, node.operands[1], node.input(3))
     source = []
     bounds = []
-    for position, size, (before, after) in zip(index, x.shape, amounts, strict=True):
-        if dims.is_nonnegative(-before) and dims.is_nonnegative(-after):
-            source.append(position - before)
+    for position, size, (front, back) in zip(index, x.shape, amounts, strict=True):
+        if dims.is_nonnegative(-front) and dims.is_nonnegative(-back):
+            source.append(position - front)
         elif mode == "constant":
-            source.append(position - before)
-            bounds.append((position - before, size))
+            source.append(position - front)
+            bounds.append((position - front, size))
         else:
-            cropped = dims.maximum(-before, 0)
-            kept = size - cropped + dims.minimum(after, 0)
-            source.append(cropped + _fold(position - dims.maximum(before, 0), kept, mode))
+            cropped = dims.maximum(-front, 0)
+            kept = size - cropped + dims.minimum(back, 0)
+            source.append(cropped + _fold(position - dims.maximum(front, 0), kept, mode))
     mask = body.inside(bounds)
     element = body.load(body.view(x), source, mask)
     if mask is None or fill is None:

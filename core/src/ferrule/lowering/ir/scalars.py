@@ -8,6 +8,7 @@ Operations, with their arguments and `detail`:
 - `reload(index[, mask])`: a load from what this kernel writes. It must not be moved or merged.
 - `reduce(x)`: `(combiner, loops)`, where the combiner is add, mul, max, min, and or or.
 - `checked(x, ok, limit)`: the number of a check. It gives `x`; where `ok` is false, the run stops and reports.
+- `after(check, x)`: `x`, once `check` has been evaluated. It keeps a `checked` alive whose value nothing needs.
 - `cast`, `bitcast`, `select(condition, a, b)`, `fma(a, b, c)`, `eq`, `lt`, `le`, `not`, `and`, `or`, `xor`.
 - `add`, `sub`, `mul`, `div`, `rem`, `neg`, `abs`, `shl`, `shr`: as in C, but integers wrap. `min`, `max`: NaN wins.
 - `at_least(x, bound)`, `at_most(x, bound)`: the same for a bound that is not NaN, which is cheaper.
@@ -158,6 +159,10 @@ def apply(op: str, *args: Scalar | float) -> Scalar:
 def select(condition: Scalar, a: Scalar | float, b: Scalar | float) -> Scalar:
     dtype = next((x.dtype for x in (a, b) if isinstance(x, Scalar)), DType.FLOAT)
     return make("select", dtype, (condition, lift(a, dtype), lift(b, dtype)))
+
+
+def after(check: Scalar, x: Scalar) -> Scalar:
+    return make("after", x.dtype, (check, x))
 
 
 def index(dim: Dim, bound: Mapping[Symbol, Scalar] | None = None) -> Scalar:

@@ -74,6 +74,12 @@ def select(f: IrFunction, x: Scalar, condition: Val, a: Val, b: Val) -> Val:
     return f.select(condition, a, b)
 
 
+@_rule("after")
+def after(f: IrFunction, x: Scalar, check: Val, a: Val) -> Val:
+    """A new name in the check's scope, so that nothing that uses it can move ahead of the check."""
+    return f.pure(f"freeze {a} ; after {check.name}", a.element, a.lanes, check, a)
+
+
 @_rule("fma")
 def fma(f: IrFunction, x: Scalar, a: Val, b: Val, c: Val) -> Val:
     return f.fma(a, b, c)
