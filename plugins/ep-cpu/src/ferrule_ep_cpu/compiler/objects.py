@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ferrule.graph import Dim, dims
 from ferrule.lowering import Arguments, Step, canonical
-from ferrule_ep_cpu.kernels.kernel import GENERATORS, ROUTINES, Kernel
+from ferrule_ep_cpu.kernels.kernel import GENERATORS, Kernel, Routine
 from ferrule_ep_cpu.llvm import jit
 from ferrule_ep_cpu.runtime.loading import KERNEL, KernelCode
 from ferrule_ep_cpu.target import Target
@@ -80,5 +80,5 @@ class ModuleKernels:
 
 
 @functools.cache
-def _routine(function: str, name: str, target: Target, folder: Path | None) -> bytes:
-    return jit.object_code([ROUTINES[name](function, target)], target, folder)
+def _routine(name: str, build: Routine, target: Target, folder: Path | None) -> bytes:
+    return jit.object_code([build(name, target)], target, folder)

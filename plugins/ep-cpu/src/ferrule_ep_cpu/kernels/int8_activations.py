@@ -7,7 +7,7 @@ line of scales, and a line of minus the zero points times the scales.
 from __future__ import annotations
 
 from ferrule_ep_cpu.kernels.dots import dot_quads
-from ferrule_ep_cpu.kernels.kernel import ROUTINES, Kernel
+from ferrule_ep_cpu.kernels.kernel import Kernel
 from ferrule_ep_cpu.kernels.quantized_panels import StagedRow
 from ferrule_ep_cpu.llvm.ir import IrFunction, Val
 from ferrule_ep_cpu.target import Target
@@ -16,7 +16,7 @@ from ferrule_ep_cpu.target import Target
 def multiply_rounded_tile(k: Kernel, top: StagedRow, panel: Val, out: Val) -> None:
     """Always of a full tile of rows, from `top` on."""
     assert top.steps is not None
-    k.routine("tile_rounded", top.data, top.steps, top.block_sums, top.form.blocks, top.form.block, panel, out)
+    k.routine("tile_rounded", _tile, top.data, top.steps, top.block_sums, top.form.blocks, top.form.block, panel, out)
 
 
 def _tile(name: str, target: Target) -> IrFunction:
@@ -53,6 +53,3 @@ def _tile(name: str, target: Target) -> IrFunction:
                 )
         cursor.set(line.at(2 * line_bytes))
     return f
-
-
-ROUTINES["tile_rounded"] = _tile

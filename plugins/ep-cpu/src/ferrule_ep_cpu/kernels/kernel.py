@@ -19,8 +19,8 @@ Counters: TypeAlias = Mapping[Symbol, Val]
 
 # `generate(k, kernel)` for each class of kernel.
 GENERATORS: dict[type, Callable[[Kernel, Any], None]] = {}
-# Functions that kernels call, which are compiled once for a process. Each builds itself, by a name, for a target.
-ROUTINES: dict[str, Callable[[str, Target], IrFunction]] = {}
+# Builds a function that kernels call, by a name, for a target. Each is compiled once for a process.
+Routine: TypeAlias = Callable[[str, Target], IrFunction]
 
 
 def generates(kind: type) -> Callable[[Callable[[Kernel, Any], None]], Callable[[Kernel, Any], None]]:
@@ -35,7 +35,7 @@ class Kernel(IrFunction):
         self.symbols: dict[Symbol, Val] = {}
         self.scratch_bytes: Dim = 0
         self.draws_random = False
-        self.routines: dict[str, tuple[str, Target]] = {}  # By function: its entry in `ROUTINES`, and its target.
+        self.routines: dict[str, tuple[Routine, Target]] = {}  # By the function's name.
         self.zeros = Val(self, "@zeros", "ptr", 1, self.top)
 
     def _operand(self, number: int, element: str) -> Val:
@@ -67,9 +67,9 @@ class Kernel(IrFunction):
             self.leave(count)
         return self._task
 
-    def routine(self, name: str, *operands: ValLike) -> Val:
+    def routine(self, name: str, build: Routine, *operands: ValLike) -> Val:
         function = f"{name}_{self.target.tile_columns}"
-        self.routines[function] = name, self.target
+        self.routines[function] = build, self.target
         return self.call(function, *operands)
 
     @contextmanager

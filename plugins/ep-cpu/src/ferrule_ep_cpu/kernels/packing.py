@@ -8,7 +8,7 @@ import numpy as np
 
 from ferrule.graph import Array, Constant
 from ferrule.lowering import CodedMatrix
-from ferrule_ep_cpu.kernels.kernel import ROUTINES, Kernel
+from ferrule_ep_cpu.kernels.kernel import Kernel
 from ferrule_ep_cpu.llvm.ir import IrFunction, Val, ValLike
 from ferrule_ep_cpu.target import Target
 
@@ -56,7 +56,7 @@ def pack_panel(
     k: Kernel, source: Val, strides: tuple[ValLike, ValLike], depth: ValLike, width: Val, panel: Val
 ) -> None:
     """Copy `depth` by `width` words into a panel, and zero its other columns. Strides are bytes."""
-    k.routine("pack", source, *strides, depth, width, panel)
+    k.routine("pack", _pack, source, *strides, depth, width, panel)
 
 
 def transposed(rows: list[Val]) -> list[Val]:
@@ -96,6 +96,3 @@ def _pack(name: str, target: Target) -> IrFunction:
     ):
         f.store(place(row, column), f.load(source.at(row * down).at(column * across), "float"))
     return f
-
-
-ROUTINES["pack"] = _pack

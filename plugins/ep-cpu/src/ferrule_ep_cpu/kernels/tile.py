@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ferrule_ep_cpu.kernels.dots import dot_bfloat16, dot_pairs, dot_quads
-from ferrule_ep_cpu.kernels.kernel import ROUTINES, Kernel
+from ferrule_ep_cpu.kernels.kernel import Kernel, Routine
 from ferrule_ep_cpu.llvm.ir import IrFunction, Val, ValLike, Variable
 from ferrule_ep_cpu.target import Target
 
@@ -80,6 +80,7 @@ def multiply_tile(
     is_dense = panel_stride is None and k.lift(step).number == 4
     k.routine(
         f"tile_{words.name}_{'dense' if is_dense else 'strided'}",
+        _tile_routine(words, is_dense),
         table,
         table_stride,
         taps,
@@ -119,6 +120,12 @@ def _add_products(
         left = f.load(address, words.element).splat(target.lanes)
         for total, column in zip(row, right, strict=True):
             total.set(words.multiply_add(f, target, left, column, total.get()))
+
+
+@functools.cache
+def _tile_routine(words: Words, is_dense: bool) -> Routine:
+    """Always the same object, since compiled routines are found by it."""
+    return functools.partial(_tile, words, is_dense)
 
 
 def _tile(words: Words, is_dense: bool, name: str, target: Target) -> IrFunction:
@@ -173,8 +180,3 @@ def _tile(words: Words, is_dense: bool, name: str, target: Target) -> IrFunction
             multiply(count)
             f.leave()
     return f
-
-
-for _words in (FLOAT32, INT16, INT8, BYTES, BFLOAT16):
-    for _kind in ("dense", "strided"):
-        ROUTINES[f"tile_{_words.name}_{_kind}"] = functools.partial(_tile, _words, _kind == "dense")
