@@ -53,7 +53,15 @@ from ferrule.ops.conv import Window, transposed_window, window
 from ferrule.ops.ml.features import label_table
 from ferrule.ops.ml.scores import class_labels
 from ferrule.ops.reduce import reduced_axes, total
-from ferrule.ops.shape import as_slices, infer_size, pad_amounts, range_length, repeat, slice_ranges
+from ferrule.ops.shape import (
+    OPTIMIZATION_BARRIER,
+    as_slices,
+    infer_size,
+    pad_amounts,
+    range_length,
+    repeat,
+    slice_ranges,
+)
 from ferrule.ops.text import compile_pattern
 from ferrule.ops.vision import MOST_SAMPLES
 
@@ -65,6 +73,7 @@ __all__ = [
     "HALVES",
     "INFINITY",
     "MOST_SAMPLES",
+    "OPTIMIZATION_BARRIER",
     "PRIMITIVES",
     "Ints",
     "Window",

@@ -24,6 +24,8 @@ from ferrule.ops.common import (
     with_size,
 )
 
+OPTIMIZATION_BARRIER = "ferrule.OptimizationBarrier"
+
 # Exporters write a number at least this large for "to the end".
 _FAR = 10**9
 _MOST_PARTS = 2**20  # A Split lists the length of each.
@@ -31,6 +33,18 @@ _MOST_PARTS = 2**20  # A Split lists the length of each.
 
 @composite("Identity", inline=True)
 def identity(g: Builder, x: Value) -> Value:
+    return x
+
+
+@type_rule(OPTIMIZATION_BARRIER)
+def barrier_type(check: Checker, x: Value) -> TensorType:
+    """`x` under a name that no rewrite sees through, so what is computed from it is not merged with its twin."""
+    return TensorType(x.dtype, x.shape)
+
+
+@decomposition(OPTIMIZATION_BARRIER)
+def barrier(g: Builder, x: Value) -> Value:
+    """For a provider that does not know it. Only the memory that it was to save is lost."""
     return x
 
 

@@ -68,8 +68,7 @@ def _is_indirect_cast(node: Node) -> bool:
 def kernel_list() -> KernelList:
     only_float = (*ROW_OPERATORS, "Gelu", "Sigmoid", "Conv", "ConvTranspose", "Attention", "com.microsoft.MatMulNBits")
     return {
-        **{op: COMPUTED for op in LOWERED if not op.startswith("ferrule.")},
-        **dict.fromkeys(MOVERS, STORED),
+        **{op: STORED if op in MOVERS else COMPUTED for op in LOWERED if not op.startswith("ferrule.")},
         **dict.fromkeys(only_float, frozenset({DType.FLOAT})),
         **dict.fromkeys((*_INVERSES, "Erf", "AveragePool", "Pow"), _REALS),
         "MatMul": COMPUTED | HALVES,

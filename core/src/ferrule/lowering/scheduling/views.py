@@ -8,7 +8,7 @@ from ferrule.graph import Node, Table, dims
 from ferrule.graph.dims import estimate
 from ferrule.lowering.ir.memory import View
 from ferrule.lowering.scheduling.schedule import Schedule
-from ferrule.ops.shape import slice_ranges
+from ferrule.ops.shape import OPTIMIZATION_BARRIER, slice_ranges
 from ferrule.passes.matching import permutation
 
 view_rule: Table[Callable[[Schedule, Node], View]] = Table()
@@ -26,6 +26,11 @@ def reshape(schedule: Schedule, node: Node) -> View:
         return whole
     dense = schedule.arranged(x, node)
     return View(dense.buffer, shape, dims.strides(shape), dense.offset)
+
+
+@view_rule(OPTIMIZATION_BARRIER)
+def barrier(schedule: Schedule, node: Node) -> View:
+    return schedule.view(node.operands[0])
 
 
 @view_rule("Transpose")

@@ -23,7 +23,6 @@ from ferrule_ep_training.step.state import TrainingState
 from ferrule_ep_training.tasks import Task
 
 _SCALAR = TensorType(DType.FLOAT, [])
-_ONE = np.array(1, np.float32)
 
 half_products = passes.Rewrites("mixed precision")
 
@@ -48,7 +47,7 @@ def open_runtime(settings: Settings) -> tuple[Runtime, bool]:
 
 
 class Passes:
-    """Both graphs take a micro-batch and the parameters. Training also takes keys, a scale, 1 and the gradients."""
+    """Both graphs take a micro-batch and the parameters. Training also takes keys, a scale and the gradients."""
 
     def __init__(
         self,
@@ -72,7 +71,6 @@ class Passes:
         training.inputs += [
             Value("dropout keys", TensorType(DType.UINT32, [self._sites, dims.symbol("keys")])),
             Value("loss scale", _SCALAR),
-            Value("one", _SCALAR),
             *(Value(f"{value.name}.gradient", value.type) for value in training.inputs[self._fed :]),
         ]
         self._train = runtime.compile(training, self._add_backward)
@@ -87,7 +85,7 @@ class Passes:
     def _add_backward(self, graph: Graph) -> None:
         count = len(self._state.parameter_views)
         parameters = graph.inputs[self._fed :][:count]
-        keys, scale, one, *sums = graph.inputs[self._fed + count :]
+        keys, scale, *sums = graph.inputs[self._fed + count :]
         Builder(graph).check.equal(keys.shape[1], graph.inputs[0].shape[0] + 1, "each sample needs a key")
         graph.refresh_types()
         hash_dropouts(graph, keys)
@@ -102,7 +100,7 @@ class Passes:
             raise InvalidArgument("the loss does not depend on any of the trained weights")
         graph.set_outputs([*filter(None, totals), loss])
         if self._settings.recompute:
-            recompute(graph, forward_count, one)
+            recompute(graph, forward_count)
         if self._casts:
             passes.decompose(graph, lambda node: node.op == "Gemm")
             passes.apply(graph, half_products)
@@ -111,7 +109,7 @@ class Passes:
         """Add `scale` times the gradients of the summed loss, and return that sum, which may lie on the device."""
         keys = dropout_keys(self._settings.seed, step, samples, self._sites)
         sums = self._state.gradient_views.values()
-        numbers = [keys, np.array(scale, np.float32), _ONE]
+        numbers = [keys, np.array(scale, np.float32)]
         return self._train([*batch, *self._state.parameter_views.values(), *numbers, *sums], list(sums))[-1]
 
     def evaluate(self, batch: Sequence[Array]) -> list[Any]:

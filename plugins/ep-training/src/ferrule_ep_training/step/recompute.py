@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ferrule.graph import Builder, Graph, Node, TensorType, Value, dims
-from ferrule.ops import cast
+from ferrule.ops import OPTIMIZATION_BARRIER
 
 
 def _cuts(forward: Sequence[Node]) -> list[int]:
@@ -28,10 +28,10 @@ def _cuts(forward: Sequence[Node]) -> list[int]:
     return [0, *(start + int(alive[start:end].argmin()) for start, end in windows)]
 
 
-def recompute(graph: Graph, forward_count: int, one: Value) -> None:
+def recompute(graph: Graph, forward_count: int) -> None:
     """The graph's first `forward_count` nodes are the forward pass.
 
-    `one` is an input that holds 1. Each stretch starts from products with it, or the optimizer would merge the copies.
+    Each stretch starts from barriers, or the optimizer would merge its copy with the original.
     """
     forward = graph.nodes[:forward_count]
     backward = graph.nodes[forward_count:]
@@ -55,7 +55,7 @@ def recompute(graph: Graph, forward_count: int, one: Value) -> None:
         for node in stretches[number]:
             for value in node.operands:
                 if value not in local and value in kept and isinstance(value.type, TensorType) and value.dtype.is_float:
-                    local[value] = g.Mul(value, cast(g, one, value.dtype))
+                    (local[value],) = g.emit(OPTIMIZATION_BARRIER, value)
             if any(value in local for value in node.operands) and not kept.issuperset(node.outputs):
                 results = [Value(f"{value.name}.again", value.type) for value in node.outputs]
                 inputs = [value and local.get(value, value) for value in node.inputs]
