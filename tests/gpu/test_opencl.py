@@ -56,7 +56,7 @@ def test_binaries_are_cached_and_a_damaged_one_is_rebuilt(context, monkeypatch, 
     monkeypatch.setattr(pyopencl, "Program", lambda _, *rest: built.append(len(rest)) or program(_, *rest))
     for damage in (False, True, False):
         Pair(DOUBLE, "opencl", cache_dir=str(tmp_path)).check(x=floats(rng, 5))
-        (path,) = (tmp_path / "opencl").iterdir()
+        (path,) = (tmp_path / "opencl").glob("*.o")
         if damage:
             path.write_bytes(path.read_bytes()[:-9])
     assert built == [1, 2, 1]  # From source, from a binary, from source.
