@@ -16,7 +16,7 @@ from ferrule.lowering.elements.reductions import (
 from ferrule.lowering.ir import maths, scalars
 from ferrule.lowering.ir.canonical import canonical
 from ferrule.lowering.ir.kernels import Attention, Matrix, Nest, Product, Step, Store, volume
-from ferrule.lowering.ir.memory import LogicalBuffer, View
+from ferrule.lowering.ir.memory import COMPUTED, STORED, LogicalBuffer, View
 from ferrule.lowering.ir.scalars import Loops, Scalar
 from ferrule.lowering.operators import NARROW_CONV, NARROW_PRODUCT, SOFTMAX_PRODUCT
 from ferrule.lowering.rewrites.coded_weights import CodedMatrix
@@ -28,7 +28,7 @@ from ferrule.lowering.scheduling.lower import MOST_ELEMENTS, Lowered, lower
 from ferrule.lowering.scheduling.nests import by_cost, channels_last, lower_nest
 from ferrule.lowering.scheduling.products import lower_product, multiply
 from ferrule.lowering.scheduling.schedule import Backend, NodeRule, Schedule
-from ferrule.lowering.support import COMPUTED, LOWERED, MOVERS, STORED, can_lower
+from ferrule.lowering.support import LOWERED, MOVERS, can_lower
 
 __all__ = [
     "COMBINERS",

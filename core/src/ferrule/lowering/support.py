@@ -7,15 +7,13 @@ from collections.abc import Callable
 from ferrule.graph import DType, Node, Table, TensorType, dims, is_static
 from ferrule.lowering.elements.body import element_rule
 from ferrule.lowering.elements.reductions import ROW_OPERATORS
+from ferrule.lowering.ir.memory import COMPUTED, STORED
 from ferrule.lowering.operators import NARROW_CONV, NARROW_PRODUCT, SOFTMAX_PRODUCT
-from ferrule.lowering.rewrites.coded_weights import N_BITS, has_coded_weight
 from ferrule.lowering.scheduling.nests import node_rule
 from ferrule.lowering.scheduling.views import view_rule
-from ferrule.ops.common import HALVES, INTEGERS
+from ferrule.ops.common import HALVES
 
-COMPUTED = INTEGERS | {DType.BOOL, DType.FLOAT, DType.DOUBLE}
-# Kernels can move these too, and cast most of them.
-STORED = COMPUTED | HALVES | {DType.INT4, DType.UINT4}
+N_BITS = "com.microsoft.MatMulNBits"
 
 MOVERS = frozenset({*view_rule, "Gather", "GatherElements", "GatherND", "Pad", "Where", "Cast"})
 _FLOAT32_ONLY = frozenset({*ROW_OPERATORS, "Gelu", "Sigmoid", "Conv", "ConvTranspose", "MatMul"})
@@ -43,6 +41,23 @@ def can_lower(node: Node) -> bool:
     if not all(isinstance(found, TensorType) and found.dtype in allowed for found in types):
         return False
     return node.op not in _condition or _condition[node.op](node)
+
+
+def has_coded_weight(node: Node) -> bool:
+    """Whether `coded_weights` rewrites this MatMulNBits or DequantizeLinear."""
+    if node.output.dtype is not DType.FLOAT:
+        return False
+    if node.op == N_BITS:
+        weights = filter(None, node.inputs[1:4])
+        return all(x.constant for x in weights) and node.input(4) is None and node.attributes["block_size"] % 8 == 0
+    codes, scale, block = *node.operands[:2], node.attributes["block_size"]
+    if not all(x.constant and x.size != 0 for x in node.operands) or codes.rank != 2 or scale.dtype is not DType.FLOAT:
+        return False
+    axis = node.attributes["axis"] % 2
+    is_by_column = scale.size == 1 or (axis == 0 and block % 8 == 0 if block else axis == 1)
+    is_weight = all(user.op == "MatMul" and user.inputs[0] is not node.output for user in node.output.users)
+    is_small = codes.dtype in (DType.INT4, DType.UINT4, DType.INT8, DType.UINT8)
+    return is_by_column and is_weight and is_small and not node.output.is_output
 
 
 def _is_plain_attention(node: Node) -> bool:

@@ -9,6 +9,11 @@ import numpy as np
 
 from ferrule.graph import Array, Constant, Dim, DType, Shape, Value, dims
 from ferrule.graph.dims import estimate
+from ferrule.ops.common import HALVES, INTEGERS
+
+COMPUTED = INTEGERS | {DType.BOOL, DType.FLOAT, DType.DOUBLE}
+# Kernels can move these too, and cast most of them.
+STORED = COMPUTED | HALVES | {DType.INT4, DType.UINT4}
 
 
 @dataclass(eq=False)

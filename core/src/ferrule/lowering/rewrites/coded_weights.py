@@ -8,9 +8,8 @@ from typing import TypeAlias
 import numpy as np
 
 from ferrule.graph import Array, Builder, Constant, DType, Node, Value
+from ferrule.lowering.support import N_BITS, has_coded_weight
 from ferrule.passes import Rewrites
-
-N_BITS = "com.microsoft.MatMulNBits"
 
 coded_weights = Rewrites("coded weights")
 
@@ -55,23 +54,6 @@ def _unpack(packed: Array, bits: int) -> Array:
 
 def _nibbles(codes: Array) -> Array:
     return codes[..., ::2] | (codes[..., 1::2] << 4)
-
-
-def has_coded_weight(node: Node) -> bool:
-    """Whether `coded_weights` rewrites this MatMulNBits or DequantizeLinear."""
-    if node.output.dtype is not DType.FLOAT:
-        return False
-    if node.op == N_BITS:
-        weights = filter(None, node.inputs[1:4])
-        return all(x.constant for x in weights) and node.input(4) is None and node.attributes["block_size"] % 8 == 0
-    codes, scale, block = *node.operands[:2], node.attributes["block_size"]
-    if not all(x.constant and x.size != 0 for x in node.operands) or codes.rank != 2 or scale.dtype is not DType.FLOAT:
-        return False
-    axis = node.attributes["axis"] % 2
-    is_by_column = scale.size == 1 or (axis == 0 and block % 8 == 0 if block else axis == 1)
-    is_weight = all(user.op == "MatMul" and user.inputs[0] is not node.output for user in node.output.users)
-    is_small = codes.dtype in (DType.INT4, DType.UINT4, DType.INT8, DType.UINT8)
-    return is_by_column and is_weight and is_small and not node.output.is_output
 
 
 def _key(node: Node, *values: Value | None) -> Hashable:

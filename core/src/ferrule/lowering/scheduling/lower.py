@@ -10,7 +10,7 @@ from ferrule.graph import DType, Graph, Node, TensorType, Value, dims, le
 from ferrule.graph.nodes import READ_SHAPE, READ_SIZE, TYPED_IF, TYPED_WHILE
 from ferrule.lowering.elements.reductions import CONVOLUTIONS, is_thin
 from ferrule.lowering.ir.kernels import Step
-from ferrule.lowering.ir.memory import LogicalBuffer, View
+from ferrule.lowering.ir.memory import STORED, LogicalBuffer, View
 from ferrule.lowering.operators import SOFTMAX_PRODUCT
 from ferrule.lowering.scheduling import control
 from ferrule.lowering.scheduling.groups import PRODUCTS, Group, form_groups
@@ -18,7 +18,6 @@ from ferrule.lowering.scheduling.nests import lower_nest, node_rule
 from ferrule.lowering.scheduling.products import lower_attention, lower_convolution, lower_product
 from ferrule.lowering.scheduling.schedule import Backend, NodeRule, Schedule, Shared
 from ferrule.lowering.scheduling.views import view_rule
-from ferrule.lowering.support import STORED
 from ferrule.module import Call, Copy, Operand, Work
 
 # These may never reach memory, so no allocation refuses a size that one kernel would take hours over.
