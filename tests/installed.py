@@ -1,5 +1,6 @@
 """Each package's main job, which tox runs where only that package and its dependencies are installed."""
 
+import importlib.metadata
 import runpy
 import subprocess
 import sys
@@ -8,6 +9,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx.parser
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 import ferrule
 
@@ -61,8 +64,28 @@ def training():
     assert ferrule.InferenceSession("tuned/model.onnx").get_outputs()[0].name == "logits"
 
 
+def lowest():
+    packages = [found for found in importlib.metadata.distributions() if found.name.startswith("ferrule")]
+    assert len(packages) == 6
+    for needed in (Requirement(text) for package in packages for text in package.requires):
+        if needed.marker is None or any(needed.marker.evaluate({"extra": extra}) for extra in ("generate", "testing")):
+            (floor,) = (limit.version for limit in needed.specifier if limit.operator == ">=")
+            installed = importlib.metadata.version(needed.name)
+            assert Version(installed) == Version(floor), f"{needed} was not tested with its oldest, but {installed}"
+    for job in (cpu, opencl, cuda, training, provider_kit):
+        job()
+
+
+def provider_kit():
+    Path("test_kit.py").write_text(
+        "from ferrule.testing import ProviderSuite\nclass TestCpu(ProviderSuite): provider = 'cpu'"
+    )
+    Path("pytest.ini").touch()  # Keeps the checkout's settings out.
+    subprocess.run([sys.executable, "-m", "pytest", "-q", "test_kit.py", "-k", "not node or matmul"], check=True)
+
+
 if __name__ == "__main__":
     assert "site-packages" in ferrule.__file__
     assert (Path(ferrule.__file__).parent / "py.typed").exists()
     onnx.save(MODEL, "model.onnx")
-    {"core": core, "opencl": opencl, "cuda": cuda, "training": training}.get(sys.argv[1], cpu)()
+    {job.__name__: job for job in (core, cpu, lowest, opencl, cuda, training)}[sys.argv[1]]()
