@@ -13,7 +13,7 @@ PROJECT = nox.project.load_toml("pyproject.toml")
 RUNTIME = ["./core", "./plugins/ep-cpu"]
 TRAINING = [*RUNTIME, "./plugins/ep-training"]
 EVERYTHING = [*TRAINING, "./plugins/simt", "./plugins/ep-opencl", "./plugins/ep-cuda"]
-OTHER_SESSIONS = ["--ignore=tests/gpu", "--ignore=tests/training", "--ignore=tests/torch_bridge"]
+OTHER_SESSIONS = [f"--ignore=tests/{folder}" for folder in ("gpu", "lint", "training", "torch_bridge")]
 PARALLEL = ["-n", "auto", "--maxprocesses=8"]
 
 
@@ -51,6 +51,7 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "format", "--check")
     session.run("mypy")
     session.run("lint-imports")
+    pytest(session, "tests/lint")
 
 
 @nox.session

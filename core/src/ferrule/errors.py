@@ -7,6 +7,23 @@ from typing import Literal, TypeAlias
 
 from ferrule.terminal import printable
 
+__all__ = [
+    "EPFail",
+    "Fail",
+    "FallbackWarning",
+    "FerruleError",
+    "InvalidArgument",
+    "InvalidGraph",
+    "InvalidProtobuf",
+    "MissingInput",
+    "NoSuchFile",
+    "NotImplemented",
+    "RuntimeException",
+    "division_error",
+    "index_error",
+    "region_error",
+]
+
 # What a generated kernel's check looks for. It reports two int64s, which hold the bits of floats where need be.
 Problem: TypeAlias = Literal["index", "division", "ranking", "length", "range", "region"]
 

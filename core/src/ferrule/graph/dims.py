@@ -15,6 +15,34 @@ from weakref import WeakValueDictionary
 
 from ferrule.locks import Lock
 
+__all__ = [
+    "LARGEST_SIZE",
+    "Atom",
+    "Call",
+    "Expr",
+    "Symbol",
+    "as_atom",
+    "as_symbol",
+    "ceildiv",
+    "estimate",
+    "evaluate",
+    "evaluate_shape",
+    "exact_quotient",
+    "floordiv",
+    "from_terms",
+    "is_nonnegative",
+    "maximum",
+    "minimum",
+    "of_atom",
+    "product",
+    "strides",
+    "substitute",
+    "symbol",
+    "symbols",
+    "terms_of",
+    "variable",
+]
+
 # No axis is this long, which lets the INT64_MAX that exporters write for "to the end" simplify away.
 LARGEST_SIZE = 2**56
 # Stands in for a free size. It is moderate, and a prime, so that it fills no vector or tile by luck.

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import importlib.util
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
@@ -35,6 +37,7 @@ class Plugin:
     problem: str | None = None  # Why it is set aside. More may come to light when it is imported or probed.
     _manager: pluggy.PluginManager | None = field(default=None, repr=False)
     has_crashed: bool = False  # Its code raised, rather than saying with an EPFail what it lacks.
+    requirements: Sequence[str] = ()  # Of its distribution.
 
     @property
     def name(self) -> str:
@@ -85,6 +88,11 @@ class Plugin:
             return None
         except (Exception, SystemExit) as error:
             self.problem = f"{doing} raised {type(error).__name__}: {' '.join(str(error).split())}"
+            if (mismatch := _mismatched_release(self.requirements)) is not None:
+                self.problem = (
+                    f"{self.distribution} {self.manifest.version} {mismatch}. Install the two from the same release "
+                    f"({self.problem})"
+                )
             self.has_crashed = True
             return None
 
@@ -114,6 +122,22 @@ class Plugin:
             return found
         self.problem = self.problem or f"its hook ferrule_provider returned {found!r}, not a subclass of Provider"
         raise EPFail(f"the provider '{self.name}' cannot be used: {self.problem}")
+
+
+def _mismatched_release(requirements: Sequence[str]) -> str | None:
+    """Upgrading one of Ferrule's packages leaves the others in place, and pip only warns of that."""
+    from importlib.metadata import PackageNotFoundError, version
+
+    from packaging.requirements import InvalidRequirement, Requirement
+
+    for text in requirements:
+        with contextlib.suppress(InvalidRequirement, PackageNotFoundError):
+            needed = Requirement(text)
+            if needed.marker is None and needed.name.partition("-")[0] == "ferrule":
+                found = version(needed.name)
+                if not needed.specifier.contains(found, prereleases=True):
+                    return f"needs {needed}, but {needed.name} {found} is installed"
+    return None
 
 
 _registered: list[Plugin] = []
@@ -198,6 +222,7 @@ def _read(entry: Any) -> Plugin:
     metadata = entry.dist.metadata
     version = metadata.get("Version", "")
     plugin = Plugin(Manifest(entry.name, version=version), metadata.get("Name", "?"), entry.value)
+    plugin.requirements = metadata.get_all("Requires-Dist", ())
     try:
         plugin.manifest_path = _manifest_path(entry.value)
         plugin.manifest = parse_manifest(plugin.manifest_path.read_text("utf-8-sig"), version)
