@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import enum
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from ferrule.errors import InvalidArgument
@@ -106,7 +106,9 @@ class _StopFlag:
         return options is not None and bool(vars(options)["_stop"].value)
 
     def __set__(self, options: RunOptions, is_set: bool) -> None:
-        vars(options).setdefault("_stop", ctypes.c_int64()).value = bool(is_set)
+        word = vars(options).setdefault("_stop", ctypes.c_int64())
+        word.value = bool(is_set)
+        vars(options)["_stop_address"] = ctypes.addressof(word)
 
 
 @dataclass(eq=False)
@@ -121,12 +123,9 @@ class RunOptions:
 
     _entries: dict[str, str] = field(default_factory=dict, repr=False)
 
-    @property
-    def _stop_address(self) -> int:
-        return ctypes.addressof(vars(self)["_stop"])
-
-    def __copy__(self) -> RunOptions:
-        return replace(self)
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has a flag of its own."""
+        return RunOptions, tuple(getattr(self, found.name) for found in fields(self))
 
     def add_run_config_entry(self, key: str, value: str) -> None:
         self._entries[key] = _text(key, value)

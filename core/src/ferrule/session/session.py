@@ -15,7 +15,7 @@ from ferrule.errors import Fail, FerruleError, InvalidArgument
 from ferrule.formats import Model, read_model
 from ferrule.formats.files import ModelSource
 from ferrule.locks import no_fork
-from ferrule.module import Run
+from ferrule.module import Run, stopped
 from ferrule.providers.devices import duplicate, move
 from ferrule.providers.discovery import load_domain
 from ferrule.providers.selection import overridden, requests
@@ -133,9 +133,10 @@ class InferenceSession:
         if options is not None or profiler is not None:
             if options is not None and not isinstance(options, RunOptions):
                 raise TypeError(f"run_options must be a ferrule.RunOptions, not a {type(options).__name__}")
-            run = Run(0 if options is None else options._stop_address, None if profiler is None else [])
+            run = Run(0 if options is None else vars(options)["_stop_address"], None if profiler is None else [])
             start = time.perf_counter()
-            run.check()
+            if options is not None and options.terminate:
+                raise stopped()
         try:
             if engine.capturer is not None and (recording := engine.recording(route, inputs, options)) is not None:
                 results = recording.replay(inputs, run, targets)

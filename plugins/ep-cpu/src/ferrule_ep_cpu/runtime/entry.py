@@ -109,7 +109,7 @@ class NativeEntry(m.Entry):
         frame = self._lease()
         try:
             if frame.binding is not binding:
-                frame.adopt(binding, self._pause_after)
+                frame.adopt(binding)
             if binding.is_long:
                 is_main = threading.current_thread() is threading.main_thread()
                 frame.header.pause_after = self._pause_after if is_main else 0
@@ -117,10 +117,11 @@ class NativeEntry(m.Entry):
                 given = [make(shape, dtype) for make, shape, dtype in frame.results]
             else:
                 given = self._usable(frame, inputs, targets)
-            if run is not None or not self._is_plain:
-                return self._run_with_host(frame, inputs, given, run, targets is None)
+            frame.header.stop = 0 if run is None else run.stop_address
             if binding.threads > 1:
                 self._pool.wake(binding.threads)
+            if not self._is_plain:
+                return self._run_with_host(frame, inputs, given, run, targets is None)
             if status := self._pool.enter(frame.address, (*inputs, *given)):
                 self._go_on(frame, status, inputs, {}, None)
             return given
@@ -141,13 +142,7 @@ class NativeEntry(m.Entry):
                 result.reshape(-1).view(np.uint8)[:] = POISON
         if self._kernels.draws_random:
             frame.header.seed = self._kernels.next_seed()
-        frame.header.stop = 0 if run is None else run.stop_address
-        try:
-            if frame.header.threads > 1:
-                self._pool.wake(frame.header.threads)
-            self._go_on(frame, self._pool.enter(frame.address, (*self._arrays(inputs), *given)), inputs, held, run)
-        finally:
-            frame.header.stop = 0
+        self._go_on(frame, self._pool.enter(frame.address, (*self._arrays(inputs), *given)), inputs, held, run)
         if self._is_poisoned:
             frame.check_sentinels()
         made = iter(given)

@@ -79,10 +79,10 @@ class HostFrame:
         """Those that the run has not come to yet have any value."""
         return {symbol: int(self.words[number]) for symbol, number in self.table.symbols.items()}
 
-    def adopt(self, binding: Binding, pause_after: int) -> None:
+    def adopt(self, binding: Binding) -> None:
         self.set_sizes(binding.parameters)
         self.header.threads = binding.threads
-        self.header.pause_after = pause_after if binding.is_long else 0
+        self.header.pause_after = 0
         self.results = [
             (recycler.take if length >= RECYCLED_BYTES else np.empty, shape, dtype)
             for recycler, (shape, dtype, length) in zip(self.recyclers, binding.results, strict=True)

@@ -18,7 +18,8 @@ from ferrule.graph import Array
 ALIGNMENT = 128
 _HUGE_PAGE = 2 << 20
 RECYCLED_BYTES = 1 << 15
-_REGION = 16 * _HUGE_PAGE
+_REGION = 16 * _HUGE_PAGE  # At most. They start small, for the sake of small models.
+_LEAST_IN_REGION = 1 << 17
 
 
 def round_up(size: int, multiple: int = ALIGNMENT) -> int:
@@ -68,8 +69,7 @@ class Regions:
 
     def take(self, size: int) -> Array:
         self._taken += size
-        # A small model reserves no region.
-        if not 1 << 16 <= size <= _REGION // 2 or self._taken < _HUGE_PAGE:
+        if not _LEAST_IN_REGION <= size <= _REGION // 2:
             return aligned_zeros(size)
         if size > self._rest.size:
             self._rest = aligned_zeros(min(_REGION, round_up(2 * self._taken, _HUGE_PAGE)))
