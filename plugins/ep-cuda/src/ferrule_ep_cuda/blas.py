@@ -12,7 +12,7 @@ from ferrule.errors import EPFail, Fail
 from ferrule.graph import DType
 from ferrule_ep_cuda.handles import MEMORY_ADVICE, Handle
 from ferrule_ep_cuda.libraries import cuda
-from ferrule_simt import Call
+from ferrule_simt import DeviceCall
 
 _MATRIX = [c_void_p, c_int, c_int, c_longlong]  # Address, type, leading dimension, stride.
 SIGNATURES: dict[str, list[Any]] = {
@@ -30,11 +30,12 @@ CONSTANTS = {
 }  # fmt: skip
 TYPES = {DType.FLOAT: "CUDA_R_32F", DType.FLOAT16: "CUDA_R_16F", DType.BFLOAT16: "CUDA_R_16BF"}
 
-_ONE, _ZERO = c_float(1), c_float(0)
+_ONE = c_float(1)
+_ZERO = c_float(0)
 
 
 @dataclass(frozen=True)
-class Gemm(Call):
+class Gemm(DeviceCall):
     """`result = left @ right` in float32, for each of a batch.
 
     The slots are those three. The numbers are rows, columns, depth and the batch's size, and then for each of the
@@ -64,7 +65,9 @@ class Blas:
         handle = c_void_p()
         _call("cublasCreate_v2", ctypes.byref(handle))
         self._handle = Handle(handle.value or 0, cuda.cublas.cublasDestroy_v2)
-        self._workspace, self._workspace_bytes, self._allows_tf32 = workspace, workspace_bytes, allows_tf32
+        self._workspace = workspace
+        self._workspace_bytes = workspace_bytes
+        self._allows_tf32 = allows_tf32
 
     def use_stream(self, stream: int) -> None:
         _call("cublasSetStream_v2", self._handle.address, stream)  # This resets the workspace.
@@ -79,10 +82,19 @@ class Blas:
         is_tf32 = self._allows_tf32 and gemm.dtype is DType.FLOAT
         # cuBLAS is column-major, so it sees every matrix transposed: it computes result' = right' @ left'.
         _call(
-            "cublasGemmStridedBatchedEx", self._handle.address,
+            "cublasGemmStridedBatchedEx",
+            self._handle.address,
             CONSTANTS["CUBLAS_OP_T" if gemm.is_right_transposed else "CUBLAS_OP_N"],
             CONSTANTS["CUBLAS_OP_T" if gemm.is_left_transposed else "CUBLAS_OP_N"],
-            columns, rows, depth, ctypes.addressof(_ONE), *right, *left, ctypes.addressof(_ZERO), *result, batch,
+            columns,
+            rows,
+            depth,
+            ctypes.addressof(_ONE),
+            *right,
+            *left,
+            ctypes.addressof(_ZERO),
+            *result,
+            batch,
             CONSTANTS["CUBLAS_COMPUTE_32F_FAST_TF32" if is_tf32 else "CUBLAS_COMPUTE_32F"],
             CONSTANTS["CUBLAS_GEMM_DEFAULT"],
-        )  # fmt: skip
+        )

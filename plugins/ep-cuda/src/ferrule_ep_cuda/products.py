@@ -7,9 +7,19 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ferrule.graph import Dim, DType, dims
-from ferrule.lowering import Buffer, Loops, Product, Step, View, scalars, volume
+from ferrule.lowering import LogicalBuffer, Loops, Product, Step, View, scalars, volume
 from ferrule_ep_cuda.blas import Gemm
-from ferrule_simt import FEW_ROWS, Call, Target, Way, by_row_number, load, nest_kernel, row_by_row, row_number
+from ferrule_simt import (
+    FEW_ROWS,
+    Algorithm,
+    DeviceCall,
+    SimtTarget,
+    by_row_number,
+    load,
+    nest_kernel,
+    row_by_row,
+    row_number,
+)
 
 _LARGEST_INT = 2**31 - 1
 
@@ -34,16 +44,20 @@ def adopt_product(step: Step, dtypes: Collection[DType]) -> None:
     p = step.kernel
     if type(p) is not Product or p.dtype not in dtypes or p.taps or p.left_mask is not None:
         return
-    rows, columns, count = volume(p.rows), volume(p.columns), volume(p.batch)
+    rows = volume(p.rows)
+    columns = volume(p.columns)
+    count = volume(p.batch)
     address = p.left_address.detail[0]
     left = _strided(address, p.batch, p.left_rows, (_step(address, p.left_rows), p.left_step), (rows, p.depth))
     right = _strided(p.right.offset, p.batch, (), p.right.strides, (p.depth, columns))
     if left is None or right is None:
         return
-    result, slot = _own_result(p), p.store.slot
+    result = _own_result(p)
+    slot = p.store.slot
     is_direct = result is not None
     if result is None:
-        result, slot = _Strided(0, columns, rows * columns, False, columns), len(step.operands)
+        result = _Strided(0, columns, rows * columns, False, columns)
+        slot = len(step.operands)
     matrices = (left, right, result)
     sizes = (rows, columns, p.depth, count)
     needs = [
@@ -56,11 +70,15 @@ def adopt_product(step: Step, dtypes: Collection[DType]) -> None:
     if any(dims.is_nonnegative(-need - 1) for need in needs):
         return
     if not is_direct:
-        step.operands.append((Buffer(DType.FLOAT, count * rows * columns), 0))
+        step.operands.append((LogicalBuffer(DType.FLOAT, count * rows * columns), 0))
     gemm = Gemm(
-        (p.left_slot, p.right.slot, slot), (*sizes, *(number for m in matrices for number in m[:3])),
-        count * rows * columns, p.dtype, left.is_transposed, right.is_transposed,
-    )  # fmt: skip
+        slots=(p.left_slot, p.right.slot, slot),
+        numbers=(*sizes, *(number for m in matrices for number in (m.offset, m.leading, m.stride))),
+        groups=count * rows * columns,
+        dtype=p.dtype,
+        is_left_transposed=left.is_transposed,
+        is_right_transposed=right.is_transposed,
+    )
     step.kernel = LibraryProduct(p, gemm, tuple(need for need in needs if not dims.is_nonnegative(need)), is_direct)
 
 
@@ -74,7 +92,8 @@ def _step(address: Dim, loops: Loops) -> Dim | None:
 def _strided(
     address: Dim, batch: Loops, inner: Loops, strides: tuple[Dim | None, ...], shape: tuple[Dim, Dim]
 ) -> _Strided | None:
-    stride, (down, across) = _step(address, batch), strides
+    stride = _step(address, batch)
+    (down, across) = strides
     if stride is None or down is None or across is None or 1 not in strides:
         return None
     offset = dims.substitute(address, {counter: 0 for counter, _ in (*batch, *inner)})
@@ -85,7 +104,8 @@ def _strided(
 
 def _own_result(p: Product) -> _Strided | None:
     """Where nothing follows the product, and its matrices lie one after the other, row by row."""
-    address, shape = p.store.address.detail[0], (volume(p.rows), volume(p.columns))
+    address = p.store.address.detail[0]
+    shape = (volume(p.rows), volume(p.columns))
     if p.store.value.op != "acc" or p.store.address.args:
         return None
     strides = _step(address, p.rows), _step(address, p.columns)
@@ -95,14 +115,15 @@ def _own_result(p: Product) -> _Strided | None:
     return found if not p.batch or dims.is_nonnegative(found.stride - found.leading * shape[0]) else None
 
 
-def library_ways(adopted: LibraryProduct, target: Target) -> list[Way]:
-    p, gemm = adopted.product, adopted.gemm
-    calls: list[Call] = [gemm]
+def library_algorithms(adopted: LibraryProduct, target: SimtTarget) -> list[Algorithm]:
+    p = adopted.product
+    gemm = adopted.gemm
+    calls: list[DeviceCall] = [gemm]
     if not adopted.is_direct:
         extents = [*(extent for _, extent in p.batch), volume(p.rows), volume(p.columns)]
         index = [*(dims.of_atom(counter) for counter, _ in p.batch), row_number(), dims.of_atom(p.columns[0][0])]
         sums = load(gemm.slots[2], DType.FLOAT, View.new(DType.FLOAT, extents).address(index))
         calls.append(nest_kernel(by_row_number(p, sums), target, "epilogue"))
-    ways = [Way("cuBLAS", tuple(calls), adopted.needs)]
+    algorithms = [Algorithm("cuBLAS", tuple(calls), adopted.needs)]
     # This one is for few rows, but is right for any sizes and strides.
-    return [*ways, row_by_row(p, target)] if adopted.needs else ways
+    return [*algorithms, row_by_row(p, target)] if adopted.needs else algorithms

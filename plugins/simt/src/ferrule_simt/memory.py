@@ -22,13 +22,15 @@ _SMALLEST = 512
 _IDLE_BYTES = 64 << 20
 
 
-class Block:
+class MemoryBlock:
     """Goes back to its pool when the last buffer over it is dropped. Without a pool it is another library's."""
 
     __slots__ = ("is_exported", "memory", "pool", "size")
 
-    def __init__(self, memory: Any, size: int, pool: Pool | None = None) -> None:
-        self.memory, self.size, self.pool = memory, size, pool
+    def __init__(self, memory: Any, size: int, pool: MemoryPool | None = None) -> None:
+        self.memory = memory
+        self.size = size
+        self.pool = pool
         self.is_exported = False  # Another queue may still be using it when it is dropped.
 
     @property
@@ -44,10 +46,12 @@ class Block:
 
 class SimtBuffer(Buffer):
     def __init__(
-        self, device: Device, shape: tuple[int, ...], dtype: np.dtype[Any], block: Block, offset: int = 0
+        self, device: Device, shape: tuple[int, ...], dtype: np.dtype[Any], block: MemoryBlock, offset: int = 0
     ) -> None:
         super().__init__(device, shape, dtype)
-        self.block, self.offset, self.nbytes = block, offset, math.prod(self.shape) * self.dtype.itemsize
+        self.block = block
+        self.offset = offset
+        self.nbytes = math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def pointer(self) -> Pointer:
@@ -61,15 +65,20 @@ class SimtBuffer(Buffer):
     def overlaps(self, other: Buffer) -> bool:
         if not isinstance(other, SimtBuffer):
             return False
-        (space, first), (other_space, second) = self.start, other.start
+        (space, first) = self.start
+        (other_space, second) = other.start
         return space == other_space and max(first, second) < min(first + self.nbytes, second + other.nbytes)
 
 
-class Pool:
+class MemoryPool:
     """`reserve(bytes)` gives memory that frees itself when dropped, or raises MemoryError."""
 
     def __init__(self, name: str, reserve: Callable[[int], Any], largest: int, limit: int, advice: str) -> None:
-        self._name, self._reserve, self._largest, self._limit, self._advice = name, reserve, largest, limit, advice
+        self._name = name
+        self._reserve = reserve
+        self._largest = largest
+        self._limit = limit
+        self._advice = advice
         self.returned: collections.deque[tuple[Any, int, bool]] = collections.deque()
         # Were a block the only owner, the collector could free its memory and then hand that back to the pool.
         self._lent: dict[int, Any] = {}
@@ -78,7 +87,7 @@ class Pool:
         self._used = self._peak = 0
         self.reserved = 0
 
-    def take(self, nbytes: int) -> Block:
+    def take(self, nbytes: int) -> MemoryBlock:
         if nbytes > self._largest:
             raise Fail(
                 f"a tensor needs {_amount(nbytes)}, but {self._name} allocates at most {_amount(self._largest)} at "
@@ -92,7 +101,7 @@ class Pool:
             self._lent[id(memory)] = memory
             self._used += size
             self._peak = max(self._peak, self._used)
-        return Block(memory, size, self)
+        return MemoryBlock(memory, size, self)
 
     def release(self) -> None:
         with self._lock:
@@ -110,7 +119,8 @@ class Pool:
                 self._idle.setdefault(size, []).append(memory)
 
     def _drop_idle(self) -> None:
-        self._idle, self.reserved = {}, self._used
+        self._idle = {}
+        self.reserved = self._used
 
     def _grow(self, size: int) -> Any:
         if self.reserved - self._used > max(self._peak, _IDLE_BYTES):

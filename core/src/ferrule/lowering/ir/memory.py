@@ -12,7 +12,7 @@ from ferrule.graph.dims import estimate
 
 
 @dataclass(eq=False)
-class Buffer:
+class LogicalBuffer:
     """`size` elements. One that is neither an input, an output nor `known` lives only during a run."""
 
     dtype: DType
@@ -29,7 +29,7 @@ class Buffer:
 class View:
     """Element `index` is at `offset + sum(index * strides)`. An axis of size 1 has stride 0."""
 
-    buffer: Buffer
+    buffer: LogicalBuffer
     shape: Shape
     strides: Shape
     offset: Dim = 0
@@ -39,7 +39,7 @@ class View:
         object.__setattr__(self, "strides", strides)
 
     @staticmethod
-    def dense(buffer: Buffer, shape: Sequence[Dim], order: Sequence[int] | None = None) -> View:
+    def dense(buffer: LogicalBuffer, shape: Sequence[Dim], order: Sequence[int] | None = None) -> View:
         """`order` lists the axes from the outermost in memory."""
         order = range(len(shape)) if order is None else order
         strides = dict(zip(order, dims.strides(shape[axis] for axis in order), strict=True))
@@ -47,12 +47,12 @@ class View:
 
     @staticmethod
     def new(dtype: DType, shape: Sequence[Dim], order: Sequence[int] | None = None) -> View:
-        return View.dense(Buffer(dtype, dims.product(shape)), shape, order)
+        return View.dense(LogicalBuffer(dtype, dims.product(shape)), shape, order)
 
     @staticmethod
     def of(known: Value | Constant) -> View:
         value = Value.of(known) if isinstance(known, Constant) else known
-        return View.dense(Buffer(value.dtype, value.size, value), value.shape)
+        return View.dense(LogicalBuffer(value.dtype, value.size, value), value.shape)
 
     @property
     def dtype(self) -> DType:
@@ -61,7 +61,8 @@ class View:
     @property
     def order(self) -> tuple[int, ...]:
         """The axes from the outermost in memory. One that does not move stays beside its left neighbour."""
-        keys, last = [], float("inf")
+        keys = []
+        last = float("inf")
         for stride in self.strides:
             last = abs(estimate(stride)) or last
             keys.append(-last)
@@ -84,8 +85,10 @@ class View:
         return replace(self, shape=tuple(shape), strides=(0,) * (len(shape) - len(self.shape)) + self.strides)
 
     def slice(self, axis: int, first: Dim, length: Dim, step: int = 1) -> View:
-        shape, strides = list(self.shape), list(self.strides)
-        shape[axis], strides[axis] = length, strides[axis] * step
+        shape = list(self.shape)
+        strides = list(self.strides)
+        shape[axis] = length
+        strides[axis] = strides[axis] * step
         return View(self.buffer, tuple(shape), tuple(strides), self.offset + first * self.strides[axis])
 
     def reshape(self, shape: Sequence[Dim]) -> View | None:
@@ -101,7 +104,8 @@ class View:
         covered: Dim = 1
         for size in reversed(shape):
             if covered == runs[0][0] and len(runs) > 1:
-                runs, covered = runs[1:], 1
+                runs = runs[1:]
+                covered = 1
             strides.append(covered * runs[0][1])
             covered = covered * size
         return View(self.buffer, tuple(shape), tuple(reversed(strides)), self.offset) if len(runs) == 1 else None
@@ -112,7 +116,9 @@ class View:
         numbers = [n for n in (self.offset, *self.shape, *self.strides) if isinstance(n, int)]
         if source is None or len(numbers) <= 2 * len(self.shape):
             return None
-        offset, shape, strides = numbers[0], numbers[1 : len(self.shape) + 1], numbers[len(self.shape) + 1 :]
+        offset = numbers[0]
+        shape = numbers[1 : len(self.shape) + 1]
+        strides = numbers[len(self.shape) + 1 :]
 
         def read() -> Array:
             flat = np.ascontiguousarray(source.read()).reshape(-1)

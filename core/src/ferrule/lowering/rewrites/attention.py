@@ -24,10 +24,13 @@ def attention_by_groups(g: Builder, node: Node) -> list[Value] | None:
     if not can_lower(node):
         return None
     q, k, v = node.operands[:3]
-    (mask, past_key, past_value, lengths), options = map(node.input, range(3, 7)), node.attributes
+    (mask, past_key, past_value, lengths) = map(node.input, range(3, 7))
+    options = node.attributes
     offset: Value | Dim = 0 if lengths is None else along(g, lengths, 0, 4) - q.shape[2]
     if past_key is not None:
-        k, v, offset = g.Concat(past_key, k, axis=2), g.Concat(past_value, v, axis=2), past_key.shape[2]
+        k = g.Concat(past_key, k, axis=2)
+        v = g.Concat(past_value, v, axis=2)
+        offset = past_key.shape[2]
     shared = k.shape[1]
 
     def grouped(x: Value) -> Value:
@@ -47,9 +50,9 @@ def attention_by_groups(g: Builder, node: Node) -> list[Value] | None:
         scores = scores + grouped(cast(g, mask, q.dtype))
     if visible:
         scores = g.Where(grouped(functools.reduce(g.And, visible)), scores, -INFINITY)
-    reach = grouped(offset) if isinstance(offset, Value) else g.constant(offset)
+    causal_offset = grouped(offset) if isinstance(offset, Value) else g.constant(offset)
     zeroes = "empty" if visible or mask is not None else "none"
-    y = g.emit(SOFTMAX_PRODUCT, scores, grouped(v), reach if options["is_causal"] else None, zeroes=zeroes)[0]
+    y = g.emit(SOFTMAX_PRODUCT, scores, grouped(v), causal_offset if options["is_causal"] else None, zeroes=zeroes)[0]
     return [reshape(g, y, node.output.shape), k, v][: len(node.outputs)]
 
 

@@ -8,14 +8,15 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from ferrule.graph import Array, Constant
-from ferrule_ep_cpu.kernels.codes import pack_codes
 from ferrule_ep_cpu.kernels.packing import CodePanels, Panels, pack_weight
+from ferrule_ep_cpu.kernels.quantized_panels import pack_codes
 from ferrule_ep_cpu.runtime.memory import Regions
 
 
 class Weights:
     def __init__(self, columns: int) -> None:
-        self._columns, self._regions = columns, Regions()
+        self._columns = columns
+        self._regions = Regions()
         self._arrays: WeakValueDictionary[Hashable, Array] = WeakValueDictionary()
 
     def get(self, constant: Constant) -> Array:

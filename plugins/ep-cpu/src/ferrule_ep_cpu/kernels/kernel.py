@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from ferrule.graph import Dim, dims
 from ferrule.graph.dims import Atom, Call, Symbol
 from ferrule.lowering import Loops, volume
-from ferrule_ep_cpu.llvm.ir import Function, Operand, Val
+from ferrule_ep_cpu.llvm.ir import IrFunction, Val, ValLike
 from ferrule_ep_cpu.runtime.layout import Frame
 from ferrule_ep_cpu.runtime.memory import ALIGNMENT
 from ferrule_ep_cpu.runtime.workers import exchange, field
@@ -20,14 +20,14 @@ Counters: TypeAlias = Mapping[Symbol, Val]
 # `generate(k, kernel)` for each class of kernel.
 GENERATORS: dict[type, Callable[[Kernel, Any], None]] = {}
 # Functions that kernels call, which are compiled once for a process. Each builds itself, by a name, for a target.
-ROUTINES: dict[str, Callable[[str, Target], Function]] = {}
+ROUTINES: dict[str, Callable[[str, Target], IrFunction]] = {}
 
 
 def generates(kind: type) -> Callable[[Callable[[Kernel, Any], None]], Callable[[Kernel, Any], None]]:
     return lambda generate: GENERATORS.setdefault(kind, generate)
 
 
-class Kernel(Function):
+class Kernel(IrFunction):
     def __init__(self, name: str, target: Target) -> None:
         super().__init__(name, ["ptr", "ptr", "i64", "ptr"], has_fma=target.has_fma)
         self.target = target
@@ -61,13 +61,13 @@ class Kernel(Function):
         self.scratch_bytes = self.scratch_bytes + dims.ceildiv(size, ALIGNMENT) * ALIGNMENT
         return start
 
-    def tasks(self, count: Operand) -> Val:
+    def tasks(self, count: ValLike) -> Val:
         """State the number of tasks, and get this one's. No operand may be read before: it may be empty."""
         with self.when(self._task < 0):
             self.leave(count)
         return self._task
 
-    def routine(self, name: str, *operands: Operand) -> Val:
+    def routine(self, name: str, *operands: ValLike) -> Val:
         function = f"{name}_{self.target.tile_columns}"
         self.routines[function] = name, self.target
         return self.call(function, *operands)
@@ -75,7 +75,8 @@ class Kernel(Function):
     @contextmanager
     def tiled_as(self, target: Target) -> Iterator[None]:
         """For a product whose tile is narrower than the kernel's."""
-        wide, self.target = self.target, target
+        wide = self.target
+        self.target = target
         yield
         self.target = wide
 
@@ -106,19 +107,22 @@ class Kernel(Function):
                 self.symbols[atom] = self._operand(-1 - len(self.symbols), "i64")
             return self.symbols[atom]
         assert isinstance(atom, Call)
-        a, b = self.dim(atom.left, counters), self.dim(atom.right, counters)
+        a = self.dim(atom.left, counters)
+        b = self.dim(atom.right, counters)
         if atom.function != "floordiv":
             return self.min(a, b) if atom.function == "min" else self.max(a, b)
         if dims.is_nonnegative(atom.left) and dims.is_nonnegative(atom.right - 1):
             return a // b
-        a, b = self.select(b < 0, 0 - a, a), self.select(b < 0, 0 - b, b)
+        a = self.select(b < 0, 0 - a, a)
+        b = self.select(b < 0, 0 - b, b)
         return self.select(b.equals(0), 0, self.select(a < 0, ~(~a // b), a // b))
 
     def decode(self, loops: Loops, number: Val) -> dict[Symbol, Val]:
         """The counters at point `number` of `loops`."""
         counters = {}
         for counter, extent in loops[:0:-1]:
-            counters[counter], number = number % self.dim(extent), number // self.dim(extent)
+            counters[counter] = number % self.dim(extent)
+            number = number // self.dim(extent)
         return counters | {counter: number for counter, _ in loops[:1]}
 
     @contextmanager
@@ -128,14 +132,15 @@ class Kernel(Function):
             with self.loop(first, stop) as number:
                 yield number, self.decode(loops, number)
             return
-        (counter, _), extent = loops[-1], self.dim(volume(loops[-1:]))
+        (counter, _) = loops[-1]
+        extent = self.dim(volume(loops[-1:]))
         with self.loop(first // extent, self.ceildiv(stop, extent)) as line:
             start = line * extent
             with self.loop(self.max(first - start, 0), self.min(stop - start, extent)) as position:
                 yield start + position, self.decode(loops[:-1], line) | {counter: position}
 
     def vectors(
-        self, first: Operand, stop: Operand, lanes: int, *, is_exact: bool = False
+        self, first: ValLike, stop: ValLike, lanes: int, *, is_exact: bool = False
     ) -> Iterator[tuple[Val, int]]:
         """`for position, lanes in k.vectors(...)` writes its body twice: for whole vectors, then for what is left."""
         length = self.lift(stop) - first

@@ -9,7 +9,7 @@ import numpy as np
 from ferrule.graph import Array, Constant
 from ferrule.lowering import CodedMatrix
 from ferrule_ep_cpu.kernels.kernel import ROUTINES, Kernel
-from ferrule_ep_cpu.llvm.ir import Function, Operand, Val
+from ferrule_ep_cpu.llvm.ir import IrFunction, Val, ValLike
 from ferrule_ep_cpu.target import Target
 
 BLOCK = 8
@@ -23,7 +23,8 @@ class Panels(Constant):
     def __init__(self, weight: Constant, batch_rank: int = 0, columns: int | None = None) -> None:
         """`columns` is the panels' width, where that is not the target's."""
         super().__init__(weight.dtype, weight.shape, weight.read, (weight.key, "panels", batch_rank, columns))
-        self.batch_rank, self.columns = batch_rank, columns
+        self.batch_rank = batch_rank
+        self.columns = columns
 
 
 class CodePanels(Constant):
@@ -38,7 +39,8 @@ def pack_weight(weight: Array, batch_rank: int, per_word: int, columns: int, all
     """[*batch, *taps, depth, width] -> [*batch, panel, *taps, depth, columns], in words of `per_word` elements."""
     weight = weight.reshape(*weight.shape[:-2], weight.shape[-2] // per_word, per_word, weight.shape[-1])
     *leading, pair, width = weight.shape
-    whole, panels = width // columns, -(-width // columns)
+    whole = width // columns
+    panels = -(-width // columns)
     shape = (*leading[:batch_rank], panels, *leading[batch_rank:], columns, pair)
     packed = allocate(int(np.prod(shape)) * weight.itemsize).view(weight.dtype).reshape(shape)
     target = np.moveaxis(packed, (batch_rank, -2), (-2, -1))  # [*leading, pair, panel, column]
@@ -51,7 +53,7 @@ def pack_weight(weight: Array, batch_rank: int, per_word: int, columns: int, all
 
 
 def pack_panel(
-    k: Kernel, source: Val, strides: tuple[Operand, Operand], depth: Operand, width: Val, panel: Val
+    k: Kernel, source: Val, strides: tuple[ValLike, ValLike], depth: ValLike, width: Val, panel: Val
 ) -> None:
     """Copy `depth` by `width` words into a panel, and zero its other columns. Strides are bytes."""
     k.routine("pack", source, *strides, depth, width, panel)
@@ -68,12 +70,12 @@ def transposed(rows: list[Val]) -> list[Val]:
     return [rows[n] for n in (0, 2, 1, 3, 4, 6, 5, 7)]
 
 
-def _pack(name: str, target: Target) -> Function:
-    f = Function(name, ["ptr", "i64", "i64", "i64", "i64", "ptr"])
+def _pack(name: str, target: Target) -> IrFunction:
+    f = IrFunction(name, ["ptr", "i64", "i64", "i64", "i64", "ptr"])
     source, down, across, depth, width, panel = f.parameters
     columns = target.tile_columns
 
-    def place(row: Val, column: Operand) -> Val:
+    def place(row: Val, column: ValLike) -> Val:
         return panel.at(row * columns, "float").at(column, "float")
 
     with f.when(across.equals(4) & width.equals(columns)):
@@ -82,7 +84,8 @@ def _pack(name: str, target: Target) -> Function:
         f.leave()
     with f.loop(0, f.select(width < columns, depth, 0)) as row:
         f.store(place(row, 0), f.const(0, "float", columns))
-    block_rows, block_columns = f.select(down.equals(4), depth // BLOCK * BLOCK, 0), width // BLOCK * BLOCK
+    block_rows = f.select(down.equals(4), depth // BLOCK * BLOCK, 0)
+    block_columns = width // BLOCK * BLOCK
     with f.loop(0, block_columns, BLOCK) as column, f.loop(0, block_rows, BLOCK) as row:
         lines = [f.load(source.at((column + n) * across).at(row, "float"), "float", BLOCK) for n in range(BLOCK)]
         for n, line in enumerate(transposed(lines)):

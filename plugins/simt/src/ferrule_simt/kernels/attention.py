@@ -7,12 +7,12 @@ import math
 from ferrule.graph import DType, dims
 from ferrule.lowering import Attention, Matrix, volume
 from ferrule_simt.arithmetic import literal
-from ferrule_simt.calls import Kernel, Way
+from ferrule_simt.calls import Algorithm, DeviceKernel
 from ferrule_simt.expressions import Team, combine, replace_sum, share, value, variable
 from ferrule_simt.kernels.products import FEW_ROWS
 from ferrule_simt.kernels.tile import Factor, Reader, Tile, fitting_side
 from ferrule_simt.source import Counters, Source
-from ferrule_simt.target import Target
+from ferrule_simt.target import SimtTarget
 
 _HIDDEN = literal(-math.inf, DType.FLOAT)
 _MOST_TILES = 4  # Of the result's width, in one group's registers. Wider heads compute their scores again.
@@ -20,14 +20,14 @@ _MOST_TILES = 4  # Of the result's width, in one group's registers. Wider heads 
 (_PIECE,) = dims.symbols(dims.variable("piece"))
 
 
-def attention_ways(a: Attention, target: Target) -> list[Way]:
+def attention_algorithms(a: Attention, target: SimtTarget) -> list[Algorithm]:
     rows = volume(a.rows)
-    ways = []
+    algorithms = []
     if not dims.is_nonnegative(rows - FEW_ROWS - 1):
-        ways.append(Way("attention by row", (_by_row(a, target),), (FEW_ROWS - rows,)))
-    if not ways or not isinstance(rows, int):
-        ways.append(Way("tiled attention", (_tiled(a, target),)))
-    return ways
+        algorithms.append(Algorithm("attention by row", (_by_row(a, target),), (FEW_ROWS - rows,)))
+    if not algorithms or not isinstance(rows, int):
+        algorithms.append(Algorithm("tiled attention", (_tiled(a, target),)))
+    return algorithms
 
 
 def _element(k: Source, matrix: Matrix, at: Counters, row: str, column: str) -> str:
@@ -38,9 +38,9 @@ def _element(k: Source, matrix: Matrix, at: Counters, row: str, column: str) -> 
 def _visible(k: Source, a: Attention, at: Counters, stop_row: str) -> str:
     """How many keys the rows before `stop_row` see. One stays in, so that a row with none is as Softmax has it."""
     length = k.dim(volume(a.columns))
-    if a.reach is not None:
-        reach = f"size_min({value(k, a.reach, at)}, {length})"
-        length = f"size_min(size_max({stop_row} + {reach}, 1), {length})"
+    if a.causal_offset is not None:
+        causal_offset = f"size_min({value(k, a.causal_offset, at)}, {length})"
+        length = f"size_min(size_max({stop_row} + {causal_offset}, 1), {length})"
     return k.let("i64", length, "seen")
 
 
@@ -63,17 +63,20 @@ def _normalized(k: Source, a: Attention, weighted: str, total: str) -> str:
     return f"{is_zero[a.zeroes]} ? 0.0f : {weighted} / {total}"
 
 
-def _by_row(a: Attention, target: Target) -> Kernel:
+def _by_row(a: Attention, target: SimtTarget) -> DeviceKernel:
     """A group has one query. Its work-items take a key each, and then a column of the values each."""
     size = min(target.group_size, 64 if dims.is_nonnegative(64 - a.width) else 128)
     k = Source(target, "attention_row", size)
     grid = (*a.batch, *a.rows, (_PIECE, dims.ceildiv(a.width, size)))
     at = k.decode(grid, "group")
-    row, own = at[a.rows[0][0]], k.let("i64", f"{at[_PIECE]} * {size} + lane", "own")
-    seen, weights = _visible(k, a, at, f"{row} + 1"), k.shared("float", size, "weights")
+    row = at[a.rows[0][0]]
+    own = k.let("i64", f"{at[_PIECE]} * {size} + lane", "own")
+    seen = _visible(k, a, at, f"{row} + 1")
+    weights = k.shared("float", size, "weights")
     peak, total, weighted = (k.let("float", start) for start in (_HIDDEN, "0", "0"))
     with k.loop(0, seen, size) as first:
-        column, score = k.let("i64", f"{first} + lane"), k.let("float", _HIDDEN, "score")
+        column = k.let("i64", f"{first} + lane")
+        score = k.let("float", _HIDDEN, "score")
         with k.block(f"if ({column} < {seen})"):
             product = k.let("float", "0", "product")
             if a.query is not None and a.key is not None:
@@ -95,19 +98,23 @@ def _by_row(a: Attention, target: Target) -> Kernel:
     return k.finish(volume(grid))
 
 
-def _tiled(a: Attention, target: Target) -> Kernel:
+def _tiled(a: Attention, target: SimtTarget) -> DeviceKernel:
     """A group has a tile of queries. The first work-items each keep one row's peak and total."""
     side = fitting_side(target, 8)
     k = Source(target, "attention", side * side)
     tile = Tile(k, side)
-    size, (row_counter, rows) = tile.size, a.rows[0]
+    size = tile.size
+    (row_counter, rows) = a.rows[0]
     tiles = min(max(-(-a.width // size), 1), _MOST_TILES) if isinstance(a.width, int) else 2
     grid = (*a.batch, (row_counter, dims.ceildiv(rows, size)), (_PIECE, dims.ceildiv(a.width, tiles * size)))
     at = k.decode(grid, "group")
-    top, leftmost = k.let("i64", f"{at.pop(row_counter)} * {size}"), k.let("i64", f"{at[_PIECE]} * {tiles * size}")
+    top = k.let("i64", f"{at.pop(row_counter)} * {size}")
+    leftmost = k.let("i64", f"{at[_PIECE]} * {tiles * size}")
     height = k.let("i32", f"size_min({k.dim(rows)} - {top}, {size})", "height")
-    seen, by_row = _visible(k, a, at, f"{top} + {height}"), k.shared("float", size, "by_row")
-    peak, total = k.let("float", _HIDDEN, "peak"), k.let("float", "0", "total")
+    seen = _visible(k, a, at, f"{top} + {height}")
+    by_row = k.shared("float", size, "by_row")
+    peak = k.let("float", _HIDDEN, "peak")
+    total = k.let("float", "0", "total")
     results = [tile.zeros() for _ in range(tiles)]
     start, step, own_column = tile.own_cells()
 
@@ -124,9 +131,11 @@ def _tiled(a: Attention, target: Target) -> Kernel:
         return tile.factor(reader_at, is_along_depth=matrix.strides[depth_axis] == 1)
 
     with k.loop(0, seen, size) as first:
-        count, products = k.let("i32", f"size_min({seen} - {first}, {size})", "count"), tile.zeros()
+        count = k.let("i32", f"size_min({seen} - {first}, {size})", "count")
+        products = tile.zeros()
         if a.query is not None and a.key is not None:
-            queries, keys = factor(a.query, top, k.dim(rows), 1), factor(a.key, first, seen, 0)
+            queries = factor(a.query, top, k.dim(rows), 1)
+            keys = factor(a.key, first, seen, 0)
             tile.multiply(products, queries, keys, k.dim(a.depth), is_whole=a.depth % tile.round == 0)
         tile.spill(products)
         with k.loop(start, f"({own_column} < {count} ? {height} : 0)", step, "i32") as row:

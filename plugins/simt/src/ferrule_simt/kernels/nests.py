@@ -7,27 +7,30 @@ from collections.abc import Sequence
 from ferrule.graph import Dim, dims
 from ferrule.graph.dims import Symbol
 from ferrule.lowering import Nest, Scalar, scalars, volume
-from ferrule_simt.calls import Kernel, Way
+from ferrule_simt.calls import Algorithm, DeviceKernel
 from ferrule_simt.expressions import Team, store, value
 from ferrule_simt.source import Source
-from ferrule_simt.target import Target
+from ferrule_simt.target import SimtTarget
 
 # Up to these lengths, one work-item does a reduction alone.
-_SHORT_ROW, _SHORT_RUN, _SHORT_COLUMN = 8, 16, 64
+_SHORT_ROW = 8
+_SHORT_RUN = 16
+_SHORT_COLUMN = 64
 _COLUMNS = 16  # Side by side in a group that sums down columns: 64 bytes of floats.
 _WAVE = 32
 
 
-def nest_ways(nest: Nest, target: Target) -> list[Way]:
-    return [Way("loop", (nest_kernel(nest, target),))]
+def nest_algorithms(nest: Nest, target: SimtTarget) -> list[Algorithm]:
+    return [Algorithm("loop", (nest_kernel(nest, target),))]
 
 
-def nest_kernel(nest: Nest, target: Target, family: str = "loop") -> Kernel:
+def nest_kernel(nest: Nest, target: SimtTarget, family: str = "loop") -> DeviceKernel:
     reductions = [x for x in scalars.walk(s.value for s in nest.stores) if x.op == "reduce"]
     if nest.ordered or not reductions:
         return _by_element(Source(target, family, target.group_size), nest)
     longest = max(reductions, key=lambda x: _typical(volume(x.detail[1])))
-    length, last = _typical(volume(longest.detail[1])), nest.loops[-1][0] if nest.loops else None
+    length = _typical(volume(longest.detail[1]))
+    last = nest.loops[-1][0] if nest.loops else None
     # About four elements for each work-item.
     fitted = Source(target, family, min(max(1 << (length // 8).bit_length(), _WAVE), target.group_size))
     if last is not None and all(last not in x.free for x in reductions):
@@ -52,7 +55,7 @@ def _jumps(root: Scalar, counter: Symbol) -> int:
     return sum(scalars.step_of(x.args[0], counter) not in (0, 1) for x in scalars.walk([root]) if x.op == "load")
 
 
-def _by_element(k: Source, nest: Nest) -> Kernel:
+def _by_element(k: Source, nest: Nest) -> DeviceKernel:
     count = volume(nest.loops)
     point = k.let("i64", f"group * {k.group_size} + lane", "point")
     with k.block(f"if ({point} < {k.dim(count)})"):
@@ -65,9 +68,10 @@ def _by_element(k: Source, nest: Nest) -> Kernel:
     return k.finish(dims.ceildiv(count, k.group_size))
 
 
-def _by_row(k: Source, nest: Nest, statistics: Sequence[Scalar]) -> Kernel:
+def _by_row(k: Source, nest: Nest, statistics: Sequence[Scalar]) -> DeviceKernel:
     """A group computes a row's statistics together, and then its elements."""
-    outer, (last, length) = nest.loops[:-1], nest.loops[-1]
+    outer = nest.loops[:-1]
+    (last, length) = nest.loops[-1]
     at = k.decode(outer, "group")
     for x in statistics:
         if x.free <= at.keys():
@@ -77,7 +81,7 @@ def _by_row(k: Source, nest: Nest, statistics: Sequence[Scalar]) -> Kernel:
     return k.finish(volume(outer) * dims.minimum(length, 1))
 
 
-def _by_team(k: Source, nest: Nest, reductions: Sequence[Scalar], team: Team) -> Kernel:
+def _by_team(k: Source, nest: Nest, reductions: Sequence[Scalar], team: Team) -> DeviceKernel:
     """A group computes `team.across` results. Teams past the end repeat the last, so that all reach the barriers."""
     count = volume(nest.loops)
     point = k.let("i64", f"group * {team.across} + lane % {team.across}", "point")

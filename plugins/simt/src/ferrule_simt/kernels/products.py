@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from ferrule.graph import Dim, DType, dims
 from ferrule.graph.dims import Symbol
 from ferrule.lowering import Loops, Nest, Product, Scalar, Store, scalars, volume
-from ferrule_simt.calls import Kernel, Way
+from ferrule_simt.calls import Algorithm, DeviceKernel
 from ferrule_simt.expressions import load, store, value, variable, with_sum
 from ferrule_simt.kernels.nests import nest_kernel
 from ferrule_simt.kernels.tile import Reader, Tile, fitting_side
 from ferrule_simt.source import Source
-from ferrule_simt.target import Target
+from ferrule_simt.target import SimtTarget
 
 FEW_ROWS = 4  # Up to here, as in decoding, reading the weights takes all the time, and a tile would be empty.
 
@@ -36,14 +36,14 @@ class CodedProduct(Product):
         return 32 // self.bits
 
 
-def product_ways(p: Product, target: Target) -> list[Way]:
+def product_algorithms(p: Product, target: SimtTarget) -> list[Algorithm]:
     rows = volume(p.rows)
-    ways = []
+    algorithms = []
     if not p.taps and p.left_mask is None and not dims.is_nonnegative(rows - FEW_ROWS - 1):
-        ways.append(replace(row_by_row(p, target), needs=(FEW_ROWS - rows,)))
-    if not ways or not isinstance(rows, int):
-        ways.append(Way("tiled", (_tiled(p, target),)))
-    return ways
+        algorithms.append(replace(row_by_row(p, target), needs=(FEW_ROWS - rows,)))
+    if not algorithms or not isinstance(rows, int):
+        algorithms.append(Algorithm("tiled", (_tiled(p, target),)))
+    return algorithms
 
 
 def sum_type(p: Product) -> DType:
@@ -63,9 +63,11 @@ def row_number() -> Dim:
 
 def _spelled(loops: Loops) -> dict[Symbol, Dim]:
     """The counters of `loops`, from the row's number."""
-    counters, rest = {}, row_number()
+    counters = {}
+    rest = row_number()
     for counter, extent in reversed(loops[1:]):
-        counters[counter], rest = rest % extent, rest // extent
+        counters[counter] = rest % extent
+        rest = rest // extent
     return counters | {counter: rest for counter, _ in loops[:1]}
 
 
@@ -102,11 +104,12 @@ def _code(p: CodedProduct, word: Dim, place: Scalar | int, block: Dim, mask: Sca
     return code.cast(DType.FLOAT) - (p.zero if p.zeros is None else _entry(p, p.zeros, DType.FLOAT, block, mask))
 
 
-def row_by_row(p: Product, target: Target) -> Way:
+def row_by_row(p: Product, target: SimtTarget) -> Algorithm:
     turn = dims.of_atom(_DEPTH)
     if isinstance(p, CodedProduct):  # A turn takes a whole word, which lies in one block.
         count = p.codes_per_word
-        block, terms = turn // (p.block // count), []
+        block = turn // (p.block // count)
+        terms = []
         for place in range(count):
             depth = turn * count + place
             mask = None if p.depth % count == 0 else scalars.index(depth) < scalars.index(p.depth)
@@ -114,19 +117,22 @@ def row_by_row(p: Product, target: Target) -> Way:
         term = functools.reduce(operator.add, terms) * _entry(p, p.scales, DType.FLOAT, block)
         turns = dims.ceildiv(p.depth, count)
     else:
-        term, turns = _left(p, turn, None) * _right(p, turn, None), p.depth
+        term = _left(p, turn, None) * _right(p, turn, None)
+        turns = p.depth
     (term,) = scalars.substitute([term], _spelled(p.left_rows))
     nest = by_row_number(p, scalars.reduce("add", term, ((_DEPTH, turns),)))
-    return Way("matrix-vector", (nest_kernel(nest, target, "vector"),))
+    return Algorithm("matrix-vector", (nest_kernel(nest, target, "vector"),))
 
 
-def _tiled(p: Product, target: Target) -> Kernel:
-    rows, (column, columns) = volume(p.rows), p.columns[0]
+def _tiled(p: Product, target: SimtTarget) -> DeviceKernel:
+    rows = volume(p.rows)
+    (column, columns) = p.columns[0]
     is_small = any(isinstance(size, int) and size <= 32 for size in (rows, columns))
     side = fitting_side(target, 8 if is_small else 16)
     k = Source(target, "product", side * side)
     tile = Tile(k, side, "int" if p.dtype.is_integer else "float")
-    (down, across), depth = (dims.ceildiv(size, tile.size) for size in (rows, columns)), dims.of_atom(_DEPTH)
+    (down, across) = (dims.ceildiv(size, tile.size) for size in (rows, columns))
+    depth = dims.of_atom(_DEPTH)
     at = k.decode((*p.batch, (_ROW, down), (column, across)), "group")
     top, first = (k.let("i64", f"{at.pop(counter)} * {tile.size}", "corner") for counter in (_ROW, column))
 
@@ -141,7 +147,8 @@ def _tiled(p: Product, target: Target) -> Kernel:
 
     left = tile.factor(left_reader, is_along_depth=p.left_step == 1)
     right = tile.factor(right_reader, is_along_depth=p.right.strides[0] == 1)
-    sums, is_whole = tile.zeros(), p.depth % tile.round == 0
+    sums = tile.zeros()
+    is_whole = p.depth % tile.round == 0
     if p.taps:
         with k.loop(0, k.dim(volume(p.taps))) as tap:
             at |= k.decode(p.taps, tap)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from ferrule.graph import Dim, DType, Node, dims
 from ferrule.lowering import Loops, Scalar, Schedule, Store, View, scalars, volume
-from ferrule_simt.calls import Way
+from ferrule_simt.calls import Algorithm
 from ferrule_simt.expressions import Team, replace_sum, store, value, variable, with_sum
 from ferrule_simt.source import Source
-from ferrule_simt.target import Target
+from ferrule_simt.target import SimtTarget
 
 RANKED = frozenset({DType.FLOAT, DType.INT32, DType.INT16, DType.INT8, DType.UINT16, DType.UINT8})
 _LOW = 2**32 - 2
@@ -17,7 +17,7 @@ _SHORT = 64  # One work-item takes a row of up to this length alone.
 
 
 @dataclass(frozen=True)
-class TopK:
+class SimtTopK:
     rows: Loops
     places: Loops
     length: Dim
@@ -30,32 +30,39 @@ def takes_top_k(node: Node) -> bool:
 
 
 def lower_top_k(schedule: Schedule, node: Node) -> list[View]:
-    x, body = schedule.view(node.operands[0]), schedule.body()
-    axis, targets = node.attributes["axis"] % len(x.shape), [schedule.destination(y) for y in node.outputs]
+    x = schedule.view(node.operands[0])
+    body = schedule.body()
+    axis = node.attributes["axis"] % len(x.shape)
+    targets = [schedule.destination(y) for y in node.outputs]
     rows, outer = body.loops([1 if n == axis else size for n, size in enumerate(x.shape)])
-    (along, position), (places, place) = body.loop(x.shape[axis]), body.loop(node.output.shape[axis])
+    (along, position) = body.loop(x.shape[axis])
+    (places, place) = body.loop(node.output.shape[axis])
 
     def index(at: Dim) -> tuple[Dim, ...]:
         return (*outer[:axis], at, *outer[axis + 1 :])
 
-    element, length = body.load(x, index(position)), body.index(x.shape[axis])
+    element = body.load(x, index(position))
+    length = body.index(x.shape[axis])
     if x.dtype is DType.FLOAT:
         bits = (element + 0.0).bitcast(DType.INT32)  # Adding zero makes -0.0 equal to 0.0.
         element = scalars.select(element.equals(element), scalars.select(bits < 0, bits ^ 2**31 - 1, bits), 2**31 - 1)
-    rank, earlier = element.cast(DType.INT32), scalars.accumulator(DType.INT64)
+    rank = element.cast(DType.INT32)
+    earlier = scalars.accumulator(DType.INT64)
     key = ((rank if node.attributes["largest"] else ~rank).cast(DType.INT64) << 32) | body.index(_LOW - position)
     best = scalars.reduce("max", scalars.select(key < earlier, key, scalars.identity("max", DType.INT64)), along)
     is_short = body.checked(node, "ranking", length, length <= _LOW, _LOW).equals(length)
     chosen = scalars.select(is_short, _LOW - (earlier & 2**32 - 1), 0)
     found = body.load(x, index(body.bind(chosen))), chosen
     stores = tuple(body.store(target, index(place), y) for target, y in zip(targets, found, strict=True))
-    kernel = TopK(rows, places, x.shape[axis], best, stores)
+    kernel = SimtTopK(rows, places, x.shape[axis], best, stores)
     schedule.add(body.step(kernel, [node], node.operands[0].size * volume(places)))
     return targets
 
 
-def top_k_ways(top: TopK, target: Target) -> list[Way]:
-    k, rows, count = Source(target, "top", target.group_size), volume(top.rows), volume(top.places)
+def top_k_algorithms(top: SimtTopK, target: SimtTarget) -> list[Algorithm]:
+    k = Source(target, "top", target.group_size)
+    rows = volume(top.rows)
+    count = volume(top.places)
     is_alone = dims.is_nonnegative(_SHORT - top.length)
     row = k.let("i64", f"group * {k.group_size} + lane" if is_alone else "group", "row")
     if is_alone:
@@ -68,4 +75,4 @@ def top_k_ways(top: TopK, target: Target) -> list[Way]:
         with k.block("" if is_alone else "if (lane == 0)"):
             store(k, [with_sum(s, variable(best, DType.INT64)) for s in top.stores], at | {top.places[0][0]: place})
     groups = dims.ceildiv(rows, k.group_size) if is_alone else rows
-    return [Way("selection", (k.finish(groups * dims.minimum(count, 1)),))]
+    return [Algorithm("selection", (k.finish(groups * dims.minimum(count, 1)),))]
