@@ -60,7 +60,6 @@ class Frame(ctypes.Structure):
         "scratch",
         "scratch_capacity",
         "scratch_stride",
-        "zero",
     )
 
 

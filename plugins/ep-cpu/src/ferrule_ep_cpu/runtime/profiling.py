@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import itertools
 import sys
 import time
 from collections.abc import Sequence
@@ -14,7 +12,7 @@ import numpy as np
 from ferrule import module as m
 from ferrule.graph import Array
 from ferrule_ep_cpu.runtime.frames import Binding, Threads
-from ferrule_ep_cpu.runtime.layout import Frame, Op, Status, register
+from ferrule_ep_cpu.runtime.layout import HEADER_WORDS, Frame, Op, Status
 from ferrule_ep_cpu.runtime.loading import LoadedKernels
 from ferrule_ep_cpu.runtime.memory import aligned_zeros, round_up
 
@@ -52,21 +50,19 @@ class HostMachine(m.Machine):
         if self._scratch.size < frame.scratch_stride * frame.threads:
             self._scratch = self._block(frame.scratch_stride * frame.threads)
         frame.scratch = self._scratch.ctypes.data
-        # A kernel reads a size from a register, which is a distance from the frame.
-        registers = np.array(sizes[::-1], np.int64)
-        first = registers.ctypes.data - ctypes.addressof(frame)
-        operands = [((first + n * registers.itemsize) % 2**64, 0) for n in range(len(sizes))]
-        operands += [(register(Frame.zero), (memory.ctypes.data + offset) % 2**64) for memory, offset in buffers]
-        pairs = itertools.chain.from_iterable(operands)
-        words = np.array([Op.LAUNCH, launch.kernel, len(sizes), len(buffers), *pairs, Op.FINISH], np.uint64)
-        frame.instructions = words.ctypes.data
-        frame.position = 0
+        numbers = [*reversed(sizes), *(memory.ctypes.data + offset for memory, offset in buffers)]
+        pairs = [word for n in range(len(numbers)) for word in (HEADER_WORDS + n, 0)]
+        instructions = np.array([Op.LAUNCH, launch.kernel, len(sizes), len(buffers), *pairs, Op.FINISH], np.int64)
+        frame.instructions = instructions.ctypes.data
+        words = np.array([*np.frombuffer(bytes(frame), np.uint64), *(n % 2**64 for n in numbers)], np.uint64)
+        header = Frame.from_buffer(words.data)
         self._pool.wake(frame.threads)
         start = time.perf_counter()
-        status = self._pool.resume(ctypes.addressof(frame))
+        status = self._pool.resume(words.ctypes.data)
         seconds = time.perf_counter() - start
+        frame.seed = header.seed
         if status != Status.DONE:
-            raise launch.checks[frame.failed_check - 1].error(frame.found, frame.limit, self._inputs)
+            raise launch.checks[header.failed_check - 1].error(header.found, header.limit, self._inputs)
         return seconds
 
 
