@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging  # noqa: F401  Were it first imported while a fork waits, only half of its own fork handlers would run.
 import os
 import threading
 import weakref
@@ -11,10 +12,31 @@ from typing import Any, Generic, TypeVar
 Result = TypeVar("Result")
 
 _locks: weakref.WeakSet[Lock] = weakref.WeakSet()
+_held_during_fork: list[Any] = []
 
-# A fork waits for whoever holds this. It is for short work that a child could not finish or repeat, such as an import.
-no_fork = threading.RLock()
-_held_during_fork: list[Any] = [no_fork]
+# A fork goes ahead after this long, since the forking thread may itself be what the others wait for.
+_FORK_PATIENCE_SECONDS = 10
+
+
+class _NoFork:
+    """Any number of threads may be inside at once."""
+
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
+        self.inside: list[int] = []
+
+    def __enter__(self) -> None:
+        with self.changed:
+            self.inside.append(threading.get_ident())
+
+    def __exit__(self, *_: object) -> None:
+        with self.changed:
+            self.inside.remove(threading.get_ident())
+            self.changed.notify_all()
+
+
+# A fork waits for the threads that are in a `with no_fork:`. It is for imports, whose locks a child would never get.
+no_fork = _NoFork()
 
 
 class Lock:
@@ -39,22 +61,27 @@ class cached_property(Generic[Result]):
 
 
 def hold_during_fork(lock: Any) -> None:
-    """Make a fork wait for a reentrant lock. Its holders must not wait for `no_fork`, which is taken first."""
-    with no_fork:
+    """Make a fork wait for a reentrant lock. Its holders must not enter `no_fork`."""
+    with no_fork.changed:
         _held_during_fork.append(lock)
 
 
 def _before_fork() -> None:
+    own = {threading.get_ident()}
+    no_fork.changed.acquire()
+    no_fork.changed.wait_for(lambda: own.issuperset(no_fork.inside), _FORK_PATIENCE_SECONDS)
     for lock in _held_during_fork:
         lock.acquire()
 
 
 def _after_fork() -> None:
-    for lock in reversed(_held_during_fork):
+    for lock in _held_during_fork:
         lock.release()
+    no_fork.changed.release()
 
 
 def _after_fork_in_child() -> None:
+    no_fork.inside = [thread for thread in no_fork.inside if thread == threading.get_ident()]
     _after_fork()
     for lock in _locks:
         lock.held = threading.RLock()

@@ -10,7 +10,7 @@ import numpy as np
 from ferrule.errors import InvalidGraph
 from ferrule.graph.constants import SMALL, Constant
 from ferrule.graph.constraints import Condition, Guard, eq
-from ferrule.graph.dims import Dim, Expr, Shape, floordiv
+from ferrule.graph.dims import Dim, Expr, Shape, estimate, floordiv
 from ferrule.graph.graphs import Graph
 from ferrule.graph.nodes import Value, active_builder
 from ferrule.graph.types import Array, DType
@@ -162,7 +162,13 @@ class Checker:
         for shape in shapes:
             for axis, dim in enumerate(shape, len(result) - len(shape)):
                 a, b = self.constraints.resolve(result[axis]), self.constraints.resolve(dim)
-                if a == 1 or (b != 1 and not self.assume_equal(a, b) and self.assume_equal(a, 1)):
+                if self._seems_single(b, beside=a):
+                    continue
+                if (
+                    a == 1
+                    or self._seems_single(a, beside=b)
+                    or (b != 1 and not self.assume_equal(a, b) and self.assume_equal(a, 1))
+                ):
                     result[axis] = b
                 elif b != 1 and self.constraints.resolve(a) != self.constraints.resolve(b):
                     self.equal(b, 1, "the shapes " + " and ".join(["{}"] * len(shapes)) + " do not broadcast", *shapes)
@@ -173,8 +179,13 @@ class Checker:
         if len(shape) > len(to):
             self.fail(f"the shape {list(shape)} has more axes than {list(to)}")
         for dim, target in zip(reversed(shape), reversed(to), strict=False):
-            if dim != 1 and not self.assume_equal(dim, target):
+            if dim != 1 and not self._seems_single(dim, beside=target) and not self.assume_equal(dim, target):
                 self.equal(dim, 1, "the shape {} does not broadcast to {}", shape, to)
+
+    def _seems_single(self, dim: Dim, *, beside: Dim) -> bool:
+        """The better guess for a slice of one element, whose length is 1 only if the data is long enough."""
+        is_guess = self.follows_data(dim) or self.follows_data(beside)
+        return is_guess and estimate(dim) <= 1 < estimate(beside) and self.assume_equal(dim, 1)
 
     def contents(self, value: Value) -> Array | None:
         """The `Dim`s in a small integer or boolean tensor, if they are known already."""

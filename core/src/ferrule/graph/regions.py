@@ -161,7 +161,8 @@ def _while(
         TensorType(x.dtype, [g.check.unknown() if (n, axis) in changing else d for axis, d in enumerate(x.shape)])
         for n, x in enumerate(initial)
     ]
-    types += [TensorType(item.dtype, [trips, *item.shape]) for item in items]
+    # With no turn, nothing has checked what the body requires of an item's sizes.
+    types += [TensorType(item.dtype, [trips, *(dims.maximum(dim, 0) for dim in item.shape)]) for item in items]
     inputs = [limit, condition, *initial, *(x for x in captured if not x.is_known)]
     attributes = {"regions": [region], "counter": counter, "sizes": tuple(sizes), "carried": len(initial)}
     return _add(g, node, TYPED_WHILE, inputs, types, **attributes)

@@ -15,7 +15,7 @@ import pluggy
 
 from ferrule.errors import EPFail, InvalidArgument
 from ferrule.errors import NotImplemented as Unsupported
-from ferrule.locks import cached_property, no_fork
+from ferrule.locks import Lock, cached_property, no_fork
 from ferrule.providers import hooks
 from ferrule.providers.contract import Provider
 from ferrule.providers.devices import DeviceInfo
@@ -117,6 +117,7 @@ class Plugin:
 
 
 _registered: list[Plugin] = []
+_defining = Lock()  # An operator can be defined only once.
 
 
 def plugins() -> list[Plugin]:
@@ -144,7 +145,8 @@ def load_domain(domain: str) -> None:
     """Raises if the domain has plugins and none of them works."""
     offering = [plugin for plugin in plugins() if domain in plugin.manifest.domains]
     for plugin in offering:
-        _define_operators(plugin)
+        with _defining.held:
+            _define_operators(plugin)
     broken = [plugin for plugin in offering if plugin.problem is not None]
     if broken and broken == offering:
         raise Unsupported(
