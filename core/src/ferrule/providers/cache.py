@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import stat
 import sys
 import time
 from collections.abc import Iterator
@@ -38,7 +39,9 @@ def cache_folder(provider: str, option: str) -> Path | None:
 def is_private(folder: Path) -> bool:
     """Code is loaded from it, so nobody else may be able to write there."""
     found = folder.stat()
-    return sys.platform == "win32" or (found.st_uid == os.getuid() and not found.st_mode & 0o022)
+    return sys.platform == "win32" or (
+        found.st_uid == os.getuid() and not found.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    )
 
 
 def _header(key: str, code: bytes) -> bytes:
@@ -49,7 +52,7 @@ def read(folder: Path, key: str) -> bytes | None:
     with contextlib.suppress(OSError):
         path = folder / f"{key}.o"
         data = path.read_bytes() if is_private(folder) else b""
-        code = data[len(MAGIC) + 32 :]
+        code = data[len(MAGIC) + hashlib.sha256().digest_size :]
         if data.startswith(_header(key, code)):
             with contextlib.suppress(OSError):
                 path.touch()

@@ -59,6 +59,10 @@ class Target:
 _AVX2 = frozenset({"avx", "avx2", "fma", "f16c", "bmi", "bmi2"})
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 _USEFUL = frozenset({"avx512vnni", "avxvnni", "avx512bf16", "dotprod"})
+# Bytes of second-level cache that blocking counts on, whatever the system reports.
+_LEAST_L2 = 256 << 10
+_USUAL_L2 = 1 << 20
+_MOST_L2 = 2 << 20
 
 
 def _architecture() -> str:
@@ -70,10 +74,10 @@ def _architecture() -> str:
 def targets() -> dict[str, Target]:
     """Best first."""
     return {
-        "avx512": Target("avx512", "x86_64", "x86-64", _AVX512, 16, 6, 4),
-        "avx2": Target("avx2", "x86_64", "x86-64", _AVX2, 8, 6, 2),
-        "neon": Target("neon", "aarch64", "generic", frozenset({"neon"}), 4, 6, 4),
-        "generic": Target("generic", _architecture(), "generic", frozenset(), 4, 4, 2),
+        "avx512": Target("avx512", "x86_64", "x86-64", _AVX512, lanes=16, tile_rows=6, tile_vectors=4),
+        "avx2": Target("avx2", "x86_64", "x86-64", _AVX2, lanes=8, tile_rows=6, tile_vectors=2),
+        "neon": Target("neon", "aarch64", "generic", frozenset({"neon"}), lanes=4, tile_rows=6, tile_vectors=4),
+        "generic": Target("generic", _architecture(), "generic", frozenset(), lanes=4, tile_rows=4, tile_vectors=2),
     }
 
 
@@ -93,9 +97,9 @@ def can_run(target: Target) -> bool:
 def _l2_bytes() -> int:
     try:
         text = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip()
-        return min(max(int(text[:-1]) << {"K": 10, "M": 20}[text[-1]], 1 << 18), 1 << 21)
+        return min(max(int(text[:-1]) << {"K": 10, "M": 20}[text[-1]], _LEAST_L2), _MOST_L2)
     except (OSError, ValueError, KeyError, IndexError):
-        return 1 << 20
+        return _USUAL_L2
 
 
 @functools.cache

@@ -74,10 +74,13 @@ class Blas:
         _call("cublasSetWorkspace_v2", self._handle.address, self._workspace.address, self._workspace_bytes)
 
     def multiply(self, gemm: Gemm, addresses: Sequence[int], numbers: Sequence[int]) -> None:
-        rows, columns, depth, batch = numbers[:4]
+        rows, columns, depth, batch, *layouts = numbers
+        dtypes = (gemm.dtype, gemm.dtype, DType.FLOAT)
         left, right, result = (
-            (address + numbers[n] * dtype.itemsize, CONSTANTS[TYPES[dtype]], numbers[n + 1], numbers[n + 2])
-            for address, n, dtype in zip(addresses, (4, 7, 10), (gemm.dtype, gemm.dtype, DType.FLOAT), strict=True)
+            (address + offset * dtype.itemsize, CONSTANTS[TYPES[dtype]], leading, stride)
+            for address, dtype, offset, leading, stride in zip(
+                addresses, dtypes, layouts[0::3], layouts[1::3], layouts[2::3], strict=True
+            )
         )
         is_tf32 = self._allows_tf32 and gemm.dtype is DType.FLOAT
         # cuBLAS is column-major, so it sees every matrix transposed: it computes result' = right' @ left'.

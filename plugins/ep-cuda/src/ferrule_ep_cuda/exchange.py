@@ -32,7 +32,7 @@ class NcclExchange(Exchange):
         return whole.data_ptr() + 4 * count * self._rank, count
 
     def reduce_scatter(self, whole: CudaBuffer) -> None:
-        (part, count) = self._part(whole)
+        part, count = self._part(whole)
         nccl = cuda.nccl
         with self._stream.held():
             self._communicator.reduceScatter(

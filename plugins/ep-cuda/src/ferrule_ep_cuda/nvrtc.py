@@ -12,6 +12,7 @@ from ferrule_ep_cuda.libraries import cuda
 
 # Kernels say where a product and a sum are to be rounded once.
 _OPTIONS = ("--std=c++17", "--fmad=false", "--disable-warnings")
+_LONGEST_LOG = 2000  # Characters of the compiler's log that an error shows.
 
 
 def target_option(architecture: int) -> str:
@@ -35,7 +36,7 @@ def compile_text(text: str, target: str, options: Sequence[str] = ()) -> tuple[b
     except nvrtc.NVRTCError as error:
         raise EPFail(
             f"NVRTC failed to compile kernels ({error}). Use the CPU provider for this model, and report this: "
-            + nvrtc.getProgramLog(program)[:2000]
+            + nvrtc.getProgramLog(program)[:_LONGEST_LOG]
         ) from error
     finally:
         nvrtc.destroyProgram(program)

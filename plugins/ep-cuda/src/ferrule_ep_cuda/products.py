@@ -93,7 +93,7 @@ def _strided(
     address: Dim, batch: Loops, inner: Loops, strides: tuple[Dim | None, ...], shape: tuple[Dim, Dim]
 ) -> _Strided | None:
     stride = _step(address, batch)
-    (down, across) = strides
+    down, across = strides
     if stride is None or down is None or across is None or 1 not in strides:
         return None
     offset = dims.substitute(address, {counter: 0 for counter, _ in (*batch, *inner)})

@@ -36,7 +36,7 @@ class _OpenClFunction:
     def instance(self) -> Any:
         """A kernel object, with arguments of its own."""
         handle = cl.Kernel(self.program, self.kernel.name)
-        (tensors, numbers) = self.kernel.counts
+        tensors, numbers = self.kernel.counts
         handle.set_scalar_arg_dtypes([None, np.int64] * tensors + [np.int64] * numbers)
         return handle
 

@@ -18,6 +18,7 @@ _FIX = "Install your GPU's OpenCL driver, or PoCL (the package pocl-opencl-icd) 
 
 _tried: dict[Any, Context | str] = {}  # Each device's context, or why it has none.
 _lock = threading.Lock()
+_LONGEST_REASON = 400  # Characters. A list of devices shows one for each.
 
 
 def listed_devices() -> list[Any]:
@@ -70,7 +71,7 @@ def _working() -> Iterator[Context]:
             try:
                 _tried[device] = Context(device, count)
             except (cl.Error, EPFail) as error:
-                _tried[device] = " ".join(str(error).split())[:400]
+                _tried[device] = " ".join(str(error).split())[:_LONGEST_REASON]
         if not isinstance(found := _tried[device], str):
             count += 1
             yield found

@@ -17,6 +17,8 @@ from ferrule_simt.calls import DeviceCall, DeviceKernel
 from ferrule_simt.memory import MemoryPool, Pointer, SimtBuffer
 from ferrule_simt.target import SimtTarget
 
+_POISON = 0xFF  # As a float, NaN.
+
 
 class BoundLaunch(NamedTuple):
     function: Any  # From `SimtDevice.load`.
@@ -74,7 +76,7 @@ class SimtDevice(Device):
             raise InvalidArgument(f"{self} cannot hold a {dtype.name} tensor of shape {list(shape)}")
         buffer = self.buffer_type(self, shape, dtype, self.pool.take(math.prod(map(int, shape)) * dtype.itemsize))
         if buffer.nbytes and debug.enabled("poison"):
-            self.copy_in(buffer, np.full(buffer.nbytes, 0xFF, np.uint8))
+            self.copy_in(buffer, np.full(buffer.nbytes, _POISON, np.uint8))
         return buffer
 
     def write(self, target: Buffer, source: Array | Buffer) -> None:

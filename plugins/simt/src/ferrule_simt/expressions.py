@@ -103,7 +103,7 @@ def combine(combiner: str, dtype: DType, a: str, b: str) -> str:
 
 def _reduce(k: Source, x: Scalar, at: Counters, team: Team | None) -> str:
     (term,) = x.args
-    (combiner, loops) = x.detail
+    combiner, loops = x.detail
     ctype = C_TYPES[x.dtype]
     own = {counter for counter, _ in loops}
     for inner in scalars.walk([term]):

@@ -65,8 +65,8 @@ class SimtBuffer(Buffer):
     def overlaps(self, other: Buffer) -> bool:
         if not isinstance(other, SimtBuffer):
             return False
-        (space, first) = self.start
-        (other_space, second) = other.start
+        space, first = self.start
+        other_space, second = other.start
         return space == other_space and max(first, second) < min(first + self.nbytes, second + other.nbytes)
 
 

@@ -33,6 +33,8 @@ _REALS = frozenset({DType.FLOAT, DType.DOUBLE})
 _INVERSES = ("Asin", "Acos", "Atan")
 _MOST_OPERANDS = 32  # Each is a kernel's parameter.
 _LONGEST_REDUCTION = 1 << 16  # For one group. A longer one leaves most of the device idle.
+_SHORTEST_ROW = 16  # A first stage over shorter rows would leave too much to the second.
+_ROW_WIDTHS = (4096, 1024, 256, 64)  # For a tensor that has no such rows of its own, best first.
 
 
 def refusal(node: Node, target: SimtTarget) -> str | None:
@@ -100,8 +102,8 @@ def reduce_in_two_stages(g: Builder, node: Node) -> Value | None:
         return None
     if len(reduced_axes(g.check, x, node.input(1), node.attributes["noop_with_empty_axes"])) < x.rank:
         return None
-    if not dims.is_nonnegative(x.shape[-1] - 16) or x.shape[-1] == x.size:
-        width = next((n for n in (4096, 1024, 256, 64) if x.size % n == 0), None)
+    if not dims.is_nonnegative(x.shape[-1] - _SHORTEST_ROW) or x.shape[-1] == x.size:
+        width = next((n for n in _ROW_WIDTHS if x.size % n == 0), None)
         if width is None:
             return None
         x = reshape(g, x, (x.size // width, width))
@@ -129,7 +131,7 @@ def lower_other_products(schedule: Schedule, group: Group) -> View | None:
         return lower_nest(schedule, group)
     if node is None or node.op != NARROW_PRODUCT:
         return None
-    (left, right) = map(schedule.view, node.operands)
+    left, right = map(schedule.view, node.operands)
     product = node.output
     target = schedule.destination(result)
     body = schedule.body(group.nodes)

@@ -18,6 +18,7 @@ _DIRECT = {
     "And": "and", "Or": "or", "Xor": "xor", "Not": "not",
     "BitwiseAnd": "and", "BitwiseOr": "or", "BitwiseXor": "xor", "BitwiseNot": "not",
 }  # fmt: skip
+_QUIET_NAN_BIT = 0x40  # Of a bfloat16.
 
 
 def _scalar_rule(*ops: str) -> Callable[[Callable[..., Scalar]], Callable[..., Scalar]]:
@@ -118,7 +119,7 @@ def cast(body: Body, node: Node, x: Scalar) -> Scalar:
     if to is DType.BFLOAT16:
         bits = x.bitcast(DType.UINT32)
         nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-        return select(x.equals(x), nearest, (bits >> 16) | 0x40).cast(DType.UINT16).bitcast(to)
+        return select(x.equals(x), nearest, (bits >> 16) | _QUIET_NAN_BIT).cast(DType.UINT16).bitcast(to)
     return ~x.equals(0) if to is DType.BOOL else x.cast(to)
 
 

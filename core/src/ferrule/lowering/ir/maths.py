@@ -30,6 +30,13 @@ _TANH = (-0.33333295, 0.133317251, -0.0537598237, 0.0206969122, -0.00576320243)
 
 # Adding this rounds to an integer, and leaves that integer, with the exponent's bias, in the low bits.
 _ROUNDER = 1.5 * 2**23 + 127
+_MANTISSA_BITS = 23
+_SIGN_BIT = -(2**31)
+_SQRT_HALF_BITS = 0x3F3504F3
+# In float32, e^x is 0 below the first of these and infinite above the second.
+_EXP_UNDERFLOW = -104
+_EXP_OVERFLOW = 89
+_LEAST_WEIGHT = -69  # The logarithm of 1e-30.
 _LN2_HIGH = 0.693359375  # Has few bits, so that its multiples are exact.
 _LN2_LOW = math.log(2) - _LN2_HIGH
 
@@ -50,11 +57,11 @@ def _clamp(x: Scalar, low: float, high: float) -> Scalar:
 
 
 def _power_of_two(rounded: Scalar) -> Scalar:
-    return (rounded.bitcast(DType.INT32) << 23).bitcast(DType.FLOAT)
+    return (rounded.bitcast(DType.INT32) << _MANTISSA_BITS).bitcast(DType.FLOAT)
 
 
 def _with_sign_of(x: Scalar, magnitude: Scalar) -> Scalar:
-    return (magnitude.bitcast(DType.INT32) | (x.bitcast(DType.INT32) & -(2**31))).bitcast(DType.FLOAT)
+    return (magnitude.bitcast(DType.INT32) | (x.bitcast(DType.INT32) & _SIGN_BIT)).bitcast(DType.FLOAT)
 
 
 def _split(x: Scalar) -> tuple[Scalar, Scalar]:
@@ -74,8 +81,8 @@ def _exp2(x: Scalar) -> Scalar:
 @EXPANSIONS("exp")
 def exp(x: Scalar) -> Scalar:
     # Results that underflow to 0 are common under masks, and computing them through subnormals is slow.
-    is_zero = x < -104
-    rounded, rest = _split(apply("at_most", select(is_zero, 0, x), 89))
+    is_zero = x < _EXP_UNDERFLOW
+    rounded, rest = _split(apply("at_most", select(is_zero, 0, x), _EXP_OVERFLOW))
     # 2^n in two factors, since n reaches past the exponents of normal numbers at both ends.
     half = fma(rounded - _ROUNDER, 0.5, _ROUNDER)
     first = _power_of_two(half)
@@ -87,12 +94,14 @@ def exp_weight(x: Scalar) -> Scalar:
     """e^x for x <= 0, as a term of a sum that holds a 1. Under 1e-30 it is 0, so products of it stay normal."""
     rounded = fma(x, 1 / math.log(2), _ROUNDER)
     rest = fma(x, 1 / math.log(2), _ROUNDER - rounded)
-    return select(x < -69, 0, polynomial(rest, _EXP2) * (_power_of_two(apply("at_least", rounded, _ROUNDER - 120))))
+    return select(
+        x < _LEAST_WEIGHT, 0, polynomial(rest, _EXP2) * (_power_of_two(apply("at_least", rounded, _ROUNDER - 120)))
+    )
 
 
 @EXPANSIONS("expm1")
 def expm1(x: Scalar) -> Scalar:
-    rounded, rest = _split(_clamp(x, -20, 89))
+    rounded, rest = _split(_clamp(x, -20, _EXP_OVERFLOW))
     half = _power_of_two(rounded - 1)
     return select(abs(x) < 1e-20, x, fma(rest, half, half - 0.5) * 2)
 
@@ -101,8 +110,8 @@ def expm1(x: Scalar) -> Scalar:
 def log(x: Scalar) -> Scalar:
     is_subnormal = x < 2.0**-126
     bits = select(is_subnormal, x * 2.0**24, x).bitcast(DType.INT32)
-    exponent = (bits - 0x3F3504F3) >> 23  # The bits of sqrt(1/2), so that the mantissa lies around 1.
-    f = (bits - (exponent << 23)).bitcast(DType.FLOAT) - 1
+    exponent = (bits - _SQRT_HALF_BITS) >> _MANTISSA_BITS  # The mantissa then lies around 1.
+    f = (bits - (exponent << _MANTISSA_BITS)).bitcast(DType.FLOAT) - 1
     n = exponent.cast(DType.FLOAT) - select(is_subnormal, 24, 0)
     s = f / (f + 2)  # log(1 + f) = 2 atanh(s) = f - s f + 2 s^3 / 3 + ...
     series = fma(s, fma(s * s, polynomial(s * s, (2 / 3, 2 / 5, 2 / 7, 2 / 9)), -f), f)

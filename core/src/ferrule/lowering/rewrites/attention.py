@@ -24,7 +24,7 @@ def attention_by_groups(g: Builder, node: Node) -> list[Value] | None:
     if not can_lower(node):
         return None
     q, k, v = node.operands[:3]
-    (mask, past_key, past_value, lengths) = map(node.input, range(3, 7))
+    mask, past_key, past_value, lengths = map(node.input, range(3, 7))
     options = node.attributes
     offset: Value | Dim = 0 if lengths is None else along(g, lengths, 0, 4) - q.shape[2]
     if past_key is not None:

@@ -15,6 +15,7 @@ coded_weights = Rewrites("coded weights")
 
 # Codes as uint8 [columns, blocks, block * bits / 8], lowest bits first; scales and zeros as float32 [columns, blocks].
 Parts: TypeAlias = tuple[Array, Array, Array]
+_USUAL_BLOCK = 128  # For a weight that has one scale for each column, or one for all.
 
 
 class CodedMatrix(Constant):
@@ -64,7 +65,7 @@ def _key(node: Node, *values: Value | None) -> Hashable:
 def multiply_by_codes(g: Builder, node: Node) -> Value | None:
     if not has_coded_weight(node):
         return None
-    (a, codes, scales) = node.operands[:3]
+    a, codes, scales = node.operands[:3]
     zeros = node.input(3)
     bias = node.input(5)
     depth, columns, bits, block = (node.attributes[name] for name in ("K", "N", "bits", "block_size"))
@@ -88,11 +89,11 @@ def multiply_by_codes(g: Builder, node: Node) -> Value | None:
 def keep_codes(g: Builder, node: Node) -> Value | None:
     if not has_coded_weight(node):
         return None
-    (codes, scales) = node.operands[:2]
+    codes, scales = node.operands[:2]
     zeros = node.input(2)
     depth, columns = map(g.check.concrete, codes.shape)
     bits = 4 if codes.dtype in (DType.INT4, DType.UINT4) else 8
-    block = (scales.size != 1 and node.attributes["block_size"]) or min(128, -(-depth // 8) * 8)
+    block = (scales.size != 1 and node.attributes["block_size"]) or min(_USUAL_BLOCK, -(-depth // 8) * 8)
     blocks = -(-depth // block)
     shift = 0 if codes.dtype.is_unsigned else 2 ** (bits - 1)
 

@@ -146,8 +146,8 @@ def lower_attention(schedule: Schedule, group: Group) -> View:
     target = schedule.destination(node.output, order)
     body = schedule.body(group.nodes)
     batch, outer = body.loops(shape[:-2])
-    (rows, row) = body.loop(shape[-2])
-    (columns, column) = body.loop(length)
+    rows, row = body.loop(shape[-2])
+    columns, column = body.loop(length)
 
     def over_batch(view: View) -> View:
         return view.expand((*shape[:-2], *view.shape[-2:]))

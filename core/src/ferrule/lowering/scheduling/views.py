@@ -12,6 +12,7 @@ from ferrule.ops.shape import OPTIMIZATION_BARRIER, slice_ranges
 from ferrule.passes.matching import permutation
 
 view_rule: Table[Callable[[Schedule, Node], View]] = Table()
+_LONGEST_STEP = 2**40  # A step past the end reads one element, and would overflow a stride.
 
 
 @view_rule("Reshape")
@@ -48,8 +49,7 @@ def slice_(schedule: Schedule, node: Node) -> View:
     x, starts, ends = node.operands[:3]
     view = schedule.view(x)
     for axis, (first, step, _) in enumerate(slice_ranges(schedule.check(node), x, starts, ends, *node.inputs[3:])):
-        # A step past the end reads one element, and would overflow a stride.
-        view = view.slice(axis, first, node.output.shape[axis], step if abs(step) < 2**40 else 0)
+        view = view.slice(axis, first, node.output.shape[axis], step if abs(step) < _LONGEST_STEP else 0)
     return view
 
 

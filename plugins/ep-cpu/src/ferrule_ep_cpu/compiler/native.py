@@ -27,7 +27,6 @@ from ferrule.lowering import (
 from ferrule.module import Module
 from ferrule_ep_cpu.compiler.objects import KernelCache, ModuleKernels
 from ferrule_ep_cpu.compiler.weights import Weights
-from ferrule_ep_cpu.kernels import attention, loops  # noqa: F401
 from ferrule_ep_cpu.kernels.elements import has_stored_operands
 from ferrule_ep_cpu.kernels.masks import lower_compress, lower_non_zero
 from ferrule_ep_cpu.kernels.matmul import PanelProduct

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from ferrule.graph import Dim, dims
 from ferrule.lowering import Arguments, Step, canonical
-from ferrule_ep_cpu.kernels.kernel import GENERATORS, Kernel, Routine
+from ferrule_ep_cpu.compiler.generators import GENERATORS
+from ferrule_ep_cpu.kernels.kernel import Kernel, Routine
 from ferrule_ep_cpu.llvm import jit
 from ferrule_ep_cpu.runtime.loading import KERNEL, KernelCode
 from ferrule_ep_cpu.target import Target

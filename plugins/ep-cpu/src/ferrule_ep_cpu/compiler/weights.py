@@ -12,6 +12,8 @@ from ferrule_ep_cpu.kernels.packing import CodePanels, Panels, pack_weight
 from ferrule_ep_cpu.kernels.quantized_panels import pack_codes
 from ferrule_ep_cpu.runtime.memory import Regions
 
+_INT8 = np.iinfo(np.int8)
+
 
 class Weights:
     def __init__(self, columns: int) -> None:
@@ -32,7 +34,7 @@ class Weights:
         data = constant.read()
         if not isinstance(constant, Panels):
             return np.require(data, requirements=["C", "A"])
-        if data.dtype == np.int16 and data.size and data.min() >= -128 and data.max() <= 127:
+        if data.dtype == np.int16 and data.size and data.min() >= _INT8.min and data.max() <= _INT8.max:
             data = data.astype(np.int8)
         columns = constant.columns or self._columns
         return pack_weight(data, constant.batch_rank, 4 // constant.dtype.itemsize, columns, self._regions.take)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from ferrule.graph import DType, dims
 from ferrule.lowering import Attention, Matrix, scalars, volume
 from ferrule_ep_cpu.kernels.expressions import Emitter, Point
-from ferrule_ep_cpu.kernels.kernel import Counters, Kernel, generates
+from ferrule_ep_cpu.kernels.kernel import Counters, Kernel
 from ferrule_ep_cpu.kernels.packing import pack_panel
 from ferrule_ep_cpu.kernels.tile import FLOAT32, RowTiles, inline_tile, multiply_tile
 from ferrule_ep_cpu.llvm.ir import Val
@@ -17,9 +17,9 @@ from ferrule_ep_cpu.llvm.ir import Val
 _BLOCK_TILES = 44  # Keys and values are packed once for this many tiles of rows.
 _BAND_TILES = 4  # A panel of keys or values is fetched once for this many.
 _UNPACKED_ROWS = 2  # Up to here, as in decoding, packing would cost more than it saves.
+_ROW_PADDING = 16  # One more vector keeps rows whose length is a power of two out of each other's cache sets.
 
 
-@generates(Attention)
 def generate_attention(k: Kernel, a: Attention) -> None:
     tile_rows = k.target.tile_rows
     columns = k.target.fitted(a.width).tile_columns
@@ -87,11 +87,10 @@ class _Head:
         self.value_target = k.target.fitted(a.width)
         value_columns = self.value_target.tile_columns
         padded = dims.ceildiv(length, self.columns) * self.columns
-        # One more vector keeps rows whose length is a power of two out of each other's cache sets.
-        self.stride = k.dim(padded + 16)
+        self.stride = k.dim(padded + _ROW_PADDING)
         self.length = k.dim(length)
         self.most_rows = _BAND_TILES * k.target.tile_rows
-        self.scores = k.scratch(self.most_rows * (padded + 16) * 4)
+        self.scores = k.scratch(self.most_rows * (padded + _ROW_PADDING) * 4)
         self.table = k.scratch(self.most_rows * 8)
         self.keys = k.scratch(padded * a.depth * 4)
         self.values = k.scratch(dims.ceildiv(a.width, value_columns) * value_columns * length * 4)

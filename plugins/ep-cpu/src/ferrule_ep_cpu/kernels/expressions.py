@@ -153,7 +153,7 @@ class Emitter:
     def _reduce(self, x: Scalar, at: Point) -> Val:
         k = self.k
         (term,) = x.args
-        (combiner, loops) = x.detail
+        combiner, loops = x.detail
         at = at if at.vector in x.free else replace(at, vector=None, lanes=1)
         count = volume(loops)
         if isinstance(count, int) and 0 < count <= (_UNROLLED if at.lanes > 1 else _UNROLLED_SCALARS):
@@ -170,7 +170,7 @@ class Emitter:
 
     def _accumulate(self, combiner: str, term: Scalar, loops: Loops, at: Point) -> Val:
         k = self.k
-        (last, extent) = loops[-1]
+        last, extent = loops[-1]
         count = volume(loops)
         lanes = 1
         if at.lanes == 1 and dims.estimate(extent) >= k.target.lanes:

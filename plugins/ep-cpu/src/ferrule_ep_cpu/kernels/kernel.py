@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from ferrule.graph import Dim, dims
 from ferrule.graph.dims import Atom, Call, Symbol
@@ -17,14 +17,8 @@ from ferrule_ep_cpu.target import Target
 
 Counters: TypeAlias = Mapping[Symbol, Val]
 
-# `generate(k, kernel)` for each class of kernel.
-GENERATORS: dict[type, Callable[[Kernel, Any], None]] = {}
 # Builds a function that kernels call, by a name, for a target. Each is compiled once for a process.
 Routine: TypeAlias = Callable[[str, Target], IrFunction]
-
-
-def generates(kind: type) -> Callable[[Callable[[Kernel, Any], None]], Callable[[Kernel, Any], None]]:
-    return lambda generate: GENERATORS.setdefault(kind, generate)
 
 
 class Kernel(IrFunction):
@@ -132,7 +126,7 @@ class Kernel(IrFunction):
             with self.loop(first, stop) as number:
                 yield number, self.decode(loops, number)
             return
-        (counter, _) = loops[-1]
+        counter, _ = loops[-1]
         extent = self.dim(volume(loops[-1:]))
         with self.loop(first // extent, self.ceildiv(stop, extent)) as line:
             start = line * extent

@@ -7,7 +7,7 @@ import contextlib
 from ferrule.graph import Dim, dims
 from ferrule.lowering import Loops, Nest, Scalar, scalars, volume
 from ferrule_ep_cpu.kernels.expressions import Emitter, Point, strided_loads
-from ferrule_ep_cpu.kernels.kernel import Kernel, generates
+from ferrule_ep_cpu.kernels.kernel import Kernel
 from ferrule_ep_cpu.kernels.transposition import contiguous_source, generate_transposition
 
 _GRAIN = 8192  # Elements in a task: a few microseconds.
@@ -18,13 +18,12 @@ _STRIDED_CHUNK = 256  # Few enough cache lines that the next row still finds the
 _UNUSED = dims.symbols(dims.variable("unused"))
 
 
-@generates(Nest)
 def generate_nest(k: Kernel, nest: Nest) -> None:
     if (down := contiguous_source(nest)) is not None:
         return generate_transposition(k, nest, down)
     loops: Loops = nest.loops or tuple((counter, 1) for counter in _UNUSED)
     outer = loops[:-1]
-    (last, extent) = loops[-1]
+    last, extent = loops[-1]
     values = [store.value for store in nest.stores]
     reductions = [x for x in scalars.walk(values) if x.op == "reduce"]
     inner = [x for x in reductions if last in x.free]

@@ -9,7 +9,7 @@ from ferrule.lowering import Loops, Scalar, Schedule, Store, View, after_checks,
 from ferrule.ops import with_size
 from ferrule_ep_cpu.kernels.elements import is_nonzero
 from ferrule_ep_cpu.kernels.expressions import Emitter, Point
-from ferrule_ep_cpu.kernels.kernel import Kernel, generates
+from ferrule_ep_cpu.kernels.kernel import Kernel
 from ferrule_ep_cpu.llvm.ir import Val
 
 _LANES = 64  # Their flags fill one integer.
@@ -100,7 +100,6 @@ def lower_compress(schedule: Schedule, node: Node) -> list[View]:
     return [gather_along(schedule, node, x, positions, axis, is_checked=may_overrun)]
 
 
-@generates(CountFlags)
 def generate_count(k: Kernel, kernel: CountFlags) -> None:
     k.tasks(1)
     emitter = Emitter(k)
@@ -113,8 +112,7 @@ def generate_count(k: Kernel, kernel: CountFlags) -> None:
     emitter.store(kernel.store, Point(acc=total.get()))
 
 
-@generates(ListFlags)
-def generate_list(k: Kernel, kernel: ListFlags) -> None:
+def generate_flag_list(k: Kernel, kernel: ListFlags) -> None:
     count = k.dim(kernel.count)
     k.tasks(k.min(count, 1))
     emitter = Emitter(k)

@@ -9,10 +9,10 @@ from ferrule.lowering import Product, maths, scalars, volume
 from ferrule_ep_cpu.kernels.dots import byte_operand
 from ferrule_ep_cpu.kernels.expressions import Emitter, Point
 from ferrule_ep_cpu.kernels.int8_activations import multiply_rounded_tile
-from ferrule_ep_cpu.kernels.kernel import Kernel, generates
+from ferrule_ep_cpu.kernels.kernel import Kernel
 from ferrule_ep_cpu.kernels.packing import pack_panel
 from ferrule_ep_cpu.kernels.quantized_panels import CodedPanel, Codes, StagedRow
-from ferrule_ep_cpu.kernels.tile import UNROLL, RowTiles, Words, inline_tile, multiply_tile
+from ferrule_ep_cpu.kernels.tile import CACHE_LINE, UNROLL, RowTiles, Words, inline_tile, multiply_tile
 from ferrule_ep_cpu.llvm.ir import ZEROS_BYTES, Val
 from ferrule_ep_cpu.target import Target
 
@@ -26,6 +26,8 @@ _TASK_DEPTH = 4096  # Steps of the depth that a task should take for each row, t
 _TASKS_PER_THREAD = 8
 _MIN_TASK = 1 << 11  # Rows times steps of the depth.
 _UNDECODED_ROWS = 3  # Up to here, multiplying each row by the codes is faster than decoding them once.
+_EXPANSION_COST = 20  # The operations that a function such as exp counts for.
+_LINE_WORDS = CACHE_LINE // 4
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,6 @@ class PanelProduct:
         return self.codes is not None and self.codes.may_round and byte_operand(self.target) is not None
 
 
-@generates(PanelProduct)
 def generate_product(k: Kernel, kernel: PanelProduct) -> None:
     k.target = kernel.target
     task = _Task(k, kernel)
@@ -175,7 +176,7 @@ class _Task:
         k = self.k
         p = self.p
         zero = self.k.const(0)
-        size = sum(20 if x.op in maths.EXPANSIONS else 1 for x in scalars.walk([p.store.value]))
+        size = sum(_EXPANSION_COST if x.op in maths.EXPANSIONS else 1 for x in scalars.walk([p.store.value]))
         may_inline = not p.taps and p.left_step == 1 and size <= _INLINED_EPILOGUE
         with k.loop(self.first_tile, self.last_tile) as tile:
             top = self.tiles.start(tile)
@@ -200,7 +201,7 @@ class _Task:
             for v, acc in enumerate(sums):
                 column = panel * self.columns + v * lanes
                 self.emitter.store(p.store, at.along(p.columns[0][0], column, lanes, acc))
-                if v * lanes % 16 == 0:
+                if v * lanes % _LINE_WORDS == 0:
                     self._prefetch(top + n, column, lanes)
 
     def multiply_by_panels(self) -> None:

@@ -22,6 +22,8 @@ from ferrule_ep_cpu.llvm.ir import Val, ValLike
 _PREFETCH_BYTES = 2048
 _LINES_AT_ONCE = 8
 _TINY = 1e-30
+_LOW_NIBBLES = 0x0F0F0F0F
+_LARGEST_CODE = 127  # Of an activation. Leaving out -128 keeps the rounding symmetric.
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Codes:
 
 def pack_codes(matrix: CodedMatrix, columns: int, allocate: Callable[[int], Array]) -> Array:
     form = Codes.of(matrix)
-    (codes, scales, zeros) = matrix.parts()
+    codes, scales, zeros = matrix.parts()
     header = [x.astype(np.float32)[..., None].view(np.uint32) for x in (scales, zeros)[: form.header_lines]]
     words = np.concatenate([*header, np.ascontiguousarray(codes).view("<u4")], axis=-1).reshape(len(codes), -1)
     panels = -(-len(words) // columns)
@@ -118,7 +120,9 @@ class CodedPanel:
             with k.loop(0, form.block // 8) as line:
                 for v, word in enumerate(self._vectors(block, line + form.header_lines, "i32")):
                     for n, codes in enumerate((word, word >> 4)):
-                        k.store(start.at(line * (2 * self.line)).at(n * self.line + 4 * lanes * v), codes & 0x0F0F0F0F)
+                        k.store(
+                            start.at(line * (2 * self.line)).at(n * self.line + 4 * lanes * v), codes & _LOW_NIBBLES
+                        )
             for v, (scale, zero) in enumerate(self._factors(block)):
                 for n, factor in enumerate((scale, 0 - scale * zero), form.block // 4):
                     k.store(start.at(n * self.line + 4 * lanes * v), factor)
@@ -179,7 +183,7 @@ class CodedPanel:
                 start = row.data.at(block * form.block + line * 8)
                 even, odd = (k.load(start.at(8 * n + offset), "i32").splat(lanes) for offset in (0, 4))
                 for found, word in zip(pairs, self._vectors(block, line + n + form.header_lines, "i32"), strict=True):
-                    found += [(word & 0x0F0F0F0F, even), ((word >> 4) & 0x0F0F0F0F, odd)]
+                    found += [(word & _LOW_NIBBLES, even), ((word >> 4) & _LOW_NIBBLES, odd)]
             for total, found in zip(sums, pairs, strict=True):
                 total.set(dot_nibbles(k, k.target, found, total.get()))
         step = k.load(steps.at(block, "float"), "float")
@@ -228,14 +232,14 @@ class StagedRow:
                     x = k.load(self.data.at(first + position, "float"), "float", 8)
                     peaks.set(k.max(k.intrinsic("fabs.v8f32", x), peaks.get()))
                 peak = peaks.get().fold(k.max)
-                k.store(self.steps.at(block, "float"), peak / 127)
+                k.store(self.steps.at(block, "float"), peak / _LARGEST_CODE)
             with k.loop(0, form.block, 8) as position:
                 x = k.load(self.data.at(first + position, "float"), "float", 8)
                 if self.steps is not None:
                     # A NaN lives on in the block's sum.
-                    rounded = k.intrinsic("rint.v8f32", x * (127 / peak))
-                    codes = k.max(rounded, -127).convert("fptosi", "i32").convert("trunc", "i8")
+                    rounded = k.intrinsic("rint.v8f32", x * (_LARGEST_CODE / peak))
+                    codes = k.max(rounded, -_LARGEST_CODE).convert("fptosi", "i32").convert("trunc", "i8")
                     k.store(self.data.at(first + position), codes.shuffle([0, 2, 4, 6, 1, 3, 5, 7]))
-                    x = rounded * (peak / 127)
+                    x = rounded * (peak / _LARGEST_CODE)
                 total.set(total.get() + x)
             k.store(self.block_sums.at(block, "float"), total.get().fold(Val.__add__))

@@ -11,7 +11,7 @@ from ferrule.lowering import Body, Scalar, Schedule, Store, View, element_rule, 
 from ferrule.ops import cast
 from ferrule.passes import Rewrites
 from ferrule_ep_cpu.kernels.expressions import Emitter, Point
-from ferrule_ep_cpu.kernels.kernel import Kernel, generates
+from ferrule_ep_cpu.kernels.kernel import Kernel
 
 RANDOM_KEY = "ferrule.RandomKey"
 RANDOM_DRAW = "ferrule.RandomDraw"
@@ -92,7 +92,6 @@ def lower_random_key(schedule: Schedule, node: Node) -> list[View]:
     return [target]
 
 
-@generates(RandomKey)
 def generate_key(k: Kernel, kernel: RandomKey) -> None:
     k.tasks(1)
     Emitter(k).store(kernel.store, Point(acc=k.next_seed()))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ferrule.graph import Constant, Dim, DType, Node, Value
 from ferrule.lowering import Loops, Scalar, Schedule, Store, View, scalars, volume
 from ferrule_ep_cpu.kernels.expressions import Emitter, Point
-from ferrule_ep_cpu.kernels.kernel import Kernel, generates
+from ferrule_ep_cpu.kernels.kernel import Kernel
 from ferrule_ep_cpu.kernels.packing import Panels
 from ferrule_ep_cpu.kernels.tile import FLOAT32, RowTiles, multiply_tile
 
@@ -49,12 +49,12 @@ def takes_scan(node: Node) -> bool:
 
 
 def lower_scan(schedule: Schedule, node: Node) -> list[View]:
-    (gates, weight) = node.operands[:2]
+    gates, weight = node.operands[:2]
     options = node.attributes
     body = schedule.body()
     assert weight.constant is not None
     is_lstm = node.op == SCANS[2]
-    (total, hidden) = weight.constant.shape
+    total, hidden = weight.constant.shape
     batch = gates.shape[1]
     lengths = node.input(3 + is_lstm)
     extra = node.input(4 + is_lstm)
@@ -127,7 +127,6 @@ def lower_scan(schedule: Schedule, node: Node) -> list[View]:
     return [y, *states]
 
 
-@generates(RecurrentScan)
 def generate_scan(k: Kernel, scan: RecurrentScan) -> None:
     tiles = RowTiles(k, k.dim(volume(scan.batch)))
     hidden = k.dim(volume(scan.units))

@@ -15,7 +15,7 @@ from ferrule.ops import HALVES, MOST_SAMPLES, cast, widen
 from ferrule.passes import Rewrites
 from ferrule_ep_cpu.kernels.arithmetic import element_of
 from ferrule_ep_cpu.kernels.expressions import Emitter, Point
-from ferrule_ep_cpu.kernels.kernel import Kernel, generates
+from ferrule_ep_cpu.kernels.kernel import Kernel
 from ferrule_ep_cpu.kernels.sorting import Array
 from ferrule_ep_cpu.llvm.ir import Val
 
@@ -112,7 +112,6 @@ def _samples(k: Kernel, emitter: Emitter, side: Side, at: Point, bin_: Val) -> I
         ]
 
 
-@generates(RoiAlign)
 def generate_roi_align(k: Kernel, align: RoiAlign) -> None:
     counters = k.decode(align.tasks, k.tasks(k.dim(volume(align.tasks))))
     task = Point(counters)

@@ -9,7 +9,7 @@ from ferrule.lowering import Loops, Scalar, Schedule, Store, View, scalars, volu
 from ferrule.ops import with_size
 from ferrule_ep_cpu.kernels.elements import sort_key
 from ferrule_ep_cpu.kernels.expressions import Emitter, Point
-from ferrule_ep_cpu.kernels.kernel import Kernel, generates
+from ferrule_ep_cpu.kernels.kernel import Kernel
 from ferrule_ep_cpu.kernels.sorting import Heap, key_of, make_entry, position_of, ranked_length
 from ferrule_ep_cpu.llvm.ir import Val
 
@@ -44,7 +44,6 @@ def lower_top_k(schedule: Schedule, node: Node) -> list[View]:
     return targets
 
 
-@generates(TopK)
 def generate_top_k(k: Kernel, top: TopK) -> None:
     rows = k.dim(volume(top.rows))
     count = k.dim(top.count)

@@ -16,7 +16,7 @@ from ferrule.lowering import Body, Loops, Scalar, Schedule, Store, View, scalars
 from ferrule_ep_cpu.kernels.arithmetic import element_of
 from ferrule_ep_cpu.kernels.elements import sort_key, widened
 from ferrule_ep_cpu.kernels.expressions import Emitter, Point
-from ferrule_ep_cpu.kernels.kernel import Counters, Kernel, generates
+from ferrule_ep_cpu.kernels.kernel import Counters, Kernel
 from ferrule_ep_cpu.kernels.sorting import Array, Heap, make_entry, position_of, ranked_length
 from ferrule_ep_cpu.llvm.ir import Val
 
@@ -219,7 +219,6 @@ def _suppress(k: Kernel, kernel: Suppression, emitter: Emitter, counters: Counte
     return kept.get()
 
 
-@generates(Suppression)
 def generate_suppression(k: Kernel, kernel: Suppression) -> None:
     counters = k.decode(kernel.tasks, k.tasks(k.dim(volume(kernel.tasks))))
     emitter = Emitter(k)
@@ -230,8 +229,7 @@ def generate_suppression(k: Kernel, kernel: Suppression) -> None:
     emitter.store(kernel.count, Point(counters, acc=_suppress(k, kernel, emitter, counters, length)))
 
 
-@generates(ListChoices)
-def generate_list(k: Kernel, kernel: ListChoices) -> None:
+def generate_choice_list(k: Kernel, kernel: ListChoices) -> None:
     k.tasks(1)
     choices = Array(k.slot(0), "i32")
     counts = Array(k.slot(1))

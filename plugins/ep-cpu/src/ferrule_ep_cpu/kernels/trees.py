@@ -14,7 +14,7 @@ import numpy as np
 
 from ferrule.graph import Array, Constant, Dim, DType, Node
 from ferrule.lowering import Matrix, Schedule, View
-from ferrule_ep_cpu.kernels.kernel import Kernel, generates
+from ferrule_ep_cpu.kernels.kernel import Kernel
 from ferrule_ep_cpu.llvm.ir import Val
 
 FOREST = "ferrule.Forest"
@@ -86,7 +86,6 @@ def lower_forest(schedule: Schedule, node: Node) -> list[View]:
     return [y]
 
 
-@generates(Forest)
 def generate_forest(k: Kernel, forest: Forest) -> None:
     rows = k.dim(forest.rows)
     size = forest.dtype.itemsize

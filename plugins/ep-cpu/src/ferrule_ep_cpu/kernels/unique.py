@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ferrule.graph import Dim, DType, Node, dims
 from ferrule.lowering import Schedule, View
 from ferrule_ep_cpu.kernels.elements import sort_key
-from ferrule_ep_cpu.kernels.kernel import Kernel, generates
+from ferrule_ep_cpu.kernels.kernel import Kernel
 from ferrule_ep_cpu.kernels.masks import flattened, gather_along
 from ferrule_ep_cpu.kernels.sorting import Array, key_of, make_entry, merge_sort, position_of
 from ferrule_ep_cpu.llvm.ir import Val
@@ -147,7 +147,6 @@ class _Grouping:
             self._inverse[row] = moved[self._inverse[row]]
 
 
-@generates(GroupRows)
 def generate_groups(k: Kernel, kernel: GroupRows) -> None:
     k.tasks(1)
     grouping = _Grouping(k, kernel)

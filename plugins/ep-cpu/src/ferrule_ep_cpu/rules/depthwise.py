@@ -31,7 +31,7 @@ def lower_depthwise(schedule: Schedule, group: Group) -> View | None:
     result = group.root.output
     if node is None or node.op != "Conv" or result.dtype is not DType.FLOAT or len(group.nodes) > _MAX_EPILOGUE:
         return None
-    (x, weight) = node.operands[:2]
+    x, weight = node.operands[:2]
     bias = node.input(2)
     body = schedule.body(group.nodes)
     channels = node.attributes["group"]

@@ -18,6 +18,7 @@ _HIDDEN = literal(-math.inf, DType.FLOAT)
 _MOST_TILES = 4  # Of the result's width, in one group's registers. Wider heads compute their scores again.
 
 (_PIECE,) = dims.symbols(dims.variable("piece"))
+_ROW_GROUP = 64  # Work-items for one query. Wider values get twice as many.
 
 
 def attention_algorithms(a: Attention, target: SimtTarget) -> list[Algorithm]:
@@ -65,7 +66,7 @@ def _normalized(k: Source, a: Attention, weighted: str, total: str) -> str:
 
 def _by_row(a: Attention, target: SimtTarget) -> DeviceKernel:
     """A group has one query. Its work-items take a key each, and then a column of the values each."""
-    size = min(target.group_size, 64 if dims.is_nonnegative(64 - a.width) else 128)
+    size = min(target.group_size, _ROW_GROUP if dims.is_nonnegative(_ROW_GROUP - a.width) else 2 * _ROW_GROUP)
     k = Source(target, "attention_row", size)
     grid = (*a.batch, *a.rows, (_PIECE, dims.ceildiv(a.width, size)))
     at = k.decode(grid, "group")
@@ -104,7 +105,7 @@ def _tiled(a: Attention, target: SimtTarget) -> DeviceKernel:
     k = Source(target, "attention", side * side)
     tile = Tile(k, side)
     size = tile.size
-    (row_counter, rows) = a.rows[0]
+    row_counter, rows = a.rows[0]
     tiles = min(max(-(-a.width // size), 1), _MOST_TILES) if isinstance(a.width, int) else 2
     grid = (*a.batch, (row_counter, dims.ceildiv(rows, size)), (_PIECE, dims.ceildiv(a.width, tiles * size)))
     at = k.decode(grid, "group")

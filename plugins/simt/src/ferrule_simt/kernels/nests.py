@@ -18,6 +18,7 @@ _SHORT_RUN = 16
 _SHORT_COLUMN = 64
 _COLUMNS = 16  # Side by side in a group that sums down columns: 64 bytes of floats.
 _WAVE = 32
+_UNKNOWN_SIZE = 256  # A size that is not known yet may be large.
 
 
 def nest_algorithms(nest: Nest, target: SimtTarget) -> list[Algorithm]:
@@ -46,8 +47,7 @@ def nest_kernel(nest: Nest, target: SimtTarget, family: str = "loop") -> DeviceK
 
 
 def _typical(size: Dim) -> int:
-    """A size that is not known yet may be large."""
-    return size if isinstance(size, int) else max(dims.estimate(size), 256)
+    return size if isinstance(size, int) else max(dims.estimate(size), _UNKNOWN_SIZE)
 
 
 def _jumps(root: Scalar, counter: Symbol) -> int:
@@ -71,7 +71,7 @@ def _by_element(k: Source, nest: Nest) -> DeviceKernel:
 def _by_row(k: Source, nest: Nest, statistics: Sequence[Scalar]) -> DeviceKernel:
     """A group computes a row's statistics together, and then its elements."""
     outer = nest.loops[:-1]
-    (last, length) = nest.loops[-1]
+    last, length = nest.loops[-1]
     at = k.decode(outer, "group")
     for x in statistics:
         if x.free <= at.keys():

@@ -19,6 +19,7 @@ from ferrule_simt.target import SimtTarget
 FEW_ROWS = 4  # Up to here, as in decoding, reading the weights takes all the time, and a tile would be empty.
 
 (_ROW,), (_DEPTH,) = (dims.symbols(dims.variable(name)) for name in ("row", "depth"))
+_SMALL_SIDE = 32  # With no more rows or columns, the largest tile would be half empty.
 
 
 @dataclass(frozen=True)
@@ -126,12 +127,12 @@ def row_by_row(p: Product, target: SimtTarget) -> Algorithm:
 
 def _tiled(p: Product, target: SimtTarget) -> DeviceKernel:
     rows = volume(p.rows)
-    (column, columns) = p.columns[0]
-    is_small = any(isinstance(size, int) and size <= 32 for size in (rows, columns))
+    column, columns = p.columns[0]
+    is_small = any(isinstance(size, int) and size <= _SMALL_SIDE for size in (rows, columns))
     side = fitting_side(target, 8 if is_small else 16)
     k = Source(target, "product", side * side)
     tile = Tile(k, side, "int" if p.dtype.is_integer else "float")
-    (down, across) = (dims.ceildiv(size, tile.size) for size in (rows, columns))
+    down, across = (dims.ceildiv(size, tile.size) for size in (rows, columns))
     depth = dims.of_atom(_DEPTH)
     at = k.decode((*p.batch, (_ROW, down), (column, across)), "group")
     top, first = (k.let("i64", f"{at.pop(counter)} * {tile.size}", "corner") for counter in (_ROW, column))

@@ -12,8 +12,10 @@ from ferrule_simt.source import Source
 from ferrule_simt.target import SimtTarget
 
 RANKED = frozenset({DType.FLOAT, DType.INT32, DType.INT16, DType.INT8, DType.UINT16, DType.UINT8})
-_LOW = 2**32 - 2
+_LONGEST = 2**32 - 2  # A position takes the low half of a key.
 _SHORT = 64  # One work-item takes a row of up to this length alone.
+_LARGEST_RANK = 2**31 - 1  # That of NaN.
+_POSITION_MASK = 2**32 - 1
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,8 @@ def lower_top_k(schedule: Schedule, node: Node) -> list[View]:
     axis = node.attributes["axis"] % len(x.shape)
     targets = [schedule.destination(y) for y in node.outputs]
     rows, outer = body.loops([1 if n == axis else size for n, size in enumerate(x.shape)])
-    (along, position) = body.loop(x.shape[axis])
-    (places, place) = body.loop(node.output.shape[axis])
+    along, position = body.loop(x.shape[axis])
+    places, place = body.loop(node.output.shape[axis])
 
     def index(at: Dim) -> tuple[Dim, ...]:
         return (*outer[:axis], at, *outer[axis + 1 :])
@@ -45,13 +47,15 @@ def lower_top_k(schedule: Schedule, node: Node) -> list[View]:
     length = body.index(x.shape[axis])
     if x.dtype is DType.FLOAT:
         bits = (element + 0.0).bitcast(DType.INT32)  # Adding zero makes -0.0 equal to 0.0.
-        element = scalars.select(element.equals(element), scalars.select(bits < 0, bits ^ 2**31 - 1, bits), 2**31 - 1)
+        element = scalars.select(
+            element.equals(element), scalars.select(bits < 0, bits ^ _LARGEST_RANK, bits), _LARGEST_RANK
+        )
     rank = element.cast(DType.INT32)
     earlier = scalars.accumulator(DType.INT64)
-    key = ((rank if node.attributes["largest"] else ~rank).cast(DType.INT64) << 32) | body.index(_LOW - position)
+    key = ((rank if node.attributes["largest"] else ~rank).cast(DType.INT64) << 32) | body.index(_LONGEST - position)
     best = scalars.reduce("max", scalars.select(key < earlier, key, scalars.identity("max", DType.INT64)), along)
-    is_short = body.checked(node, "ranking", length, length <= _LOW, _LOW).equals(length)
-    chosen = scalars.select(is_short, _LOW - (earlier & 2**32 - 1), 0)
+    is_short = body.checked(node, "ranking", length, length <= _LONGEST, _LONGEST).equals(length)
+    chosen = scalars.select(is_short, _LONGEST - (earlier & _POSITION_MASK), 0)
     found = body.load(x, index(body.bind(chosen))), chosen
     stores = tuple(body.store(target, index(place), y) for target, y in zip(targets, found, strict=True))
     kernel = SimtTopK(rows, places, x.shape[axis], best, stores)

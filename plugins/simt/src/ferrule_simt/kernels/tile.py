@@ -14,6 +14,7 @@ Sums: TypeAlias = Sequence[str]  # A work-item's four rows, each a vector of fou
 Reader: TypeAlias = Callable[[str, str], str]
 
 _PADDING = 4  # Spreads a column over the banks, and keeps vectors aligned.
+_DEEPEST_ROUND = 16
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ def fitting_side(target: SimtTarget, most: int) -> int:
 
 def _shared_bytes(side: int) -> int:
     """Two factors, the finished tile, and a few numbers for each row."""
-    return 4 * (4 * side + _PADDING) * (2 * 16 + 4 * side + 4)
+    return 4 * (4 * side + _PADDING) * (2 * _DEEPEST_ROUND + 4 * side + 4)
 
 
 class Tile:
@@ -42,7 +43,7 @@ class Tile:
         self.k = k
         self.ctype = ctype
         self.size = 4 * side
-        self.round = 16 if side >= 8 else 4  # The depth that is in shared memory at once.
+        self.round = _DEEPEST_ROUND if side >= 8 else 4  # The depth that is in shared memory at once.
         self.pitch = self.size + _PADDING
         self._left, self._right = (k.shared(ctype, self.round * self.pitch, stem) for stem in ("left", "right"))
         self._cells = k.shared(ctype, self.size * (self.size + 1), "cells")
