@@ -132,6 +132,14 @@ def test_top_k_of_long_rows_keeps_ties_in_order(provider, rng):
     Pair(model(text, three=[3]), provider).check(x=floats(rng, 2, 259).round())
 
 
+def test_an_index_is_checked_where_the_address_does_not_need_it(provider):
+    pair = Pair(model("(float[1, 9] x, int64[2] i) => (float[2, 9] y) { y = Gather(x, i) }"), provider)
+    x = np.arange(9, dtype="f")[None]
+    pair.check(x=x, i=np.array([0, -1]))
+    with pytest.raises(InvalidArgument, match=r"'i' holds the index 1 at \[1\]"):
+        pair.gpu.run(None, {"x": x, "i": np.array([0, 1])})
+
+
 def test_an_index_into_an_empty_axis_reads_nothing(provider):
     pair = Pair(model("(float[n, 99] x, int64[2] i) => (float[] y) { y = Gather(x, i) }"), provider)
     with pytest.raises(InvalidArgument, match=r"'i' holds the index 0 at \[0\]"):

@@ -25,6 +25,23 @@ def test_micro_batches_accumulate_in_place(provider, tmp_path):
     np.testing.assert_allclose(train(tmp_path, provider, **settings), train(tmp_path, "cpu", **settings), atol=1e-4)
 
 
+def test_recomputed_stretches_stay_on_the_device_and_are_not_merged(cuda, tmp_path, monkeypatch):
+    from ferrule_simt.executable import SimtExecutable
+
+    products, run = [], SimtExecutable.run
+
+    def count_products(self, *arguments):
+        products.append(sum(kernel.op == "MatMul" for kernel in self.kernels()))
+        return run(self, *arguments)
+
+    monkeypatch.setattr(SimtExecutable, "run", count_products)
+    kept = train(tmp_path, cuda, length=5, steps=2, batch_size=2)
+    once = max(products)
+    again = train(tmp_path, cuda, length=5, steps=2, batch_size=2, recompute=True)
+    assert max(products) > once
+    np.testing.assert_allclose(again, kept, atol=1e-5)
+
+
 def test_a_language_model_with_dropout_from_the_command_line(provider, tmp_path):
     from ferrule_ep_training.metrics import METRICS_FILE, read_metrics
     from training import tiny
