@@ -169,3 +169,13 @@ def test_dotted_names_exist(page):
 def test_a_name_that_does_not_exist_is_noticed():
     names = dotted_names("`ferrule.plan.Absent(x).run()`, ferrule.toml and ferrule.graph.Node.")
     assert {name: resolves(name) for name in names} == {"ferrule.plan.Absent": False, "ferrule.graph.Node": True}
+
+
+def test_the_architecture_page_shows_what_is_printed(monkeypatch, capsys):
+    monkeypatch.setenv("FERRULE_DEBUG", "graph,loops,module")
+    (code,), forms = (
+        [text for kind, text in manual.blocks("architecture.md") if kind == x] for x in ("python", "text")
+    )
+    exec(code, {})
+    printed = capsys.readouterr().err
+    assert len(forms) == 3 and all(form in printed for form in forms)

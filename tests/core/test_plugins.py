@@ -83,6 +83,21 @@ print(json.dumps(ferrule.get_available_providers()))"""
     assert [name for name in names if name in ("Zgpu", "CPU", "Acpu", "Lonely")] == ["Zgpu", "CPU", "Acpu"]
 
 
+def test_a_plan_is_stored_with_an_extensions_rewrites_until_they_change(tmp_path):
+    install(tmp_path, "extra", HEAD.format("extra", ">=1") + 'kind = "extension"\nfeatures = ["rewrites"]', EXTENSION)
+    onnx.save(model("(float[n] x) => (y) { y = Sin(x) }"), tmp_path / "m.onnx")
+    code = """import ferrule
+found = ferrule.InferenceSession("m.onnx")
+print(found.run(None, {"x": [3]})[0], found.explain().cache.split()[0])"""
+
+    def run():
+        return python("-B", "-c", code, path=[tmp_path], cwd=tmp_path).strip()
+
+    assert [run(), run()] == ["[-3.] compiled,", "[-3.] restored"]
+    (tmp_path / "extra/__init__.py").write_text(EXTENSION.replace("g.Neg(", "g.Relu("))
+    assert run() == "[3.] compiled,"
+
+
 def test_no_provider_says_what_to_install(monkeypatch):
     import ferrule
 
