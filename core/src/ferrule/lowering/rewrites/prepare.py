@@ -120,6 +120,20 @@ def gather_as_view(g: Builder, node: Node) -> Value | None:
     return reshape(g, section(g, x, axis, start, start + 1), node.output.shape)
 
 
+@optional("Gather")
+def slice_at_constant_index(g: Builder, node: Node) -> Value | None:
+    """A slice is a view. The Gather would be a kernel, and another one for each index."""
+    x, indices = node.operands
+    axis = node.attributes["axis"] % x.rank
+    index = indices.scalar()
+    if index is None or x.is_known or not can_lower(node):
+        return None
+    first = index if index >= 0 else x.shape[axis] + index
+    if not (dims.is_nonnegative(first) and dims.is_nonnegative(x.shape[axis] - 1 - first)):
+        return None
+    return reshape(g, section(g, x, axis, first, first + 1), node.output.shape)
+
+
 @optional("Transpose")
 def swap_factors(g: Builder, node: Node) -> Value | None:
     """Transpose(a @ b) -> Transpose(b) @ Transpose(a), for an output, which would be written across its rows"""
