@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 from ferrule.errors import Fail, InvalidArgument
-from native import Pair, each_target, floats, model
+from native import Pair, each_target, floats, model, open_session
 
 HALVES = ["float16", ml_dtypes.bfloat16]
 ORDERED = ["float32", "float64", *HALVES, "int8", "uint16", "uint32", "int64", "uint64"]
@@ -219,3 +219,32 @@ def test_sizes_from_data_also_work_in_stages(rng):
     pair = Pair(model(text))
     for x in ([1, 2, 2], [3, 3], [], [0, 4]):
         agree(pair, x=np.array(x, "float32"))
+
+
+def test_a_count_of_zero_breaks_no_guess(rng):
+    text = """(float[n, 6] x, int64[1] j) => (float[] y, float[] z) {
+        k = Neg(j) head = Slice(x, zero, k) shape = Concat<axis=0>(one, k, six) y = Reshape(head, shape)
+        flat = Reshape(head, free) m = Shape<end=1>(head) rows = Concat<axis=0>(m, free) z = Reshape(flat, rows) }"""
+    constants = {"zero": [0], "one": [1], "six": [6], "free": [-1]}
+    session = open_session(model(text, **constants))
+    x = floats(rng, 5, 6)
+    for k in (3, 0, 1):
+        y, z = session.run(None, {"x": x, "j": np.array([-k])})
+        np.testing.assert_array_equal(y, x[None, :k], strict=True)
+        np.testing.assert_array_equal(z, x[:k], strict=True)
+    assert session.compilations == 1
+
+
+def test_a_computed_step_may_have_either_sign():
+    pair = Pair(model("(int64 a, int64 b, int64 e) => (int64[n] y) { d = Neg(e) y = Range(a, b, d) }"))
+    for a, b, e in ((0, 17, -2), (9, -4, 3), (0, 5, 1), (5, 0, -1), (2, 2, 1)):
+        agree(pair, a=np.array(a), b=np.array(b), e=np.array(e))
+    assert ran_natively(pair, "Range")
+
+
+def test_a_column_at_a_constant_index_needs_no_kernel(rng):
+    text = "(float[n, 4] x) => (float[n] y) { a = Gather<axis=1>(x, i) b = Gather<axis=1>(x, j) y = Sub(a, b) }"
+    pair = Pair(model(text, i=1, j=-1))
+    for n in (0, 1, 17):
+        agree(pair, x=floats(rng, n, 4))
+    assert pair.kernels() == ["Sub"]

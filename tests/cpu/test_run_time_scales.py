@@ -72,6 +72,6 @@ def test_a_scale_must_be_positive_and_finite(attributes, rng):
     for scale in (0, -1, np.nan, np.inf):
         with pytest.raises(Fail, match=r"'y' \(Resize\): the scale of axis 2 in 's' must be positive and finite"):
             pair.native.run(None, {"x": x, "s": np.array([1, 1, scale, 1], "float32")})
-    with pytest.raises(Fail, match="memory"):
+    with pytest.raises(Fail, match=r"\(Resize\): lengths of .* need more memory"):
         pair.native.run(None, {"x": x, "s": np.array([1e9, 1e9, 1e9, 1e9], "float32")})
     assert pair.native.compilations == 1

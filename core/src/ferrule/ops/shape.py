@@ -117,8 +117,12 @@ def _zero_can_only_be_a_size(check: Checker, have: Shape, asked: Shape, axis: in
         return True
     # If it is 0, the tensor is empty, and no other size is.
     others = asked[:axis] + asked[axis + 1 :]
-    is_factor = dims.exact_quotient(dims.product(have), count) is not None
-    return is_factor and all(dims.is_nonnegative(size - 1) for size in others)
+    total = dims.product(have)
+    if (symbol := dims.as_symbol(count)) is not None:
+        empties = dims.substitute(total, {symbol: 0}) == 0
+    else:
+        empties = dims.exact_quotient(total, count) is not None
+    return empties and all(dims.is_nonnegative(size - 1) for size in others)
 
 
 @type_rule("Reshape")
