@@ -15,6 +15,7 @@ from click.testing import CliRunner
 
 import manual
 from ferrule.cli import main
+from ferrule.graph.nodes import SIZE_READERS
 from manual import PAGES, ROOT
 from native import model
 
@@ -153,9 +154,9 @@ def resolves(name):
 
 
 def dotted_names(text):
-    """Those in Ferrule's packages. A file's name, such as ferrule.toml, is none."""
+    """Those in Ferrule's packages. A file's name, such as ferrule.toml, is none, and nor is an operator's."""
     names = re.findall(r"(?<![\w./-])ferrule(?:_\w+)?(?:\.[A-Za-z_]\w*)+", text)
-    return {name for name in names if not name.endswith((".toml", ".py"))}
+    return {name for name in names if not name.endswith((".toml", ".py")) and name not in SIZE_READERS}
 
 
 @each_page

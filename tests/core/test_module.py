@@ -56,7 +56,7 @@ def test_python_does_no_more_for_many_turns_than_for_one():
 @pytest.mark.parametrize("count", [-2, 0, 1, 5])
 @pytest.mark.parametrize("go", [False, True])
 def test_a_loop_stops_at_its_count_or_its_condition(count, go):
-    text = """(float[n] x, int64 count, bool go) => (float[?] y, float[?] sizes) { y, sizes = Loop (count, go, x) <body =
+    text = """(float[n] x, int64 count, bool go) => (y, sizes) { y, sizes = Loop (count, go, x) <body =
       b (int64 i, bool c, float[?] v) => (bool d, float[?] u, float o) { u = Concat<axis=0>(v, v)
         o = ReduceSum<keepdims=0>(u) most = Constant<value_float=20.0>() d = Less(o, most) }> }"""
     feed = {"x": floats(1, 2), "count": np.array(count), "go": np.array(go)}
@@ -177,6 +177,7 @@ def test_the_steps_of_an_unrolled_loop_share_kernels():
 
 def test_a_loop_of_no_turns_is_empty_though_its_body_could_not_run():
     found = session("""(float[n] x, int64 count) => (items) { items = Loop (count, ) <body =
-      b (int64 i, bool c) => (bool d, float[?] o) { d = Identity(c) p = Constant<value_ints=[0, -3]>() o = Pad(x, p) }> }""")
+      b (int64 i, bool c) => (bool d, float[?] o) {
+        d = Identity(c) p = Constant<value_ints=[0, -3]>() o = Pad(x, p) }> }""")
     assert found.run(None, {"x": floats(1), "count": np.array(0)})[0].shape == (0, 0)
     assert found.run(None, {"x": floats(1, 2, 3, 4), "count": np.array(2)})[0].tolist() == [[1], [1]]
