@@ -15,6 +15,7 @@ from click.testing import CliRunner
 
 import manual
 from ferrule.cli import main
+from ferrule.graph.nodes import SIZE_READERS
 from manual import PAGES, ROOT
 from native import model
 
@@ -153,9 +154,9 @@ def resolves(name):
 
 
 def dotted_names(text):
-    """Those in Ferrule's packages. A file's name, such as ferrule.toml, is none."""
+    """Those in Ferrule's packages. A file's name, such as ferrule.toml, is none, and nor is an operator's."""
     names = re.findall(r"(?<![\w./-])ferrule(?:_\w+)?(?:\.[A-Za-z_]\w*)+", text)
-    return {name for name in names if not name.endswith((".toml", ".py"))}
+    return {name for name in names if not name.endswith((".toml", ".py")) and name not in SIZE_READERS}
 
 
 @each_page
@@ -169,3 +170,13 @@ def test_dotted_names_exist(page):
 def test_a_name_that_does_not_exist_is_noticed():
     names = dotted_names("`ferrule.plan.Absent(x).run()`, ferrule.toml and ferrule.graph.Node.")
     assert {name: resolves(name) for name in names} == {"ferrule.plan.Absent": False, "ferrule.graph.Node": True}
+
+
+def test_the_architecture_page_shows_what_is_printed(monkeypatch, capsys):
+    monkeypatch.setenv("FERRULE_DEBUG", "graph,loops,module")
+    (code,), forms = (
+        [text for kind, text in manual.blocks("architecture.md") if kind == x] for x in ("python", "text")
+    )
+    exec(code, {})
+    printed = capsys.readouterr().err
+    assert len(forms) == 3 and all(form in printed for form in forms)
