@@ -139,7 +139,7 @@ def _is_stored(value: Value) -> bool:
 def _given(schedule: Schedule, value: Value) -> View | None:
     """The caller can give an output's memory if the prologue finds its size."""
     backend = schedule.shared.backend
-    is_called = value.producer is not None and backend.is_called(value.producer)
+    is_called = value.producer is not None and _rule_for(value.producer, backend) is _call
     if not backend.has_kernels or not _is_stored(value) or is_called:
         return None
     if schedule.graph.constraints.epoch(*value.shape) or schedule.graph.revealed_sizes([value]):

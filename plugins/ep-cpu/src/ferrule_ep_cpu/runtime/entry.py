@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import threading
 from collections.abc import Sequence
@@ -277,6 +278,8 @@ class NativeEntry(m.Entry):
 
     def release_memory(self) -> None:
         self._frames = {}
-        for workspace in [self._host.idle.pop() for _ in range(len(self._host.idle))]:
-            workspace.release()
-            self._host.idle.append(workspace)
+        with contextlib.suppress(IndexError):  # Other threads may take them meanwhile.
+            for _ in range(len(self._host.idle)):
+                workspace = self._host.idle.pop(0)
+                workspace.release()
+                self._host.idle.append(workspace)
