@@ -5,7 +5,7 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
-          paths: [core/src, plugins/ep-training/src]
+          paths: [core/src, plugins/ep-training/src, plugins/simt/src]
           options:
             show_root_heading: true
             show_if_no_docstring: true

@@ -3,20 +3,25 @@
     python benchmarks/zoo.py DIR [NAME ...]
 
 Writes DIR/NAME/model.onnx and DIR/NAME/feeds_CASE.npz; a model that is already there is left alone.
-Needs: torch transformers onnxscript onnxruntime onnxruntime-genai skl2onnx onnxmltools lightgbm xgboost-cpu pandas.
+Needs: torch transformers onnxscript onnxruntime onnxruntime-genai skl2onnx onnxmltools lightgbm xgboost-cpu pandas
+pillow. The detectors fetch torchvision into a temporary folder by themselves: do not install it.
 smollm2 and sklearn_text read shakespeare.txt and banking77/train.csv from the folder in FERRULE_DATA.
 """
 
 import argparse
+import atexit
 import csv
+import functools
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -287,6 +292,184 @@ def sklearn_text(target: Path) -> Cases:
     proto = to_onnx(pipeline, initial_types=[("text", StringTensorType([None, 1]))], options=options)
     target.write_bytes(proto.SerializeToString())
     return {"200": {"text": np.array(texts[::50][:200])[:, None]}}
+
+
+@model
+def sklearn_svc(target: Path) -> Cases:
+    from skl2onnx import to_onnx
+    from sklearn.impute import SimpleImputer
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+    from sklearn.svm import SVC
+
+    rows, labels = table()
+    pipeline = make_pipeline(SimpleImputer(), StandardScaler(), SVC()).fit(rows[:3000], labels[:3000])
+    target.write_bytes(to_onnx(pipeline, rows[:1], options={SVC: {"zipmap": False}}).SerializeToString())
+    return {"1000": {"X": rows[-1000:]}}
+
+
+def trace(module: Any, feeds: dict[str, np.ndarray], outputs: list[str], target: Path) -> dict[str, np.ndarray]:
+    """Export a PyTorch module for the shapes of these feeds, and return them."""
+    import torch
+
+    values = tuple(torch.from_numpy(value) for value in feeds.values())
+    names = {"input_names": list(feeds), "output_names": outputs}
+    torch.onnx.export(module.eval(), values, target, dynamo=False, opset_version=17, **names)
+    return feeds
+
+
+def photos(batch: int, size: int) -> np.ndarray:
+    """Blocks of colour at several scales, in [0, 1]. A batch starts with the pictures of any smaller one."""
+    layers = (noise(batch, 3, n, n).repeat(size // n, 2).repeat(size // n, 3) for n in (1, 2, 4, 8, 16, 32, size))
+    return np.clip(0.5 + sum(layers) / 12, 0, 1)
+
+
+def calibrate(module: Any, run: Callable[[], Any]) -> None:
+    """Fit the batch norms to one run. Their bias keeps random weights from amplifying rounding at every layer."""
+    import torch
+
+    for layer in module.eval().modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.train().momentum = 1.0
+            torch.nn.init.constant_(layer.bias, 1.0)
+    with torch.no_grad():
+        run()
+    module.eval()
+
+
+def quantize(target: Path, feeds: dict[str, np.ndarray]) -> None:
+    """Static QDQ, in place. Weights get seven bits, since onnxruntime's sums saturate on CPUs without VNNI."""
+    from onnxruntime.quantization import quant_pre_process, quantize_static
+
+    batches = iter([feeds])
+    quant_pre_process(target, target, skip_symbolic_shape=True)
+    reader = mock.Mock(get_next=lambda: next(batches, None))
+    quantize_static(target, target, reader, per_channel=True, reduce_range=True)
+
+
+@functools.cache
+def vision_models() -> Any:
+    """torchvision.models. PyPI's wheel needs a CUDA build of torch, and breaks transformers beside a CPU build.
+
+    An export records torchvision's compiled operators by name, so stand-ins of the right shape do.
+    """
+    import torch
+
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)
+    pip = [sys.executable, "-m", "pip", "install", "-qq", "--no-deps", "--target", folder]
+    subprocess.run([*pip, "torchvision==0.28.0"], check=True)
+    sys.path.insert(0, folder)
+    stand_ins = {
+        "_cuda_version() -> int": lambda: -1,
+        "nms(Tensor boxes, Tensor scores, float iou) -> Tensor": lambda boxes, scores, iou: (-scores).argsort(),
+        "roi_align(Tensor x, Tensor rois, float scale, int h, int w, int samples, bool aligned) -> Tensor": (
+            lambda x, rois, scale, h, w, *_: torch.randn(len(rois), x.shape[1], h, w)
+        ),
+    }
+    for signature, function in stand_ins.items():
+        name, bracket, schema = f"torchvision::{signature}".partition("(")
+        torch.library.define(name, bracket + schema)
+        torch.library.impl(name, "default", function)
+    sys.modules.update({f"torchvision._{kind}_registrations": mock.Mock() for kind in ("meta", "autograd")})
+    with mock.patch.object(torch.ops, "load_library"):
+        import torchvision
+    return torchvision.models
+
+
+@model
+def mobilenet_int8(target: Path) -> Cases:
+    import torch
+
+    models = vision_models()
+    torch.manual_seed(0)
+    module = models.mobilenet_v2()
+    calibrate(module, lambda: module(torch.from_numpy(photos(8, 224))))
+    feeds = trace(module, {"image": photos(1, 224)}, ["logits"], target)
+    quantize(target, feeds)
+    return {"b1": feeds}
+
+
+@model
+def ssdlite(target: Path) -> Cases:
+    """Thousands of candidates reach NonMaxSuppression; only the best 40 leave, whose scores lie well apart."""
+    import torch
+
+    models = vision_models()
+    torch.manual_seed(0)
+    module = models.detection.ssdlite320_mobilenet_v3_large(weights_backbone=None, detections_per_img=40)
+    for head in module.head.classification_head.module_list:
+        head[1].bias.data[::91] = 7  # Most anchors see background, as after training.
+    calibrate(module, lambda: module(torch.from_numpy(photos(8, 320))))
+    return {"b1": trace(module, {"image": photos(1, 320)}, ["boxes", "scores", "labels"], target)}
+
+
+@model
+def faster_rcnn(target: Path) -> Cases:
+    import torch
+
+    models = vision_models()
+    torch.manual_seed(0)
+    module = models.detection.fasterrcnn_mobilenet_v3_large_320_fpn(weights_backbone=None, box_detections_per_img=40)
+    module.roi_heads.box_predictor.cls_score.weight.data *= 10  # Spreads the scores.
+    calibrate(module, lambda: module(torch.from_numpy(photos(8, 320))))
+    return {"b1": trace(module, {"image": photos(1, 320)}, ["boxes", "labels", "scores"], target)}
+
+
+@model
+def lstm_loop(target: Path) -> Cases:
+    """A greedy decoder: a Loop of 100 steps, each of which feeds its ArgMax to the next and to a scan output."""
+    import onnx
+
+    proto = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]>
+    decoder (int64 steps, int64[1, 1] start, float[1, 1, 128] h0, float[1, 1, 128] c0)
+        => (int64[n, 1, 1] tokens, float[1, 1, 128] state) <bool go = {1}> {
+        last, state, cell, tokens = Loop(steps, go, start, h0, c0) <body =
+            step (int64 i, bool more, int64[1, 1] token, float[1, 1, 128] h, float[1, 1, 128] c)
+                => (bool again, int64[1, 1] next, float[1, 1, 128] h1, float[1, 1, 128] c1, int64[1, 1] chosen) {
+                x = Gather(embedding, token)
+                y, h1, c1 = LSTM <hidden_size = 128> (x, w, r, b, "", h, c)
+                logits = MatMul(h1, projection)
+                next = ArgMax <axis = 2, keepdims = 0> (logits)
+                chosen = Identity(next)
+                again = Identity(more)
+            }>
+    }""")
+    rng = np.random.default_rng(0)
+    shapes = {"embedding": (1000, 64), "w": (1, 512, 64), "r": (1, 512, 128), "b": (1, 1024), "projection": (128, 1000)}
+    for name, shape in shapes.items():
+        values = rng.standard_normal(shape, np.float32) / (1 if name == "embedding" else 10)
+        proto.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
+    onnx.save(proto, target)
+    return {"100": {"steps": np.array(100), "start": np.array([[1]]), "h0": noise(1, 1, 128), "c0": noise(1, 1, 128)}}
+
+
+@model
+def unet(target: Path) -> Cases:
+    """Four levels with GroupNorm, which grow back by ConvTranspose and bilinear Resize in turn."""
+    import torch
+    from torch import nn
+
+    def block(inputs: int, width: int) -> nn.Module:
+        halves = ((nn.Conv2d(n, width, 3, padding=1), nn.GroupNorm(8, width), nn.SiLU()) for n in (inputs, width))
+        return nn.Sequential(*(layer for half in halves for layer in half))
+
+    class Level(nn.Module):
+        def __init__(self, inputs: int, width: int) -> None:
+            super().__init__()
+            below = Level(width, 2 * width) if width < 128 else block(width, 2 * width)
+            resize = nn.Sequential(nn.Conv2d(2 * width, width, 1), nn.Upsample(scale_factor=2, mode="bilinear"))
+            grow = nn.ConvTranspose2d(2 * width, width, 4, 2, 1) if width in (32, 128) else resize
+            self.enter, self.leave = block(inputs, width), block(2 * width, width)
+            self.detour = nn.Sequential(nn.MaxPool2d(2), below, grow)
+
+        def forward(self, x: Any) -> Any:
+            x = self.enter(x)
+            return self.leave(torch.cat([x, self.detour(x)], 1))
+
+    torch.manual_seed(0)
+    module = nn.Sequential(Level(3, 16), nn.Conv2d(16, 4, 1))
+    return {"256": trace(module, {"image": photos(1, 256)}, ["logits"], target)}
 
 
 def main(builders: dict[str, Builder] = BUILDERS) -> int:

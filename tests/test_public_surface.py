@@ -12,7 +12,8 @@ from ferrule.providers.manifest import check_api, parse_manifest
 
 FIXTURES = Path(__file__).parent / "fixtures"
 MODULES = ["ferrule", "ferrule.backend", "ferrule.graph", "ferrule.passes", "ferrule.providers", "ferrule.testing"]
-MODULES += ["ferrule.generation.chat"]
+MODULES += ["ferrule.errors", "ferrule.generation.chat", "ferrule.generation.text", "ferrule.cli.common"]
+MODULES += [f"ferrule.{name}" for name in ("graph.dims", "ops", "formats", "lowering", "module", "runtime", "toolkit")]
 TRAINING = ("ferrule_ep_training", "ferrule classify", "ferrule export", "ferrule finetune")
 
 
@@ -35,9 +36,6 @@ def surface(modules):
             for key, member in vars(item).items() if is_class else ():
                 if key == "__init__" or not key.startswith("_"):
                     yield from parameters(f"{module.__name__}.{name}.{key}", member)
-    yield from (
-        f"ferrule.errors.{name}" for name in vars(importlib.import_module("ferrule.errors")) if name[0].isupper()
-    )
     context = click.Context(main)
     for name in main.list_commands(context):
         for parameter in main.get_command(context, name).params:

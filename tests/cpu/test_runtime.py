@@ -15,7 +15,6 @@ from ferrule.errors import Fail, InvalidArgument
 from ferrule.providers import cache
 from ferrule_ep_cpu import provider
 from ferrule_ep_cpu.compiler import objects
-from ferrule_ep_cpu.kernels.kernel import ROUTINES
 from ferrule_ep_cpu.llvm import ir, jit
 from ferrule_ep_cpu.runtime.memory import Recycler
 from ferrule_ep_cpu.runtime.pool import WorkerPool, runtime_functions
@@ -61,7 +60,7 @@ def test_every_kind_of_kernel_compiles_for_every_target(name, extra, monkeypatch
         for number, k in enumerate(functions):
             k.name = f"kernel{number}"
         called = {function: entry for k in functions for function, entry in k.routines.items()}
-        routines = [ROUTINES[name](function, tiled) for function, (name, tiled) in called.items()]
+        routines = [build(name, tiled) for name, (build, tiled) in called.items()]
         for group in (functions, routines, runtime_functions(target)):
             sizes.append(len(jit.emit_object(ir.module_text(group), target)))
         raise Compiled

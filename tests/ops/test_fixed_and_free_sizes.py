@@ -90,7 +90,9 @@ def test_fixed_and_free_sizes_agree(op):
 
 
 # Each of the other operators lists its attributes, and one check refuses the rest.
-FORWARDING = sorted(op for op, found in OPERATORS.items() if found.attribute_names is None and op[:3] != "my.")
+FORWARDING = sorted(
+    op for op, found in OPERATORS.items() if found.attribute_names is None and not op.startswith(("my.", "ferrule."))
+)
 CODES = [normal(2).astype("uint8"), 0.5, normal(1).astype("uint8")]
 OTHER_NODES = {
     MS + "QuantizeLinear": ([normal(2), 0.5], {}),

@@ -10,7 +10,7 @@ import numpy as np
 
 from ferrule.graph import Constant, Dim, DType, Expr, Graph, Node, TensorType, Value, dims
 from ferrule.graph.constraints import Condition
-from ferrule.graph.dims import Atom, Call, Symbol
+from ferrule.graph.dims import Atom, Operation, Symbol
 
 _GUARD = "ferrule/sizes_that_this_optimized_model_assumes"
 
@@ -95,10 +95,10 @@ class SizeNodes:
 
     def _atom(self, atom: Atom) -> Value:
         if atom not in self._made:
-            self._made[atom] = self._call(atom) if isinstance(atom, Call) else self._symbol(atom)
+            self._made[atom] = self._call(atom) if isinstance(atom, Operation) else self._symbol(atom)
         return self._made[atom]
 
-    def _call(self, call: Call) -> Value:
+    def _call(self, call: Operation) -> Value:
         left = self._dim(call.left)
         right = self._dim(call.right)
         if call.function != "floordiv":

@@ -18,8 +18,8 @@ from ferrule.locks import Lock
 __all__ = [
     "LARGEST_SIZE",
     "Atom",
-    "Call",
     "Expr",
+    "Operation",
     "Symbol",
     "as_atom",
     "as_symbol",
@@ -71,7 +71,7 @@ class Symbol(Atom):
         return self.name
 
 
-class Call(Atom):
+class Operation(Atom):
     __slots__ = ("function", "left", "right")
 
     function: str  # "floordiv", "min" or "max"
@@ -227,7 +227,7 @@ def _symbol(name: str, signed: bool, is_variable: bool) -> Expr:
 def _call(function: str, left: Dim, right: Dim, lowest: int | None) -> Expr:
     atom = _atoms.get((function, left, right))
     if atom is None:
-        new = Call()
+        new = Operation()
         new.function, new.left, new.right, new.lowest = function, left, right, lowest
         new.order = hash((zlib.crc32(function.encode()), hash(left), hash(right)))
         new.depth = 1 + max(depth(left), depth(right))
@@ -270,7 +270,7 @@ def is_nonnegative(dim: Dim, effort: int = 3) -> bool:
     if bound is not None and bound >= 0:
         return True
     for monomial, factor in terms_of(dim) if effort else ():
-        if len(monomial) == 1 and isinstance(call := monomial[0], Call) and call.function != "floordiv":
+        if len(monomial) == 1 and isinstance(call := monomial[0], Operation) and call.function != "floordiv":
             rest = dim - of_atom(call) * factor
             either_suffices = (call.function == "max") == (factor > 0)
             proofs = (is_nonnegative(rest + side * factor, effort - 1) for side in (call.left, call.right))
@@ -394,7 +394,7 @@ def substitute(dim: Dim, mapping: Mapping[Any, Dim], memo: dict[Atom, Dim] | Non
         if atom not in memo:
             if atom in mapping:
                 memo[atom] = mapping[atom]
-            elif isinstance(atom, Call):
+            elif isinstance(atom, Operation):
                 left, right = substitute(atom.left, mapping, memo), substitute(atom.right, mapping, memo)
                 same = left is atom.left and right is atom.right
                 memo[atom] = of_atom(atom) if same else _SYMBOLIC[atom.function](left, right)
@@ -415,7 +415,7 @@ def evaluate(dim: Dim, sizes: Sizes, memo: dict[Atom, int] | None = None) -> int
         for atom in monomial:
             if isinstance(atom, Symbol):
                 factor *= sizes[atom]
-            elif isinstance(atom, Call):
+            elif isinstance(atom, Operation):
                 memo = {} if memo is None else memo
                 if atom not in memo:
                     operands = evaluate(atom.left, sizes, memo), evaluate(atom.right, sizes, memo)

@@ -36,7 +36,7 @@ _PARTS: dict[type, tuple[str, Callable[[Any], Any]]] = {
     bytes: ("bytes", lambda x: [np.frombuffer(x, np.uint8)]),
     DType: ("dtype", lambda x: [int(x)]),
     dims.Symbol: ("symbol", lambda x: [x.name, x.lowest is None]),
-    dims.Call: ("call", lambda x: [x.function, x.left, x.right, x.lowest]),
+    dims.Operation: ("call", lambda x: [x.function, x.left, x.right, x.lowest]),
     Expr: ("expr", lambda x: [[list(monomial), factor] for monomial, factor in x.terms]),
     Constant: ("constant", lambda x: [x.read()]),
     Value: ("value", lambda x: [x.name, x.type, x.constant, x.symbolic]),

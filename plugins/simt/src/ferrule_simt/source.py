@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from typing import TypeAlias
 
 from ferrule.graph import Dim, DType, dims
-from ferrule.graph.dims import Atom, Call, Symbol
+from ferrule.graph.dims import Atom, Operation, Symbol
 from ferrule.lowering import Loops
 from ferrule_simt.calls import DeviceKernel
 from ferrule_simt.target import C_TYPES, SimtTarget
@@ -91,7 +91,7 @@ class Source:
     def _atom(self, atom: Atom, at: Counters) -> str:
         if isinstance(atom, Symbol):
             return at[atom] if atom.is_variable else self._sizes.setdefault(atom, f"n{len(self._sizes)}")
-        assert isinstance(atom, Call)
+        assert isinstance(atom, Operation)
         key = (atom, *(at[symbol] for symbol in atom.symbols if symbol.is_variable))
         if key not in self.known:
             left = self.dim(atom.left, at)

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from ferrule.graph import Dim, Expr, dims
-from ferrule.graph.dims import Call, Symbol
+from ferrule.graph.dims import Operation, Symbol
 from ferrule.lowering.ir import scalars
 from ferrule.lowering.ir.scalars import Scalar
 
@@ -18,7 +18,7 @@ def canonical(kernel: Hashable) -> tuple[Hashable, dict[Symbol, Dim]]:
 
     def note(dim: Dim) -> None:
         for atom in dims.atoms(dim):
-            if isinstance(atom, Call):
+            if isinstance(atom, Operation):
                 note(atom.left)
                 note(atom.right)
             elif isinstance(atom, Symbol) and not atom.is_variable and atom not in names:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import TypeAlias
 
 from ferrule.graph import Dim, dims
-from ferrule.graph.dims import Atom, Call, Symbol
+from ferrule.graph.dims import Atom, Operation, Symbol
 from ferrule.lowering import Loops, volume
 from ferrule_ep_cpu.llvm.ir import IrFunction, Val, ValLike
 from ferrule_ep_cpu.runtime.layout import Frame
@@ -100,7 +100,7 @@ class Kernel(IrFunction):
             if atom not in self.symbols:
                 self.symbols[atom] = self._operand(-1 - len(self.symbols), "i64")
             return self.symbols[atom]
-        assert isinstance(atom, Call)
+        assert isinstance(atom, Operation)
         a = self.dim(atom.left, counters)
         b = self.dim(atom.right, counters)
         if atom.function != "floordiv":

@@ -43,7 +43,7 @@ class Errand:
 
 
 @dataclass
-class Table:
+class InstructionTable:
     """A module's instructions, and what a host needs to know of its frame."""
 
     instructions: Array = field(default_factory=lambda: np.zeros(0, np.int64))
@@ -58,13 +58,13 @@ class Table:
     causes: dict[int, m.Statement | Errand | list[m.Alloc]] = field(default_factory=dict)
 
 
-def emit(module: m.Module) -> Table:
+def emit(module: m.Module) -> InstructionTable:
     return _Emitter(module).table
 
 
 class _Emitter:
     def __init__(self, module: m.Module) -> None:
-        self.table = table = Table()
+        self.table = table = InstructionTable()
         self._module = module
         self._words: list[int] = []
         self._numbers: dict[int, int] = {}
@@ -157,7 +157,7 @@ class _Emitter:
     def _atom(self, atom: dims.Atom) -> int:
         if isinstance(atom, dims.Symbol):
             return self.table.symbols[atom]
-        assert isinstance(atom, dims.Call)
+        assert isinstance(atom, dims.Operation)
         if atom not in self._known:
             self._known[atom] = self._binary(_CALLS[atom.function], self._size(atom.left), self._size(atom.right))
         return self._known[atom]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ferrule.graph import Array, Sizes, TensorType
-from ferrule_ep_cpu.runtime.emitter import Place, Table
+from ferrule_ep_cpu.runtime.emitter import InstructionTable, Place
 from ferrule_ep_cpu.runtime.layout import Frame, Tensor, register
 from ferrule_ep_cpu.runtime.memory import ALIGNMENT, RECYCLED_BYTES, Recycler
 from ferrule_ep_cpu.runtime.pool import WorkerPool
@@ -46,7 +46,7 @@ class Binding:
 class HostFrame:
     """One module's frame, for the runs in one workspace."""
 
-    table: Table
+    table: InstructionTable
     workspace: Workspace
     words: Array
     header: Frame
@@ -57,7 +57,7 @@ class HostFrame:
     results: list[Any] = field(default_factory=list)  # How to make each given output: (function, shape, type).
 
     @staticmethod
-    def of(table: Table, workspace: Workspace, fixed: Mapping[int, int], given: int) -> HostFrame:
+    def of(table: InstructionTable, workspace: Workspace, fixed: Mapping[int, int], given: int) -> HostFrame:
         """`fixed` has the registers that are the same in all of the module's frames."""
         words = np.array(table.registers, np.int64)
         words[list(fixed)] = list(fixed.values())
