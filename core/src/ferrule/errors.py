@@ -25,7 +25,7 @@ __all__ = [
 ]
 
 # What a generated kernel's check looks for. It reports two int64s, which hold the bits of floats where need be.
-Problem: TypeAlias = Literal["index", "division", "ranking", "length", "range", "region"]
+Problem: TypeAlias = Literal["index", "division", "ranking", "length", "range", "region", "category"]
 
 
 class FerruleError(Exception):
@@ -96,6 +96,8 @@ def check_error(
         return division_error(node)
     if problem == "ranking":
         return Fail(f"{subject} ranks {found} elements at once, but the limit is {limit}. Split that axis.")
+    if problem == "category":
+        return InvalidArgument(f"{subject} was not fitted on the category {found}, which '{source}' holds")
     if problem == "length":
         (length,) = struct.unpack("<d", struct.pack("<q", found))
         return Fail(f"{subject}: its result of shape [{length:.0f}] needs more memory than any machine has")

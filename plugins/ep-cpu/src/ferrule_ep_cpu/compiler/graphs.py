@@ -14,8 +14,10 @@ from ferrule_ep_cpu.kernels.random import hashed_draws
 from ferrule_ep_cpu.kernels.roi_align import wide_roi_align
 from ferrule_ep_cpu.numpy_ops import KERNELS, numpy_kernel
 from ferrule_ep_cpu.rules.bfloat16_matmul import bfloat16_products
+from ferrule_ep_cpu.rules.encoders import string_categories
 from ferrule_ep_cpu.rules.int8_matmul import byte_products
 from ferrule_ep_cpu.rules.integer_convolution import integer_convolutions, is_direct
+from ferrule_ep_cpu.rules.integer_power import integer_powers
 from ferrule_ep_cpu.rules.qdq import dequantized_products, feeds_integer_product
 
 # NumPy could compute these in 16-bit floats, but between casts they are native.
@@ -36,6 +38,7 @@ class GraphCompiler:
         self._rewrites = [integer_convolutions(left), hashed_draws, wide_roi_align]
         if left is not None:
             self._rewrites.append(byte_products(left))
+        self._rewrites += [integer_powers, string_categories]
         if bfloat16:
             self._rewrites.append(bfloat16_products)
         # Without a dot product of bytes, float32 is as fast.

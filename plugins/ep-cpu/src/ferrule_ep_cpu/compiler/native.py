@@ -42,6 +42,7 @@ from ferrule_ep_cpu.kernels.tile import BFLOAT16, BYTES, FLOAT32, INT8, INT16
 from ferrule_ep_cpu.kernels.trees import FOREST, lower_forest, takes_forest
 from ferrule_ep_cpu.kernels.unique import lower_unique
 from ferrule_ep_cpu.rules.depthwise import lower_depthwise
+from ferrule_ep_cpu.rules.encoders import lower_categories, lower_labels, takes_categories, takes_labels
 from ferrule_ep_cpu.rules.statistics import lower_strided_rows
 from ferrule_ep_cpu.rules.winograd import lower_winograd
 from ferrule_ep_cpu.target import Target
@@ -61,6 +62,8 @@ OWN_KERNELS = {
     "RoiAlign": (takes_roi_align, lower_roi_align),
     "TopK": (has_stored_operands, lower_top_k),
     "Unique": (has_stored_operands, lower_unique),
+    "ai.onnx.ml.LabelEncoder": (takes_labels, lower_labels),
+    "ai.onnx.ml.OneHotEncoder": (takes_categories, lower_categories),
     RANDOM_KEY: (has_stored_operands, lower_random_key),
     FOREST: (takes_forest, lower_forest),
     **dict.fromkeys(SCANS, (takes_scan, lower_scan)),
