@@ -5,7 +5,8 @@
   Its outputs are the next condition, the next carried values and an item for each stack. `counter` numbers the turns.
   `sizes` lists the (symbol, carried value, axis) whose size changes between turns.
 
-A node stays untyped if its ranks or types depend on the path taken, or if it hands on anything but plain tensors.
+A node stays untyped if its ranks or types depend on the path taken, or if it hands on anything but plain tensors. A
+sequence that a loop only appends to becomes a stack, if its items have one shape.
 """
 
 from __future__ import annotations
@@ -18,13 +19,15 @@ import numpy as np
 
 from ferrule.errors import FerruleError
 from ferrule.graph import dims
+from ferrule.graph.appends import appended_items, stacking_body
 from ferrule.graph.builder import Builder
 from ferrule.graph.checker import NeedsValue
 from ferrule.graph.constraints import Constraints
 from ferrule.graph.dims import Dim, Symbol
 from ferrule.graph.graphs import Graph
 from ferrule.graph.nodes import TYPED_IF, TYPED_WHILE, Copies, Node, Value
-from ferrule.graph.types import DType, TensorType
+from ferrule.graph.revealed import read_shape
+from ferrule.graph.types import DType, SequenceType, TensorType, UnknownType
 
 # `type_nodes(source, graph, arguments)` fills a typed graph, and returns what it could not type.
 TypeNodes: TypeAlias = Callable[[Graph, Graph, Sequence[Value]], Graph | None]
@@ -116,7 +119,21 @@ def _loop(g: Builder, node: Node, type_nodes: TypeNodes) -> list[Value]:
     own, captured = _own_and_captured(node)
     limit, condition = [*own, None, None][:2]
     initial = [value for value in own[2:] if value is not None]
-    return _while(g, node, node.attributes["body"], limit, condition, initial, captured, type_nodes)
+    body = node.attributes["body"]
+    if not (items := appended_items(body, initial)):
+        return _while(g, node, body, limit, condition, initial, captured, type_nodes)
+    tensors = [value for position, value in enumerate(initial) if position not in items]
+    found = _while(g, node, stacking_body(body, items), limit, condition, tensors, captured, type_nodes)
+    results = found[: -len(items)]
+    stacks = dict(zip(items, found[-len(items) :], strict=True))
+    if any(initial[position].type != SequenceType(UnknownType(stack.dtype)) for position, stack in stacks.items()):
+        g.nodes.pop().detach()
+        raise _Untypable
+    names: dict[Symbol, Dim] = {}
+    for position, stack in stacks.items():
+        sized = read_shape(g.nodes, g.graph.constraints, node, stack, names)
+        results.insert(position, g.SplitToSequence(sized, keepdims=0))
+    return results
 
 
 def _while(

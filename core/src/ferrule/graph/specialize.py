@@ -18,8 +18,9 @@ from ferrule.graph.checker import Checker, NeedsExample, NeedsValue
 from ferrule.graph.constraints import Constraints, WrongGuess, ne, refine
 from ferrule.graph.dims import Dim, Expr, Symbol
 from ferrule.graph.graphs import Evaluator, Graph
-from ferrule.graph.nodes import READ_SHAPE, Copies, Node, Value
+from ferrule.graph.nodes import Copies, Node, Value
 from ferrule.graph.regions import with_typed_bodies
+from ferrule.graph.revealed import is_open, read_shape
 from ferrule.graph.types import DType, OptionalType, TensorType, Type, UnknownType, type_of
 
 
@@ -103,8 +104,8 @@ def _type_nodes(source: Graph, graph: Graph, arguments: Sequence[Value]) -> Grap
         names: dict[Symbol, Dim] = {}
         for old, new in zip(node.outputs, results, strict=True):
             new.name = new.name or old.name
-            typed[old] = _read_shape(graph, node, new, names) if constraints.reads_sizes else new
-            if _is_open(typed[old].type, constraints):
+            typed[old] = read_shape(graph.nodes, constraints, node, new, names) if constraints.reads_sizes else new
+            if is_open(typed[old].type, constraints):
                 late.add(old)
 
     rest = None
@@ -146,27 +147,6 @@ def _type_node(graph: Graph, node: Node, inputs: list[Value | None]) -> list[Val
     return results
 
 
-def _read_shape(graph: Graph, node: Node, value: Value, names: dict[Symbol, Dim]) -> Value:
-    """`value`, with a symbol that type rules may use for each size that only running `node` reveals.
-
-    The node keeps its own symbols, so that equalities and merging never change what its kernel defines.
-    """
-    constraints = graph.constraints
-    if not isinstance(value.type, TensorType) or not _is_open(value.type, constraints):
-        return value
-    epoch = constraints.new_epoch()
-    found: dict[Symbol, int] = {}  # With their axes.
-    for axis, dim in enumerate(value.shape):
-        own = dims.as_symbol(dim)
-        if own is not None and own in constraints.unknown and own not in names:
-            symbol, names[own] = constraints.fresh(epoch=epoch)
-            found[symbol] = axis
-    result = Value(value.name, TensorType(value.dtype, [dims.substitute(dim, names) for dim in value.shape]))
-    attributes = {"symbols": tuple(found), "axes": tuple(found.values()), "epoch": epoch}
-    graph.nodes.append(Node(READ_SHAPE, [value], [result], attributes, node.name))
-    return result
-
-
 def _taken_branch(graph: Graph, node: Node, condition: Value) -> Graph | None:
     """The branch of a well-formed If whose condition is a constant, or follows from the sizes of the inputs."""
     if not condition.is_known or condition.dtype is not DType.BOOL or condition.size != 1:
@@ -196,12 +176,6 @@ def _inlined(branch: Graph, node: Node) -> list[Node]:
 
 def _copy_known(value: Value) -> Value:
     return Value(value.name, value.type, constant=value.constant, symbolic=value.symbolic)
-
-
-def _is_open(found: Type, constraints: Constraints) -> bool:
-    if isinstance(found, TensorType):
-        return bool(constraints.unknown) and any(dims.symbols(dim) & constraints.unknown for dim in found.shape)
-    return isinstance(found, UnknownType)
 
 
 def _rest(source: Graph, deferred: list[Node], border: dict[Value, Value]) -> Graph:

@@ -10,6 +10,7 @@ from ferrule.graph import (
     Checker,
     Dim,
     DType,
+    Node,
     OptionalType,
     SequenceType,
     TensorType,
@@ -19,7 +20,7 @@ from ferrule.graph import (
     le,
 )
 from ferrule.graph.rules import shortcut, type_rule
-from ferrule.ops.common import INDICES, section
+from ferrule.ops.common import INDICES, move_axis, reshape, section, with_size
 from ferrule.ops.shape import sizes
 
 # Past this many elements a sequence is not followed at compile time.
@@ -130,8 +131,55 @@ def known_element(g: Builder, sequence: Value, position: Value) -> Value | None:
     return items[index] if items is not None and -len(items) <= index < len(items) else None
 
 
+def _unbinding(sequence: Value) -> Node | None:
+    """The node that made the sequence, if it is of a tensor's single slices."""
+    split = sequence.made_by("SplitToSequence")
+    return split if split is not None and len(split.operands) == 1 else None
+
+
+@shortcut("SequenceLength")
+def known_length(g: Builder, sequence: Value) -> Value | None:
+    if (split := _unbinding(sequence)) is None:
+        return None
+    return g.constant(split.operands[0].shape[split.attributes["axis"]], DType.INT64)
+
+
+@shortcut("SequenceErase")
+def erase_before_splitting(g: Builder, sequence: Value, position: Value | None = None) -> Value | None:
+    index = -1 if position is None else position.scalar()
+    if index is None or (split := _unbinding(sequence)) is None:
+        return None
+    (x,) = split.operands
+    axis = split.attributes["axis"]
+    count = x.shape[axis]
+    if not g.check.assume(le(max(index + 1, -index), count)):
+        return None
+    if index in (0, -1):
+        rest = section(g, x, axis, index + 1, count + index)
+    else:
+        start = index if index > 0 else count + index
+        rest = g.Concat(section(g, x, axis, 0, start), section(g, x, axis, start + 1, count), axis=axis)
+    return g.SplitToSequence(rest, **split.attributes)
+
+
+def _rejoined(g: Builder, split: Node, axis: int, new_axis: int) -> Value | None:
+    """The slices of a tensor, joined along any axis, are that tensor's elements in another order."""
+    (x,) = split.operands
+    cut = split.attributes["axis"] % x.rank
+    count = x.shape[cut]
+    piece = with_size(x.shape, cut, 1) if split.attributes["keepdims"] else with_size(x.shape, cut)
+    rank = len(piece) + bool(new_axis)
+    if count == 0 or not -rank <= axis < rank:
+        return None  # The run reports it, if the node is ever reached.
+    g.check.require(le(1, count), "it cannot join its 0 tensors")
+    stack = move_axis(g, reshape(g, move_axis(g, x, cut, 0), [count, *piece]), 0, axis % rank)
+    return stack if new_axis else reshape(g, stack, with_size(piece, axis, count * piece[axis]))
+
+
 @shortcut("ConcatFromSequence")
 def known_concat(g: Builder, sequence: Value, *, axis: int, new_axis: int) -> Value | None:
+    if split := _unbinding(sequence):
+        return _rejoined(g, split, axis, new_axis)
     if not (items := _listed(sequence)):
         return None
     return g.Concat(*(g.Unsqueeze(x, [axis]) if new_axis else x for x in items), axis=axis)

@@ -62,8 +62,10 @@ def concat(node: Node, items: list[Array], *, axis: int, new_axis: int) -> Array
 def split(node: Node, x: Array, lengths: Array | None = None, *, axis: int, keepdims: int) -> list[Array]:
     size = x.shape[axis]
     if lengths is None:
-        before = [slice(None)] * (axis % x.ndim)
-        return [_own(x[(*before, slice(i, i + 1) if keepdims else i, ...)]) for i in range(size)]
+        # One copy holds all the pieces, each in a part of its own.
+        pieces = _own(np.moveaxis(x, axis, 0))
+        pieces = np.expand_dims(pieces, axis % x.ndim + 1) if keepdims else pieces
+        return list(pieces) if pieces.ndim > 1 else [pieces[i, ...] for i in range(size)]
     if lengths.ndim == 0 and lengths > 0:
         ends = np.arange(0, size, lengths.item()) + min(lengths.item(), size)
     elif lengths.ndim == 1 and (lengths >= 0).all() and sum(lengths.tolist()) == size:
