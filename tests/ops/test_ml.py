@@ -105,6 +105,7 @@ CASES = [
     ("LabelEncoder", [EDGES], {"keys_floats": [np.nan, 0.0, 1.0], "values_strings": ["nan", "zero", "one"]}),
     ("OneHotEncoder", [[[3.0, 9.0]]], {"cats_int64s": [4, 3]}),
     ("ZipMap", [normal(3, 2)], {"classlabels_int64s": [7, 3]}),
+    ("ZipMap", [normal(2, 3)], {"classlabels_strings": ["b", "a", "c"]}),
     ("LinearRegressor", [normal(4, 2)], {"coefficients": [1.0, 2.0, 3.0, 4.0], "intercepts": [1.0, 0.0], "targets": 2}),
 ]
 

@@ -140,6 +140,8 @@ def _from_python(data: Any, dtype: DType | None, subject: str) -> Array:
 
 def _strings(data: Array, subject: str) -> Array:
     items = data.reshape(-1).tolist()
+    if set(map(type, items)) <= {str}:  # Several times faster than the loop.
+        return data.astype(object, order="C", subok=False)
     for position, item in enumerate(items):
         if isinstance(item, bytes):
             items[position] = item.decode("utf-8", "surrogateescape")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -103,14 +105,25 @@ def one_hot_encoder(node: Node, *, cats_int64s: Any, cats_strings: Any, zeros: i
             if len(categories) > 10:
                 shown += ", ..."
             raise InvalidArgument(f"{node} was not fitted on the category {unknown[:1].item()!r}; it knows {shown}")
-        return places[..., None] == np.arange(len(categories))
+        y = np.zeros((x.size, len(categories)), np.float32)
+        rows = np.flatnonzero(places < len(categories))
+        y[rows, places.ravel()[rows]] = 1
+        return y.reshape(*x.shape, len(categories))
 
     return run
 
 
 @kernel("ai.onnx.ml.ZipMap")
 def zip_map(node: Node, x: Array, *, classlabels_int64s: Any, classlabels_strings: Any) -> list[dict[Any, float]]:
-    return [dict(zip(classlabels_strings or classlabels_int64s, row, strict=True)) for row in np.atleast_2d(x).tolist()]
+    labels = classlabels_strings or classlabels_int64s
+    x = np.atleast_2d(x)
+    if len(x) <= len(labels):
+        return [dict(zip(labels, row, strict=True)) for row in x.tolist()]
+    # Copies of one dictionary need no growing, and filling them by column takes no bytecode for each row.
+    maps = list(map(dict.copy, itertools.repeat(dict.fromkeys(labels, 0.0), len(x))))
+    for label, column in zip(labels, x.T, strict=True):
+        collections.deque(map(operator.setitem, maps, itertools.repeat(label), column.tolist()), maxlen=0)
+    return maps
 
 
 @kernel("ai.onnx.ml.DictVectorizer")
