@@ -188,3 +188,39 @@ def test_a_short_stft_of_a_flat_signal_has_a_phase_in_every_bin():
     expected = np.fft.rfft(signal.reshape(-1, 20).astype("f8") * window)
     np.testing.assert_allclose(y[0, ..., 0] + 1j * y[0, ..., 1], expected, rtol=1e-5, atol=1e-15)
     assert y.any(-1).all() and pair.kernels()
+
+
+@each_target
+def test_exp_of_doubles_is_accurate(target, rng):
+    special = [0, -0.0, np.inf, -np.inf, np.nan, 709.78, 709.79, -708.4, -745.1, -745.2, 1e308, -1e308, 1e-310]
+    x = np.concatenate([special, rng.uniform(-750, 715, 50_000), rng.standard_normal(50_000)])
+    (y,) = open_session(model("(double[n] x) => (double[n] y) { y = Exp(x) }"), target=target).run(None, {"x": x})
+    with np.errstate(all="ignore"):
+        expected = np.exp(x.astype(np.longdouble)).astype(np.float64)
+    np.testing.assert_allclose(y, expected, rtol=2.0**-52, atol=5e-324)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+@pytest.mark.parametrize("exponent", [0, 1, 3, 10, 77, [[2], [2]]], ids=str)
+def test_fixed_powers_of_integers_wrap_around(dtype, exponent, rng):
+    pair = Pair(model(f"({dtype}[n] x) => (y) {{ y = Pow(x, e) }}", e=exponent))
+    for n in TAILS:
+        pair.check(x=rng.integers(-50, 50, n, dtype))
+    pair.kernels()
+
+
+@pytest.mark.parametrize("reduction", ["none", "add"])
+@pytest.mark.parametrize("shape", ["9, 20, 17", "n, a, b"])
+@pytest.mark.parametrize("perms", [("0, 2, 1", "0, 1, 2"), ("2, 1, 0", "0, 2, 1"), ("0, 1, 2", "2, 1, 0")], ids=str)
+def test_rows_are_scattered_between_any_layouts(reduction, shape, perms, rng):
+    text = f"""(float[?, ?, ?] x, float[?, ?, ?] u, int64[?, 1] i, float[{shape}] like) => (y, z) {{
+        updates = Transpose <perm = [{perms[0]}]> (u)  data = Transpose <perm = [{perms[1]}]> (x)
+        size = Shape(like)  column = Unsqueeze(i, one)  spread = Expand(column, size)
+        a = ScatterElements <reduction = "{reduction}"> (data, spread, updates)  y = Neg(a)
+        b = ScatterND <reduction = "{reduction}"> (data, i, updates)  z = Neg(b) }}"""
+    like = floats(rng, 9, 20, 17)
+    u, x = (v.transpose(np.int64(perm.split(","))).copy() for v, perm in zip((like, like[:5] * 3), perms, strict=True))
+    pair = Pair(model(text, one=[1]))
+    pair.check(x=x, u=u, i=rng.integers(-5, 5, (9, 1)), like=like)
+    with pytest.raises(InvalidArgument, match="index 5"):
+        pair.native.run(None, {"x": x, "u": u, "i": np.full((9, 1), 5), "like": like})

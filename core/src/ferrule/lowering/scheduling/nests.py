@@ -78,7 +78,11 @@ def scatter(schedule: Schedule, node: Node) -> list[View]:
     # Updates that may meet at one element are applied in order.
     meeting = range(indices.rank - 1) if is_nd else [node.attributes["axis"] % x.rank]
     ordered, first = body.loops([size if a in meeting else 1 for a, size in enumerate(updates.shape)])
-    loops, second = body.loops([1 if a in meeting else size for a, size in enumerate(updates.shape)])
+    order = target.order
+    if is_nd:  # The updates end in the axes that the indices leave whole.
+        depth = x.rank - (updates.rank - len(meeting))
+        order = (*meeting, *(axis - depth + len(meeting) for axis in order if axis >= depth))
+    loops, second = body.loops([1 if a in meeting else size for a, size in enumerate(updates.shape)], order)
     index = tuple(a + b for a, b in zip(first, second, strict=True))
     if is_nd:
         chosen = index_tuple(body, node, index[: len(meeting)], 0)
@@ -86,7 +90,12 @@ def scatter(schedule: Schedule, node: Node) -> list[View]:
     else:
         chosen = [body.position(node, body.at(indices, index), x.shape[meeting[0]])]
         where = (*index[: meeting[0]], *chosen, *index[meeting[0] + 1 :])
-    value = body.at(updates, index)
+    source = schedule.view(updates)
+    inner = next((axis for axis in reversed(order) if updates.shape[axis] != 1), None)
+    if inner is not None and inner not in meeting and source.strides[inner] not in (0, 1, -1):
+        # A copy turns them in blocks. The ordered loops would fetch each cache line once for every element in it.
+        source = schedule.arranged(source, node, order)
+    value = body.load(source, index)
     if (combiners := _SCATTER_COMBINERS.get(node.attributes["reduction"])) is not None:
         value = apply(combiners[x.dtype is DType.BOOL], body.load(target, where, op="reload"), value)
     store = body.store(target, where, value)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from ferrule.graph import DType, Table
 from ferrule.lowering import Scalar
+from ferrule_ep_cpu.kernels.exponential import exp_double
 from ferrule_ep_cpu.kernels.trigonometry import sine_or_cosine
 from ferrule_ep_cpu.llvm.ir import BYTES, IrFunction, Val
 
@@ -90,7 +91,12 @@ def trigonometric(f: IrFunction, x: Scalar, a: Val) -> Val:
     return sine_or_cosine(f, x.op, a) if f.has_fma and x.dtype is DType.FLOAT else intrinsic(f, x, a)
 
 
-@_rule("sqrt", "floor", "ceil", "pow", "exp", "log", "tanh")
+@_rule("exp")
+def exponential(f: IrFunction, x: Scalar, a: Val) -> Val:
+    return exp_double(f, a) if f.has_fma and x.dtype is DType.DOUBLE else intrinsic(f, x, a)
+
+
+@_rule("sqrt", "floor", "ceil", "pow", "log", "tanh")
 def intrinsic(f: IrFunction, x: Scalar, *operands: Val) -> Val:
     """Those that no instruction does become calls to the C library, lane by lane."""
     return f.intrinsic(f"{x.op}.{operands[0].suffix}", *operands)

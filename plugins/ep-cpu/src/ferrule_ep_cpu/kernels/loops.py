@@ -14,6 +14,9 @@ _GRAIN = 8192  # Elements in a task: a few microseconds.
 _CHUNK_MULTIPLE = 64  # Of every vector length.
 _MAX_JUMPING_LOADS = 4  # Each is written out for every lane, which gains little and takes long to compile.
 _STRIDED_CHUNK = 256  # Few enough cache lines that the next row still finds them.
+# Each turn of an ordered loop jumps to other memory, and should use whole cache lines there.
+_ORDERED_SCALAR_CHUNK = 16
+_ORDERED_VECTOR_CHUNK = 256
 
 _UNUSED = dims.symbols(dims.variable("unused"))
 
@@ -35,6 +38,8 @@ def generate_nest(k: Kernel, nest: Nest) -> None:
         chunk = length
     else:
         multiple = _CHUNK_MULTIPLE if lanes > 1 else 1
+        if nest.ordered and strided_loads(values, last)[0]:
+            multiple = _ORDERED_VECTOR_CHUNK if lanes > 1 else _ORDERED_SCALAR_CHUNK
         most = _STRIDED_CHUNK if outer and strided_loads(values, last)[1] else _GRAIN
         chunk = k.min(k.ceildiv(k.max(k.const(_GRAIN) // k.dim(cost), 1), multiple) * multiple, most)
         chunk = k.min(chunk, length)
