@@ -124,9 +124,8 @@ def _has_fixed_channels(node: Node) -> bool:
 
 @_condition("ConvTranspose")
 def _has_phases(node: Node) -> bool:
-    attributes = node.attributes
-    is_explicit = not attributes["output_shape"] and not attributes["auto_pad"].startswith("SAME")
-    return _has_fixed_channels(node) and is_explicit and set(attributes["dilations"] or [1]) == {1}
+    axes = zip(node.attributes["strides"] or (), node.attributes["dilations"] or (), strict=False)
+    return _has_fixed_channels(node) and all(1 in steps for steps in axes)
 
 
 @_condition("MatMulInteger")

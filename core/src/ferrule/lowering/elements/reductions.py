@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
-
 from ferrule.graph import Dim, DType, Node, Value, dims
 from ferrule.lowering.elements.body import Body, Index, element_rule
+from ferrule.lowering.ir.kernels import volume
 from ferrule.lowering.ir.maths import fma
-from ferrule.lowering.ir.scalars import Loops, Scalar, apply, const, identity, reduce, select
+from ferrule.lowering.ir.scalars import Loops, Scalar, apply, identity, reduce, select
 from ferrule.lowering.operators import NARROW_CONV
 from ferrule.ops.conv import Window, window
 from ferrule.ops.reduce import reduced_axes
@@ -125,8 +124,15 @@ def pool(body: Body, node: Node, index: Index) -> Scalar:
         return reduce("max", element if mask is None else select(mask, element, identity("max", x.dtype)), loops)
     if node.attributes["count_include_pad"]:
         padding = zip(source, x.shape[2:], found.pads_begin, found.pads_end, strict=True)
-        mask = body.inside([(i + a, size + a + b) for i, size, a, b in padding if overhangs])
-    count = const(math.prod(found.kernel), x.dtype) if mask is None else reduce("add", mask.cast(x.dtype), loops)
+        bounds = [(i + a, size + a + b) for i, size, a, b in padding if overhangs]
+    # The taps that count form a box, so each axis is counted alone, outside the loops over the others.
+    sides = [(tuple(loop for loop in loops if loop[0] in dims.symbols(bound[0])), bound) for bound in bounds]
+    unbounded = tuple(loop for loop in loops if all(loop not in side for side, _ in sides))
+    count = body.index(volume(unbounded)).cast(x.dtype)
+    for side, bound in sides:
+        inside = body.inside([bound])
+        assert inside is not None
+        count = count * reduce("add", inside.cast(x.dtype), side)
     return reduce("add", element, loops) / count
 
 

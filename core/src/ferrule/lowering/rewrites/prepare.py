@@ -9,7 +9,7 @@ from ferrule.lowering.rewrites.attention import attention_fusions, whole_attenti
 from ferrule.lowering.rewrites.coded_weights import coded_weights
 from ferrule.lowering.rewrites.integer_matmul import wide_products
 from ferrule.lowering.support import can_lower
-from ferrule.ops.common import expand, reshape, section, transpose
+from ferrule.ops.common import expand, move_axis, reshape, section, transpose
 from ferrule.ops.conv import transposed_window, window
 from ferrule.passes import Rewrites, apply
 from ferrule.passes.cleanup import cleanup
@@ -78,11 +78,17 @@ def convolve_each_phase(g: Builder, node: Node) -> Value | None:
         tiled = reshape(g, tiled, [channels])
         bias = None
     weight = reshape(g, weight, [channels, x.shape[1] // groups, *taps])
-    y = g.Conv(x, weight, tiled, group=groups, pads=[t - 1 for t in taps] * 2)
+    pads = [(t - 1) * dilation for t, dilation in zip(taps, found.dilations, strict=True)]
+    y = g.Conv(x, weight, tiled, group=groups, pads=pads * 2, dilations=found.dilations)
     lengths = y.shape[2:]
     y = reshape(g, y, [x.shape[0], groups, *strides, width, *lengths])
-    y = transpose(g, y, 0, 1, 2 + count, *(axis for i in range(count) for axis in (3 + count + i, 2 + i)))
-    y = reshape(g, y, [x.shape[0], groups * width, *(n * s for n, s in zip(lengths, strides, strict=True))])
+    spatial = [axis for i in range(count) for axis in (3 + count + i, 2 + i)]
+    sizes = [n * s for n, s in zip(lengths, strides, strict=True)]
+    if dims.estimate(width) >= FEW_CHANNELS:  # Whole pixels move, and stay as the next convolution wants them.
+        y = reshape(g, transpose(g, y, 0, *spatial, 1, 2 + count), [x.shape[0], *sizes, groups * width])
+        y = move_axis(g, y, -1, 1)
+    else:
+        y = reshape(g, transpose(g, y, 0, 1, 2 + count, *spatial), [x.shape[0], groups * width, *sizes])
     if not only_crops:
         ends = [-end - extra for end, extra in zip(found.pads_end, spare, strict=True)]
         y = g.Pad(y, [0, 0, *(-begin for begin in found.pads_begin), 0, 0, *ends])

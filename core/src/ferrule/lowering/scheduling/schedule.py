@@ -139,7 +139,7 @@ class Schedule:
         target = self.destination(value, order)
         distance = min(estimate(target.strides[order[-1]]), estimate(value.shape[order[-1]]))
         is_across = distance >= self.shared.backend.transposed_from
-        return View.new(value.dtype, value.shape, order) if is_across and value.dtype.itemsize == 4 else target
+        return View.new(value.dtype, value.shape, order) if is_across and value.dtype.itemsize in (1, 4) else target
 
     def _inside(self, value: Value, parent: Node, order: tuple[int, ...]) -> View | None:
         if parent.op == "Concat":

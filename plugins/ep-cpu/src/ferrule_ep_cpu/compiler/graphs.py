@@ -14,8 +14,10 @@ from ferrule_ep_cpu.kernels.random import hashed_draws
 from ferrule_ep_cpu.kernels.roi_align import wide_roi_align
 from ferrule_ep_cpu.numpy_ops import KERNELS, numpy_kernel
 from ferrule_ep_cpu.rules.bfloat16_matmul import bfloat16_products
+from ferrule_ep_cpu.rules.deformable import deformable_convolutions
 from ferrule_ep_cpu.rules.int8_matmul import byte_products
 from ferrule_ep_cpu.rules.integer_convolution import integer_convolutions, is_direct
+from ferrule_ep_cpu.rules.pooling import large_pools
 from ferrule_ep_cpu.rules.qdq import dequantized_products, feeds_integer_product
 
 # NumPy could compute these in 16-bit floats, but between casts they are native.
@@ -34,6 +36,7 @@ class GraphCompiler:
         self._is_native = is_native
         left = byte_operand(native.target)
         self._rewrites = [integer_convolutions(left), hashed_draws, wide_roi_align]
+        self._rewrites += [deformable_convolutions, large_pools]
         if left is not None:
             self._rewrites.append(byte_products(left))
         if bfloat16:

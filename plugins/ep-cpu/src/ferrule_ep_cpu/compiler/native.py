@@ -42,6 +42,10 @@ from ferrule_ep_cpu.kernels.tile import BFLOAT16, BYTES, FLOAT32, INT8, INT16
 from ferrule_ep_cpu.kernels.trees import FOREST, lower_forest, takes_forest
 from ferrule_ep_cpu.kernels.unique import lower_unique
 from ferrule_ep_cpu.rules.depthwise import lower_depthwise
+from ferrule_ep_cpu.rules.gathers import lower_plane_gathers
+from ferrule_ep_cpu.rules.max_pool_indices import lower_max_pool, takes_max_pool
+from ferrule_ep_cpu.rules.padding import lower_folded_pad
+from ferrule_ep_cpu.rules.planar import lower_planar
 from ferrule_ep_cpu.rules.statistics import lower_strided_rows
 from ferrule_ep_cpu.rules.winograd import lower_winograd
 from ferrule_ep_cpu.target import Target
@@ -55,6 +59,7 @@ _FAR_STRIDE, _MANY_COLUMNS = 128, 128
 # Operators that lowering leaves to the provider: whether a node suits the kernel, and the rule that schedules it.
 OWN_KERNELS = {
     "Compress": (has_stored_operands, lower_compress),
+    "MaxPool": (takes_max_pool, lower_max_pool),
     "NonMaxSuppression": (has_stored_operands, lower_suppression),
     "NonZero": (has_stored_operands, lower_non_zero),
     "Range": (takes_range, lower_range),
@@ -72,7 +77,7 @@ class NativeCompiler:
         self.target = target
         self.fuse = fuse
         self.weights = Weights(target.tile_columns)
-        self._group_rules = [lower_depthwise, lower_strided_rows]
+        self._group_rules = [lower_planar, lower_depthwise, lower_folded_pad, lower_plane_gathers, lower_strided_rows]
         if winograd:
             self._group_rules.append(lower_winograd)
         self._kernels = KernelCache(target, folder)

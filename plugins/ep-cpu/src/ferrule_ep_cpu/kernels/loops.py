@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
 
 from ferrule.graph import Dim, dims
-from ferrule.lowering import Loops, Nest, Scalar, scalars, volume
+from ferrule.lowering import Loops, Nest, Scalar, Store, scalars, volume
 from ferrule_ep_cpu.kernels.expressions import Emitter, Point, strided_loads
 from ferrule_ep_cpu.kernels.kernel import Kernel
 from ferrule_ep_cpu.kernels.transposition import contiguous_source, generate_transposition
+from ferrule_ep_cpu.llvm.ir import Val
 
 _GRAIN = 8192  # Elements in a task: a few microseconds.
 _CHUNK_MULTIPLE = 64  # Of every vector length.
 _MAX_JUMPING_LOADS = 4  # Each is written out for every lane, which gains little and takes long to compile.
 _STRIDED_CHUNK = 256  # Few enough cache lines that the next row still finds them.
+_MAX_WOVEN = 4
 
 _UNUSED = dims.symbols(dims.variable("unused"))
 
@@ -22,13 +27,15 @@ def generate_nest(k: Kernel, nest: Nest) -> None:
     if (down := contiguous_source(nest)) is not None:
         return generate_transposition(k, nest, down)
     loops: Loops = nest.loops or tuple((counter, 1) for counter in _UNUSED)
+    woven = _woven(k, nest)
+    loops = loops[: len(loops) - len(woven)]
     outer = loops[:-1]
     last, extent = loops[-1]
     values = [store.value for store in nest.stores]
     reductions = [x for x in scalars.walk(values) if x.op == "reduce"]
     inner = [x for x in reductions if last in x.free]
     lanes = _lanes(k, nest, loops, inner)
-    cost: Dim = (len(values) + sum(volume(x.detail[1]) for x in inner)) * volume(nest.ordered)
+    cost: Dim = (len(values) + sum(volume(x.detail[1]) for x in inner)) * volume(nest.ordered + woven)
     length = k.dim(extent)
     rows = k.dim(volume(outer))
     if len(inner) < len(reductions):  # Each piece of a row would compute the row's statistics again.
@@ -38,7 +45,10 @@ def generate_nest(k: Kernel, nest: Nest) -> None:
         most = _STRIDED_CHUNK if outer and strided_loads(values, last)[1] else _GRAIN
         chunk = k.min(k.ceildiv(k.max(k.const(_GRAIN) // k.dim(cost), 1), multiple) * multiple, most)
         chunk = k.min(chunk, length)
-    chunks = k.ceildiv(length, chunk)
+    is_exact = isinstance(extent, int) and extent % lanes == 0
+    overlaps = lanes > 1 and not is_exact and _can_repeat(nest)
+    # A vector that steps back must stay in its task, so less than one goes to the piece before it.
+    chunks = k.ceildiv(k.max(length - (lanes - 1), k.min(length, 1)) if overlaps else length, chunk)
     rows_per_task = k.max(k.const(_GRAIN) // (chunk * k.dim(cost)), 1)
     is_idle = k.dim(volume(nest.ordered)).equals(0)
     if nest.is_copy:
@@ -47,14 +57,87 @@ def generate_nest(k: Kernel, nest: Nest) -> None:
     first_row = task // chunks * rows_per_task
     first = k.const(0) if chunks.number == 1 or chunk is length else task % chunks * chunk
     stop = k.min(first + chunk, length)
+    if overlaps:
+        stop = length if chunks.number == 1 else k.select(length - stop < lanes, length, stop)
     emitter = Emitter(k, loops)
-    is_exact = isinstance(extent, int) and extent % lanes == 0
+    side_by_side = _interleaved(values)
     last_row = k.min(first_row + rows_per_task, rows)
     with k.points(outer, first_row, last_row) as (_, counters), contextlib.ExitStack() as stack:
         counters |= {counter: stack.enter_context(k.loop(0, k.dim(size))) for counter, size in nest.ordered}
-        for position, count in k.vectors(first, stop, lanes, is_exact=is_exact):
+        if overlaps:
+            vectors = _overlapping(k, first, stop, lanes, is_long=isinstance(extent, int))
+        else:
+            vectors = k.vectors(first, stop, lanes, is_exact=is_exact)
+        for position, count in vectors:
+            at = Point(counters).along(last, position, count)
+            for term in side_by_side:
+                emitter.value(term, at)
             for store in nest.stores:
-                emitter.store(store, Point(counters).along(last, position, count))
+                if woven:
+                    _store_woven(emitter, store, at, woven)
+                else:
+                    emitter.store(store, at)
+
+
+def _woven(k: Kernel, nest: Nest) -> Loops:
+    """The innermost loop, if it is too short for vectors and the next one reads neighbours, as in upsampling."""
+    if len(nest.loops) < 2 or len(nest.stores) > 1 or nest.ordered:
+        return ()
+    (store,) = nest.stores
+    (row, length), (last, extent) = nest.loops[-2:]
+    if not isinstance(extent, int) or not 1 < extent <= _MAX_WOVEN or dims.estimate(length) < k.target.lanes:
+        return ()
+    is_dense = (scalars.step_of(store.address, row), scalars.step_of(store.address, last)) == (extent, 1)
+    is_light = all(x.op not in ("reduce", "reload") for x in scalars.walk([store.value]))
+    return nest.loops[-1:] if is_dense and is_light and not strided_loads([store.value], row)[1] else ()
+
+
+def _store_woven(emitter: Emitter, store: Store, at: Point, woven: Loops) -> None:
+    """A vector for each turn of the `woven` loop, shuffled into the order of memory."""
+    k = emitter.k
+    ((counter, extent),) = woven
+    assert isinstance(extent, int)
+    points = [replace(at, counters={**at.counters, counter: k.const(turn)}) for turn in range(extent)]
+    parts = [emitter.value(store.value, point).splat(at.lanes) for point in points]
+    if at.lanes == 1:
+        for point in points:
+            emitter.store(store, point)
+        return
+    while len(parts) > 1:
+        pairs = itertools.zip_longest(parts[::2], parts[1::2])
+        parts = [a.shuffle(range(2 * a.lanes), b) for a, b in pairs]
+    line = parts[0].shuffle([turn * at.lanes + lane for lane in range(at.lanes) for turn in range(extent)])
+    whole = Store(store.slot, store.address, scalars.accumulator(store.value.dtype))
+    emitter.store(whole, at.along(counter, k.const(0), line.lanes, line))
+
+
+def _can_repeat(nest: Nest) -> bool:
+    """Whether computing a point twice does no harm. What is read at a store's address may be the very same memory."""
+    addresses = {store.address for store in nest.stores}
+    slots = {store.slot for store in nest.stores}
+    loads = (x for x in scalars.walk(store.value for store in nest.stores) if x.op in ("load", "reload"))
+    return not nest.ordered and not any(x.op == "reload" or x.detail in slots or x.args[0] in addresses for x in loads)
+
+
+def _overlapping(k: Kernel, first: Val, stop: Val, lanes: int, *, is_long: bool) -> Iterator[tuple[Val, int]]:
+    """As `Kernel.vectors`, but the last vector steps back to end at `stop`. `is_long` promises room for one."""
+    middle = stop if is_long else k.select(stop - first < lanes, first, stop)
+    with k.loop(first, middle, lanes) as position:
+        yield k.min(position, stop - lanes), lanes
+    if not is_long:
+        with k.loop(middle, stop) as position:
+            yield position, 1
+
+
+def _interleaved(values: list[Scalar]) -> list[Scalar]:
+    """The terms of several chains of sums, in turns. One chain after another would spill the loads that they share."""
+    depths: dict[Scalar, int] = {}
+    for x in scalars.walk(values):
+        if x.op in ("reduce", "reload"):
+            return []
+        if x.op == "fma":
+            depths[x] = depths.get(x.args[2], 0) + 1
+    return sorted(depths, key=depths.__getitem__) if len(values) > 1 else []
 
 
 def _lanes(k: Kernel, nest: Nest, loops: Loops, reductions: list[Scalar]) -> int:

@@ -14,10 +14,21 @@ from ferrule_ep_cpu.kernels.tile import FLOAT32, RowTiles, multiply_tile
 
 SCANS = ("ferrule.RNNScan", "ferrule.GRUScan", "ferrule.LSTMScan")
 
-_ACTIVATIONS: dict[str, Callable[[Scalar], Scalar]] = {
-    "sigmoid": lambda x: scalars.apply("sigmoid", x),
-    "tanh": lambda x: scalars.apply("tanh", x),
-    "relu": lambda x: scalars.apply("at_least", x, 0),
+# Of the input, alpha and beta.
+_ACTIVATIONS: dict[str, Callable[[Scalar, float, float], Scalar]] = {
+    "sigmoid": lambda x, a, b: scalars.apply("sigmoid", x),
+    "tanh": lambda x, a, b: scalars.apply("tanh", x),
+    "relu": lambda x, a, b: scalars.apply("at_least", x, 0),
+    "hardsigmoid": lambda x, a, b: scalars.apply("at_most", scalars.apply("at_least", x * a + b, 0), 1),
+    "leakyrelu": lambda x, a, b: scalars.select(x < 0, x * a, x),
+    "thresholdedrelu": lambda x, a, b: scalars.select(x > a, x, 0),
+    "elu": lambda x, a, b: scalars.select(x < 0, scalars.apply("expm1", x) * a, x),
+    "affine": lambda x, a, b: x * a + b,
+    "scaledtanh": lambda x, a, b: scalars.apply("tanh", x * b) * a,
+    "softsign": lambda x, a, b: x / (scalars.apply("abs", x) + 1),
+    "softplus": lambda x, a, b: (
+        scalars.apply("at_least", x, 0) + scalars.apply("log1p", scalars.apply("exp", -scalars.apply("abs", x)))
+    ),
 }
 _ROOM = 64  # A multiple of every panel's width.
 
@@ -76,7 +87,7 @@ def lower_scan(schedule: Schedule, node: Node) -> list[View]:
     def activate(which: int, x: Scalar, *, clipped: bool = True) -> Scalar:
         if clipped and options["clip"] is not None:
             x = scalars.apply("at_most", scalars.apply("at_least", x, -options["clip"]), options["clip"])
-        return _ACTIVATIONS[options["activations"][which]](x)
+        return _ACTIVATIONS[options["activations"][which]](x, options["alphas"][which], options["betas"][which])
 
     def stage(left: View, first: int, count: int, stores: list[Store]) -> ScanStage:
         rows = schedule.view(weight).slice(0, first * hidden, count * hidden).transpose((1, 0)).as_constant()

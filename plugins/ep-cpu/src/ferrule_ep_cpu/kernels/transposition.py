@@ -17,7 +17,7 @@ def contiguous_source(nest: Nest) -> Symbol | None:
     """If the nest is such a copy, the counter along which it reads neighbours."""
     (store, *others) = nest.stores
     source = nest.stores[0].value
-    if others or nest.ordered or len(nest.loops) < 2 or source.op != "load" or source.dtype.itemsize != 4:
+    if others or nest.ordered or len(nest.loops) < 2 or source.op != "load" or source.dtype.itemsize not in (1, 4):
         return None
     if len(source.args) > 1 or source.args[0].args or store.address.args:
         return None
