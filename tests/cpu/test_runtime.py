@@ -15,10 +15,11 @@ from ferrule.errors import Fail, InvalidArgument
 from ferrule.providers import cache
 from ferrule_ep_cpu import provider
 from ferrule_ep_cpu.compiler import objects
-from ferrule_ep_cpu.llvm import ir, jit
+from ferrule_ep_cpu.llvm import codegen, ir, jit
+from ferrule_ep_cpu.runtime.code import runtime_code, runtime_functions
 from ferrule_ep_cpu.runtime.memory import Recycler
-from ferrule_ep_cpu.runtime.pool import WorkerPool, runtime_functions
-from ferrule_ep_cpu.target import targets
+from ferrule_ep_cpu.runtime.pool import WorkerPool
+from ferrule_ep_cpu.target import find_target, targets
 from native import Pair, floats, model, open_session
 
 LAYER = "(float[m, 64] x) => (y) { p = MatMul(x, w) y = Tanh(p) }"
@@ -62,7 +63,7 @@ def test_every_kind_of_kernel_compiles_for_every_target(name, extra, monkeypatch
         called = {function: entry for k in functions for function, entry in k.routines.items()}
         routines = [build(name, tiled) for name, (build, tiled) in called.items()]
         for group in (functions, routines, runtime_functions(target)):
-            sizes.append(len(jit.emit_object(ir.module_text(group), target)))
+            sizes.append(len(codegen.emit_object(ir.module_text(group), target)))
         raise Compiled
 
     monkeypatch.setattr(provider, "find_target", lambda _: target)
@@ -126,6 +127,26 @@ def test_the_cache_spares_the_compiler_and_survives_damage(tmp_path, monkeypatch
     assert len(emitted) == 2
 
 
+def test_threads_that_generate_code_at_once_give_the_code_that_one_gives():
+    target = find_target("generic")
+    text = ir.module_text(runtime_functions(target))
+    with ThreadPoolExecutor(codegen.MAX_THREADS + 2) as pool:
+        found = set(pool.map(lambda _: codegen.emit_object(text, target), range(codegen.MAX_THREADS + 2)))
+    assert found == {codegen.emit_object(text, target)}
+
+
+def test_background_jobs_each_run_once_and_stop_with_an_error_in_the_block(monkeypatch):
+    monkeypatch.setattr(codegen, "usable_cores", lambda: 4)
+    done = []
+    with codegen.in_background(lambda n=n: done.append(n) for n in range(100)):
+        pass
+    assert sorted(done) == list(range(100))
+    with pytest.raises(KeyError), codegen.in_background([lambda: done.append(time.sleep(0.05))] * 1000):
+        raise KeyError
+    assert len(done) < 1100
+    assert "ferrule-compiler" not in {thread.name for thread in threading.enumerate()}
+
+
 def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path):
     (tmp_path / "file").touch()
     assert is_right(open_session(model(LAYER, w=WEIGHT), cache_dir=str(tmp_path / "file")))
@@ -173,7 +194,7 @@ def test_an_empty_result_whose_other_sizes_overflow_is_a_typed_error(is_native):
 
 def test_a_worker_that_is_about_to_sleep_does_not_miss_a_wake():
     """It has left the native loop, but has to wait for the interpreter while the next run starts."""
-    pool, turns = WorkerPool(None), queue.SimpleQueue()
+    pool, turns = WorkerPool(runtime_code(None)), queue.SimpleQueue()
     may_return = threading.Semaphore(0)
     pool._work = lambda *_: (turns.put(1), may_return.acquire())
     pool.wake(2)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import threading
 from pathlib import Path
 
 from ferrule.graph import Array, DType, Graph, Node, dims
@@ -41,6 +39,7 @@ from ferrule_ep_cpu.kernels.suppression import lower_suppression
 from ferrule_ep_cpu.kernels.tile import BFLOAT16, BYTES, FLOAT32, INT8, INT16
 from ferrule_ep_cpu.kernels.trees import FOREST, lower_forest, takes_forest
 from ferrule_ep_cpu.kernels.unique import lower_unique
+from ferrule_ep_cpu.llvm.codegen import in_background
 from ferrule_ep_cpu.rules.depthwise import lower_depthwise
 from ferrule_ep_cpu.rules.statistics import lower_strided_rows
 from ferrule_ep_cpu.rules.winograd import lower_winograd
@@ -48,8 +47,6 @@ from ferrule_ep_cpu.target import Target
 
 # LLVM has no float64 form of these.
 _FLOAT32_ONLY = frozenset({"Erf", "Expm1", "Log1p"})
-# With this many weights to read and pack, another thread compiles meanwhile.
-_OVERLAP_ELEMENTS = 1 << 20
 _FAR_STRIDE, _MANY_COLUMNS = 128, 128
 
 # Operators that lowering leaves to the provider: whether a node suits the kernel, and the rule that schedules it.
@@ -104,15 +101,8 @@ class NativeCompiler:
                 step.kernel = self._choose_panels(step, step.kernel, packed)
         weights = constants_of(lowered)
         kernels = ModuleKernels(self._kernels, lowered.steps)
-        helper = threading.Thread(target=kernels.compile_ahead, name="ferrule-compiler")
-        if sum(weight.size for weight in weights.values()) > _OVERLAP_ELEMENTS:
-            with contextlib.suppress(RuntimeError):  # The interpreter is ending, or the system gives no thread.
-                helper.start()
-        try:
+        with in_background(kernels.jobs()):
             constants = {buffer: self.weights.get(weight) for buffer, weight in weights.items()}
-        finally:
-            if helper.is_alive():
-                helper.join()
         return assemble(lowered, kernels.arguments, kernels.compile(), constants, is_whole=is_whole), lowered.called
 
     def _lower_group(self, schedule: Schedule, group: Group) -> View | None:

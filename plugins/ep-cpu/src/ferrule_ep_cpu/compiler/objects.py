@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from ferrule.lowering import Arguments, Step, canonical
 from ferrule_ep_cpu.compiler.generators import GENERATORS
 from ferrule_ep_cpu.kernels.kernel import Kernel, Routine
 from ferrule_ep_cpu.llvm import jit
+from ferrule_ep_cpu.runtime.code import runtime_code
 from ferrule_ep_cpu.runtime.loading import KERNEL, KernelCode
 from ferrule_ep_cpu.target import Target
 
@@ -24,6 +24,7 @@ class Generated:
     sizes: list[dims.Symbol]
     scratch: Dim
     function: Kernel | None
+    own_code: bytes | None = None
     code: KernelCode | None = None
 
 
@@ -42,12 +43,30 @@ class KernelCache:
             self._generated[kernel] = Generated(list(k.symbols), k.scratch_bytes, k)
         return self._generated[kernel]
 
+    def _own_code(self, generated: Generated) -> bytes:
+        if generated.own_code is None:
+            assert generated.function is not None
+            generated.own_code = jit.object_code([generated.function], self._target, self._folder)
+        return generated.own_code
+
+    def jobs(self, kernels: list[Generated]) -> list[Callable[[], bytes]]:
+        """What LLVM has yet to do for these, in parts that different threads may take."""
+        functions = [generated.function for generated in kernels if generated.function is not None]
+        if not functions:
+            return []
+        routines = {name: entry for k in functions for name, entry in k.routines.items()}
+        return [
+            functools.partial(runtime_code, self._folder),
+            *(functools.partial(_routine, name, *entry, self._folder) for name, entry in routines.items()),
+            *(functools.partial(self._own_code, generated) for generated in kernels),
+        ]
+
     def compile(self, generated: Generated) -> KernelCode:
         if generated.code is None:
             k = generated.function
             assert k is not None
             routines = tuple((name, _routine(name, *entry, self._folder)) for name, entry in k.routines.items())
-            generated.code = KernelCode(jit.object_code([k], self._target, self._folder), routines, k.draws_random)
+            generated.code = KernelCode(self._own_code(generated), routines, k.draws_random)
             generated.function = None
         return generated.code
 
@@ -74,10 +93,8 @@ class ModuleKernels:
     def compile(self) -> list[KernelCode]:
         return [self._cache.compile(generated) for generated in self._generated]
 
-    def compile_ahead(self) -> None:
-        """For another thread. A failure comes again in `compile`, where someone can catch it."""
-        with contextlib.suppress(Exception):
-            self.compile()
+    def jobs(self) -> list[Callable[[], bytes]]:
+        return self._cache.jobs(self._generated)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Compiles IR, and loads the result into this process."""
+"""Caches object code, and loads it into this process."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import functools
 import hashlib
 import itertools
 import sys
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
@@ -15,15 +15,12 @@ from weakref import WeakValueDictionary
 import llvmlite
 import llvmlite.binding as llvm
 
-from ferrule.toolkit import cache, debug, hold_during_fork
+from ferrule.toolkit import cache, debug
+from ferrule_ep_cpu.llvm.codegen import emit_object, lock
 from ferrule_ep_cpu.llvm.ir import IrFunction, module_text
 from ferrule_ep_cpu.target import Target
 
 Kept = TypeVar("Kept")
-
-# llvmlite's own lock, around every call. A fork must not copy it, or LLVM, in the middle of one.
-lock = llvm.ffi.lib._lock._lock
-hold_during_fork(lock)
 
 _library_numbers = itertools.count()
 
@@ -42,42 +39,18 @@ def _engine() -> Any:
     return immortal(llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32"))
 
 
-@functools.cache
-def _machine(target: Target) -> Any:
-    triple = llvm.get_process_triple()
-    if not triple.replace("arm64", "aarch64").startswith(target.architecture):
-        triple = f"{target.architecture}-unknown-linux-gnu"
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    features = ",".join(f"+{name}" for name in sorted(target.features))
-    return llvm.Target.from_triple(triple).create_target_machine(target.cpu, features, 2, "pic", "small")
-
-
-def emit_object(text: str, target: Target) -> bytes:
-    with lock:
-        machine = _machine(target)
-        context = llvm.create_context()
-        with llvm.parse_assembly(text, context) as module:
-            module.triple = machine.triple
-            module.data_layout = str(machine.target_data)
-            if debug.enabled("verify"):
-                module.verify()
-            passes = llvm.create_new_module_pass_manager()
-            passes.add_sroa_pass()
-            passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(0)))
-            if debug.enabled("asm"):
-                debug.show("asm", str(target), machine.emit_assembly(module.clone()))
-            code: bytes = machine.emit_object(module)
-            return code
-
-
 def object_code(functions: Sequence[IrFunction], target: Target, folder: Path | None) -> bytes:
     text = module_text(functions)
     debug.show("ir", str(target), text)
-    key = hashlib.sha256(f"{fingerprint(target)}\n{text}".encode()).hexdigest()[:40]
+    return cached_code(text.encode(), lambda: text, target, folder)
+
+
+def cached_code(subject: bytes, make_text: Callable[[], str], target: Target, folder: Path | None) -> bytes:
+    """`subject` must change whenever the text would."""
+    key = hashlib.sha256(f"{fingerprint(target)}\n".encode() + subject).hexdigest()[:40]
     code = None if folder is None or debug.enabled("asm") else cache.read(folder, key)
     if code is None:
-        code = emit_object(text, target)
+        code = emit_object(make_text(), target)
         if folder is not None:
             cache.write(folder, key, code)
     return code

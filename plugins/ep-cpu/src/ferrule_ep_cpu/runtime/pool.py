@@ -9,26 +9,17 @@ import sys
 import threading
 from pathlib import Path
 
-from ferrule_ep_cpu.llvm import jit
-from ferrule_ep_cpu.llvm.ir import IrFunction
-from ferrule_ep_cpu.runtime.adapter import adapter_functions, ticks_per_second
-from ferrule_ep_cpu.runtime.driver import driver
+from ferrule_ep_cpu.llvm import codegen, jit
+from ferrule_ep_cpu.runtime.adapter import ticks_per_second
+from ferrule_ep_cpu.runtime.code import runtime_code
 from ferrule_ep_cpu.runtime.layout import LONG_SPIN, Pool
 from ferrule_ep_cpu.runtime.memory import aligned_zeros
-from ferrule_ep_cpu.runtime.workers import worker_functions
-from ferrule_ep_cpu.target import Target, find_target
-
-
-def runtime_functions(target: Target) -> list[IrFunction]:
-    return [*worker_functions(target), driver(), *adapter_functions()]
 
 
 class WorkerPool:
     """With the native functions that start and resume a run."""
 
-    def __init__(self, folder: Path | None) -> None:
-        target = find_target("generic")
-        code = jit.object_code(runtime_functions(target), target, folder)
+    def __init__(self, code: bytes) -> None:
         self._library = library = jit.Library(code, ["enter", "run", "ticks", "work"])
         self.enter = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object)(library.address("enter"))
         self.resume = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(library.address("run"))
@@ -91,7 +82,8 @@ _pools: list[WorkerPool] = []
 
 
 def shared_pool(folder: Path | None) -> WorkerPool:
-    with jit.lock:
+    code = runtime_code(folder)
+    with codegen.lock:
         if not _pools:
-            _pools.append(jit.immortal(WorkerPool(folder)))
+            _pools.append(jit.immortal(WorkerPool(code)))
         return _pools[0]
