@@ -92,7 +92,7 @@ def test_pooling(target, op, window, rng):
         x = floats(rng, 2, 9, h, w) - 5  # A zero from the padding would win the maximum.
         x[0, 0, 0, 0] = np.nan
         pair.check(x=x)
-    assert len(pair.kernels()) == 1
+    assert len(pair.kernels()) == (2 if "[6, 6]" in window else 1)  # A large window takes a pass an axis.
 
 
 def test_layers_pass_data_on_without_a_copy(rng):
