@@ -166,3 +166,18 @@ def test_every_recurrent_activation_is_native(name):
     weights = Fixed(normal(1, 19, 5) / 4), Fixed(normal(1, 19, 19) / 8)
     settings = {"activations": [name], "activation_alpha": [0.3], "activation_beta": [0.6]}
     check("RNN", normal(4, 2, 5), *weights, hidden_size=19, **settings)
+
+
+@pytest.mark.parametrize(
+    ("image", "block", "blocks", "attributes"),
+    [
+        ([5, 19], [3, 3], 5 * 19, {"pads": [1] * 4}),
+        ([7, 9], [2, 3], 7 * 6, {"pads": [2, 0, 1, 1], "dilations": [3, 2]}),
+        ([1, 2], [5, 5], 1 * 2, {"pads": [2] * 4}),
+        ([2, 2], [5, 5], 2 * 2, {"pads": [2] * 4}),
+        ([20], [4], 17, {}),
+        ([6, 8], [2, 2], 3 * 4, {"strides": [2, 2]}),
+    ],
+)
+def test_col2im(image, block, blocks, attributes):
+    check("Col2Im", spoiled(normal(2, 3 * np.prod(block), blocks)), Fixed(image), Fixed(block), **attributes)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,6 +13,8 @@ from ferrule.graph import Builder, Checker, Dim, DType, Shape, TensorType, Value
 from ferrule.graph.rules import composite, type_rule
 from ferrule.ops.common import BYTES, FLOATS, Ints, cast, expand, full, positions, reshape, section, widen
 from ferrule.ops.shape import sizes
+
+_MOST_SHIFTS = 49  # Col2Im builds a Pad for each.
 
 
 @dataclass(frozen=True)
@@ -338,6 +343,17 @@ def max_unpool(
     return reshape(g, g.ScatterElements(zeros, reshape(g, indices, [x.size]), reshape(g, x, [x.size])), shape)
 
 
+def _sum_of_shifts(g: Builder, planes: Value, found: Window, image: Sequence[Dim]) -> Value:
+    """Without strides, each tap in [batch, channels, tap, *blocks] is a shifted image, so nothing is scattered."""
+    terms = []
+    for number, tap in enumerate(itertools.product(*map(range, found.kernel))):
+        fronts = [t * dilation - pad for t, dilation, pad in zip(tap, found.dilations, found.pads_begin, strict=True)]
+        backs = [size - front - blocks for size, front, blocks in zip(image, fronts, found.output, strict=True)]
+        plane = reshape(g, section(g, planes, 2, number, number + 1), [*planes.shape[:2], *found.output])
+        terms.append(g.Pad(plane, [0, 0, *fronts, 0, 0, *backs]))
+    return functools.reduce(operator.add, terms)
+
+
 @composite("Col2Im")
 def col2im(
     g: Builder,
@@ -356,6 +372,11 @@ def col2im(
     taps = math.prod(found.kernel)
     channels = g.check.quotient(depth, taps, "the size of axis 1")
     g.check.equal(blocks, dims.product(found.output), "it has {} blocks, but the image has {}", blocks, found.output)
+    # A crop of more than the blocks would be refused.
+    pads = zip((*found.pads_begin, *found.pads_end), found.output * 2, strict=True)
+    fits = all(dims.is_nonnegative(size - pad) for pad, size in pads)
+    if set(found.strides) == {1} and taps <= _MOST_SHIFTS and fits:
+        return _sum_of_shifts(g, reshape(g, x, [batch, channels, taps, *found.output]), found, image)
     padded = [size + a + b for size, a, b in zip(image, found.pads_begin, found.pads_end, strict=True)]
     target = g.constant(0)
     for i, stride in enumerate(dims.strides(padded)):
