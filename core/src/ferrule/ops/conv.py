@@ -373,8 +373,8 @@ def col2im(
     channels = g.check.quotient(depth, taps, "the size of axis 1")
     g.check.equal(blocks, dims.product(found.output), "it has {} blocks, but the image has {}", blocks, found.output)
     # A crop of more than the blocks would be refused.
-    pads = zip((*found.pads_begin, *found.pads_end), found.output * 2, strict=True)
-    fits = all(dims.is_nonnegative(size - pad) for pad, size in pads)
+    crops = zip((*found.pads_begin, *found.pads_end), found.output * 2, strict=True)
+    fits = all(dims.is_nonnegative(size - pad) for pad, size in crops)
     if set(found.strides) == {1} and taps <= _MOST_SHIFTS and fits:
         return _sum_of_shifts(g, reshape(g, x, [batch, channels, taps, *found.output]), found, image)
     padded = [size + a + b for size, a, b in zip(image, found.pads_begin, found.pads_end, strict=True)]
