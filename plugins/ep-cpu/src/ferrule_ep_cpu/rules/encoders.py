@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import random
 from collections.abc import Sequence
 
@@ -122,13 +121,14 @@ def _entry(body: Body, table: Array, position: Scalar) -> Scalar:
 def _cuckoo_table(keys: list[int]) -> tuple[tuple[int, int], int, list[int]]:
     """Two multipliers, a shift and the slots. Each key is in a slot that the top bits of one of its products name."""
     draw = random.Random(0)
-    for attempt in itertools.count():
+    attempt = 0
+    while True:
         bits = (3 * len(keys)).bit_length() + attempt // 8
         multipliers = draw.getrandbits(64) | 1, draw.getrandbits(64) | 1
         if (taken := _place(keys, multipliers, 64 - bits)) is not None:
-            break
-    # A spare slot repeats a key, so no number has to mean "empty".
-    return multipliers, 64 - bits, [taken.get(slot, keys[0]) for slot in range(1 << bits)]
+            # A spare slot repeats a key, so no number has to mean "empty".
+            return multipliers, 64 - bits, [taken.get(slot, keys[0]) for slot in range(1 << bits)]
+        attempt += 1
 
 
 def _place(keys: list[int], multipliers: tuple[int, int], shift: int) -> dict[int, int] | None:
