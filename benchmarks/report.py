@@ -6,6 +6,7 @@ python benchmarks/report.py ZOO
 import argparse
 import importlib.metadata
 import json
+import multiprocessing
 import os
 import re
 import statistics
@@ -37,6 +38,23 @@ def work(feeds_file: Path) -> tuple[int, int]:
     wait_for_writes()
     flops = sum(event["args"].get("flops", 0) for event in events if event["cat"] == "Node")
     return flops, sum(path.stat().st_size for path in feeds_file.parent.glob("model.onnx*"))
+
+
+def cold_start(feeds_file: Path) -> float:
+    """Seconds to Ferrule's first answer at one thread, in a new process with an empty cache."""
+    from unittest import mock
+
+    context = multiprocessing.get_context("spawn")
+    pipe, theirs = context.Pipe()
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, FERRULE_CACHE_DIR=folder):
+        arguments = (theirs, "ferrule", feeds_file.parent / "model.onnx", feeds_file, 1)
+        process = context.Process(target=race.serve, args=arguments)
+        process.start()
+        theirs.close()
+        _, seconds = pipe.recv()
+        pipe.send(False)
+        process.join()
+    return float(seconds)
 
 
 def chart(speedups: dict[str, float]) -> str:
@@ -89,7 +107,7 @@ def main() -> None:
         cells += [f"{r[peer].speedup:.2f}" if peer in r else "" for peer in RUNTIMES[1:] for r in (one, two)]
         cells += ["" if name.startswith(UNBOUNDED) else f"{least / ours.seconds:.0%} {limit}"]
         cells += [
-            f"{ours.first_answer:.2f} / {theirs.first_answer:.2f}",
+            f"{cold_start(file):.2f} / {ours.first_answer:.2f} / {theirs.first_answer:.2f}",
             f"{ours.megabytes:.0f} / {theirs.megabytes:.0f}",
         ]
         rows.append(f"| {' | '.join(cells)} |")
@@ -101,7 +119,7 @@ def main() -> None:
         f"Against onnxruntime the geometric mean is **{statistics.geometric_mean(every):.2f}**, and the lowest is "
         f"{min(every):.2f}.\n",
         "| Case | ms, 1 thread | onnxruntime, 1 | onnxruntime, 2 | OpenVINO, 1 | OpenVINO, 2 | Share of the limit "
-        "| First answer, s | Peak MB |",
+        "| First answer, s: cold, warm, peer | Peak MB |",
         "|---|--:|--:|--:|--:|--:|--:|--:|--:|",
         *rows,
     ])  # fmt: skip
