@@ -157,6 +157,26 @@ def test_recurrent_layers(target, op, gates, steps, batch, hidden, rng):
     assert f"{op.partition('<')[0]}Scan" in pair.kernels()
 
 
+@pytest.mark.parametrize("bias", ["bias", '""'])
+@pytest.mark.parametrize(
+    ("node", "gates", "is_product"),
+    [
+        ("y, h, c = LSTM<{}>({}, c0)", 4, True),
+        ("y, h, c = LSTM<input_forget=1, {}>({}, c0)", 4, False),
+        ("y, h = GRU<linear_before_reset=1, {}>({}) c = Identity(c0)", 3, True),
+        ("y, h = GRU<{}>({}) c = Identity(c0)", 3, False),
+    ],
+)
+def test_one_recurrent_step_is_a_plain_product(node, gates, is_product, bias, rng):
+    node = node.format('hidden_size=19, direction="bidirectional"', f'x, w, r, {bias}, "", h0')
+    text = f"(float[1, b, 3] x, float[2, b, 19] h0, float[2, b, 19] c0) => (y, h, c) {{ {node} }}"
+    shapes = {"w": (gates * 19, 3), "r": (gates * 19, 19), "bias": (2 * gates * 19,)}
+    pair = Pair(model(text, **{name: floats(rng, 2, *shape) / 3 for name, shape in shapes.items()}))
+    for batch in (1, 7, 0):
+        pair.check(x=floats(rng, 1, batch, 3), h0=floats(rng, 2, batch, 19), c0=floats(rng, 2, batch, 19))
+    assert any(op.endswith("Scan") for op in pair.kernels()) != is_product
+
+
 @each_target
 @pytest.mark.parametrize("attributes", ["axis=0", "axis=1", "axis=1, largest=0"])
 def test_top_k_breaks_ties_by_position(target, attributes, rng):

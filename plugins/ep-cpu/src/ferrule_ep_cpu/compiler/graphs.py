@@ -17,6 +17,7 @@ from ferrule_ep_cpu.rules.bfloat16_matmul import bfloat16_products
 from ferrule_ep_cpu.rules.int8_matmul import byte_products
 from ferrule_ep_cpu.rules.integer_convolution import integer_convolutions, is_direct
 from ferrule_ep_cpu.rules.qdq import dequantized_products, feeds_integer_product
+from ferrule_ep_cpu.rules.single_steps import single_steps
 
 # NumPy could compute these in 16-bit floats, but between casts they are native.
 _WIDENED = LOWERED - {*MOVERS, "BitCast", "Range"}
@@ -36,6 +37,8 @@ class GraphCompiler:
         self._rewrites = [integer_convolutions(left), hashed_draws, wide_roi_align]
         if left is not None:
             self._rewrites.append(byte_products(left))
+        if native.fuse:
+            self._rewrites.append(single_steps)
         if bfloat16:
             self._rewrites.append(bfloat16_products)
         # Without a dot product of bytes, float32 is as fast.

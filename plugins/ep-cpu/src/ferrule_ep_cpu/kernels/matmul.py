@@ -25,6 +25,7 @@ _AHEAD = 2  # Tiles.
 _TASK_DEPTH = 4096  # Steps of the depth that a task should take for each row, to repay its table of pointers.
 _TASKS_PER_THREAD = 8
 _MIN_TASK = 1 << 11  # Rows times steps of the depth.
+_ROWS_PER_FETCH = 4  # Fetching a line of a panel takes as long as multiplying this many rows by it.
 _UNDECODED_ROWS = 3  # Up to here, multiplying each row by the codes is faster than decoding them once.
 _EXPANSION_COST = 20  # The operations that a function such as exp counts for.
 _LINE_WORDS = CACHE_LINE // 4
@@ -79,7 +80,8 @@ class _Task:
         steps = self.taps * self.depth
         fair_share = batches * blocks * self.panels // (k.threads * _TASKS_PER_THREAD)
         wanted = _TASK_DEPTH * (1 if kernel.codes is None else 4)
-        span = k.max(k.const(_MIN_TASK) // (steps * k.min(self.rows, self.most_rows)), 1)
+        cost = steps * k.max(k.min(self.rows, self.most_rows), _ROWS_PER_FETCH)
+        span = k.max(k.const(_MIN_TASK) // cost, 1)
         span = k.max(k.min(k.ceildiv(wanted, steps), fair_share), span)
         groups = k.ceildiv(self.panels, span)
         if kernel.rounds_tiles:  # Each task rounds its rows, so there are only as many as the threads need.
