@@ -21,6 +21,7 @@ from ferrule_ep_cpu.rules.integer_convolution import integer_convolutions, is_di
 from ferrule_ep_cpu.rules.integer_power import integer_powers
 from ferrule_ep_cpu.rules.pooling import large_pools
 from ferrule_ep_cpu.rules.qdq import dequantized_products, feeds_integer_product
+from ferrule_ep_cpu.rules.single_steps import single_steps
 
 # NumPy could compute these in 16-bit floats, but between casts they are native.
 _WIDENED = LOWERED - {*MOVERS, "BitCast", "Range"}
@@ -42,6 +43,8 @@ class GraphCompiler:
         if left is not None:
             self._rewrites.append(byte_products(left))
         self._rewrites += [integer_powers, string_categories]
+        if native.fuse:
+            self._rewrites.append(single_steps)
         if bfloat16:
             self._rewrites.append(bfloat16_products)
         # Without a dot product of bytes, float32 is as fast.
