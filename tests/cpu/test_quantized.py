@@ -49,7 +49,8 @@ def powers_of_two(rng, *shape):
 def test_a_qdq_block_with_a_residual_is_one_integer_kernel(dtype, channels, rng):
     text = f"""({dtype}[n, 24, 5, 7] x) => (y) {{
         a = DequantizeLinear(x, s, p) f = DequantizeLinear<axis=0>(w, t, q) c = Conv<pads=[1, 1, 1, 1]>(a, f, b)
-        d = QuantizeLinear(c, u, p) e = DequantizeLinear(d, u, p) r = Add(e, a) y = QuantizeLinear(r, u, p) }}"""
+        d = QuantizeLinear(c, u, p) e = DequantizeLinear(d, u, p) r = Add(e, a) z = QuantizeLinear(r, u, p)
+        y = Transpose<perm=[0, 2, 3, 1]>(z) }}"""  # Channels first would add a kernel that only turns the result.
     weights = {"w": codes(rng, "int8", 24, 24, 3, 3), "t": powers_of_two(rng, *channels), "q": np.zeros(channels, "i1")}
     weights |= {"s": np.float32(0.25), "u": np.float32(4), "p": np.array(9, dtype), "b": floats(rng, 24).round()}
     pair = Pair(model(text, **weights), BYTE_TARGET)
