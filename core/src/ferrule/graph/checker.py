@@ -48,6 +48,7 @@ class Checker:
         # The run that gave the examples may never enter a region.
         example = None if self.constraints.parent else self.constraints.example(condition.dim)
         if proof is False or (example is not None and not condition.holds(example)):
+            self.constraints.broken = condition, guard
             raise guard.error(self.constraints.examples)
         if proof is None:
             self.constraints.add_requirement(condition, guard)

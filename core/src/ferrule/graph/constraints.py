@@ -101,6 +101,7 @@ class Constraints:
         self.definitions: dict[Symbol, Dim] = {}
         self.conditions: dict[Condition, Guard | None] = {}
         self.guesses: set[Condition] = set()
+        self.broken: tuple[Condition, Guard] | None = None  # The requirement at which typing failed.
         self.unknown: set[Symbol] = set()  # Sizes that only running a node reveals.
         self.examples = examples  # The sizes of the run that asked for this graph, if one did.
         self.example_inputs: Sequence[Any] | None = None

@@ -45,13 +45,8 @@ def specialize(
     With `inputs`, the result suits that run. Without, it suits the usual run, or `NeedsExample` is raised. `prefix`
     must differ from that of each earlier stage.
     """
-    constraints = Constraints(prefix, None if inputs is None else {})
-    constraints.example_inputs = inputs
-    constraints.reads_sizes = reads_sizes
-    graph = Graph(source.name, constraints=constraints, evaluator=evaluator)
-    for position, value in enumerate(source.inputs):
-        graph.inputs.append(_typed_input(constraints, value, position))
-        constraints.signature.append(graph.inputs[-1].type)
+    graph = _with_typed_inputs(source, evaluator, inputs, prefix, reads_sizes=reads_sizes)
+    constraints = graph.constraints
     try:
         rest = _type_nodes(source, graph, graph.inputs)
     except FerruleError as error:
@@ -60,6 +55,29 @@ def specialize(
         raise
     constraints.example_inputs = None
     return Stage(graph, rest)
+
+
+def up_to_failure(source: Graph, evaluator: Evaluator | None, inputs: Sequence[Any]) -> Graph | None:
+    """If `inputs` break a requirement: what was typed before it. Its constraints name the requirement."""
+    graph = _with_typed_inputs(source, evaluator, inputs, "", reads_sizes=True)
+    try:
+        _type_nodes(source, graph, graph.inputs)
+    except FerruleError:
+        return graph if graph.constraints.broken and not graph.constraints.latest_guess else None
+    return None
+
+
+def _with_typed_inputs(
+    source: Graph, evaluator: Evaluator | None, inputs: Sequence[Any] | None, prefix: str, *, reads_sizes: bool
+) -> Graph:
+    constraints = Constraints(prefix, None if inputs is None else {})
+    constraints.example_inputs = inputs
+    constraints.reads_sizes = reads_sizes
+    graph = Graph(source.name, constraints=constraints, evaluator=evaluator)
+    for position, value in enumerate(source.inputs):
+        graph.inputs.append(_typed_input(constraints, value, position))
+        constraints.signature.append(graph.inputs[-1].type)
+    return graph
 
 
 def _typed_input(constraints: Constraints, value: Value, position: int) -> Value:

@@ -43,10 +43,12 @@ class CpuProvider(ModuleProvider):
         with no_fork:
             from ferrule_ep_cpu.compiler.graphs import GraphCompiler
             from ferrule_ep_cpu.compiler.native import NativeCompiler
+            from ferrule_ep_cpu.compiler.objects import KernelCache
 
         level = self.settings.optimization_level
         winograd = level >= 3 and self.settings.options.get("winograd", True)
-        native = NativeCompiler(self._target, self._folder, fuse=level >= 2, winograd=winograd)
+        kernels = KernelCache(self._target, self._folder)
+        native = NativeCompiler(self._target, kernels, fuse=level >= 2, winograd=winograd)
         return GraphCompiler(native, is_native=self._is_native, bfloat16=self._bfloat16)
 
     @cached_property

@@ -25,6 +25,7 @@ class Target:
     tile_rows: int  # The matrix kernel keeps `tile_rows * tile_vectors` sums in registers.
     tile_vectors: int
     l2_bytes: int = 1 << 20
+    triple: str = ""  # LLVM's name for the system, where that is not this process's.
 
     @property
     def tile_columns(self) -> int:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from ferrule.graph import Array, DType, Graph, Node, dims
 from ferrule.lowering import (
     SOFTMAX_PRODUCT,
@@ -73,14 +71,14 @@ OWN_KERNELS = {
 
 
 class NativeCompiler:
-    def __init__(self, target: Target, folder: Path | None, *, fuse: bool, winograd: bool) -> None:
+    def __init__(self, target: Target, kernels: KernelCache, *, fuse: bool, winograd: bool) -> None:
         self.target = target
         self.fuse = fuse
         self.weights = Weights(target.tile_columns)
         self._group_rules = [lower_planar, lower_depthwise, lower_folded_pad, lower_plane_gathers, lower_strided_rows]
         if winograd:
             self._group_rules.append(lower_winograd)
-        self._kernels = KernelCache(target, folder)
+        self._kernels = kernels
 
     def takes(self, node: Node) -> bool:
         if _own_rule(node) is not None or node.op == RANDOM_DRAW:

@@ -47,7 +47,7 @@ def _register_targets() -> None:
 @functools.cache
 def _machine(target: Target, seat: int) -> tuple[Any, str]:
     """With the lines that tie a module to it."""
-    triple = llvm.get_process_triple()
+    triple = target.triple or llvm.get_process_triple()
     if not triple.replace("arm64", "aarch64").startswith(target.architecture):
         triple = f"{target.architecture}-unknown-linux-gnu"
     with lock:
