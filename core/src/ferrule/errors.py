@@ -78,43 +78,54 @@ class FallbackWarning(UserWarning):
         return printable(super().__str__())
 
 
-def index_error(node: str, source: str, index: int, size: int, position: tuple[int, ...] | None) -> InvalidArgument:
-    """The one message for an index out of range, whichever provider finds it."""
+# One message for each problem, whichever provider or compiled library finds it.
+CHECK_MESSAGES: dict[Problem, tuple[type[FerruleError], str]] = {
+    "index": (
+        InvalidArgument,
+        "'{source}' holds the index {found}{where}, but node '{node}' indexes an axis of size {limit}. "
+        "Check the model's inputs; for token ids, that the tokenizer belongs to this model.",
+    ),
+    "division": (
+        InvalidArgument,
+        "node '{node}' divides an integer by zero. Check the inputs that its divisor comes from.",
+    ),
+    "ranking": (Fail, "{subject} ranks {found} elements at once, but the limit is {limit}. Split that axis."),
+    "category": (InvalidArgument, "{subject} was not fitted on the category {found}, which '{source}' holds"),
+    "length": (Fail, "{subject}: its result of shape [{length:.0f}] needs more memory than any machine has"),
+    "range": (Fail, "{subject}: no range goes from its start to a limit {distance} away in steps of {step}"),
+    "region": (
+        InvalidArgument,
+        "{subject} has a region that starts at {start:g} and spans {span:g}, in an axis of size {limit}",
+    ),
+}
+
+
+def _problem_error(problem: Problem, **details: object) -> FerruleError:
+    kind, template = CHECK_MESSAGES[problem]
+    return kind(template.format(**details))
+
+
+def index_error(node: str, source: str, index: int, size: int, position: tuple[int, ...] | None) -> FerruleError:
     where = f" at {list(position)}" if position else ""
-    return InvalidArgument(
-        f"'{source}' holds the index {index}{where}, but node '{node}' indexes an axis of size {size}. "
-        "Check the model's inputs; for token ids, that the tokenizer belongs to this model."
-    )
+    return _problem_error("index", node=node, source=source, found=index, where=where, limit=size)
 
 
 def check_error(
     problem: Problem, op: str, node: str, source: str, found: int, limit: int, position: tuple[int, ...] | None
 ) -> FerruleError:
     """For a check of the value `source` that has failed in a generated kernel."""
-    subject = f"node '{node}' ({op})"
-    if problem == "division":
-        return division_error(node)
-    if problem == "ranking":
-        return Fail(f"{subject} ranks {found} elements at once, but the limit is {limit}. Split that axis.")
-    if problem == "category":
-        return InvalidArgument(f"{subject} was not fitted on the category {found}, which '{source}' holds")
-    if problem == "length":
-        (length,) = struct.unpack("<d", struct.pack("<q", found))
-        return Fail(f"{subject}: its result of shape [{length:.0f}] needs more memory than any machine has")
-    if problem == "range":
-        distance, step = struct.unpack("<dd", struct.pack("<qq", found, limit))
-        return Fail(f"{subject}: no range goes from its start to a limit {distance} away in steps of {step}")
-    if problem == "region":
-        start, span = struct.unpack("<ff", struct.pack("<q", found))
-        return region_error(subject, start, span, limit)
-    return index_error(node, source, found, limit, position)
+    if problem == "index":
+        return index_error(node, source, found, limit, position)
+    names = {"subject": f"node '{node}' ({op})", "node": node, "source": source}
+    distance, step = struct.unpack("<dd", struct.pack("<qq", found, limit))
+    start, span = struct.unpack("<ff", struct.pack("<q", found))
+    floats = {"length": distance, "distance": distance, "step": step, "start": start, "span": span}
+    return _problem_error(problem, found=found, limit=limit, **names, **floats)
 
 
-def region_error(subject: str, start: float, span: float, size: int) -> InvalidArgument:
-    return InvalidArgument(
-        f"{subject} has a region that starts at {start:g} and spans {span:g}, in an axis of size {size}"
-    )
+def region_error(subject: str, start: float, span: float, size: int) -> FerruleError:
+    return _problem_error("region", subject=subject, start=start, span=span, limit=size)
 
 
-def division_error(node: str) -> InvalidArgument:
-    return InvalidArgument(f"node '{node}' divides an integer by zero. Check the inputs that its divisor comes from.")
+def division_error(node: str) -> FerruleError:
+    return _problem_error("division", node=node)

@@ -1,4 +1,4 @@
-"""For plugins that build graphs of their own, and run them without a model file or a session."""
+"""For plugins that compile graphs without a session: to run them here, or to ship them."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ from ferrule.errors import NotImplemented as Unsupported
 from ferrule.graph import Evaluator, Graph
 from ferrule.graph.specialize import Stage, specialize
 from ferrule.plan import Program
+from ferrule.plan.ahead import AheadCompiler
 from ferrule.plan.compiler import Compiler
 from ferrule.providers.devices import Device, fill
 from ferrule.providers.selection import OpenProvider, open_providers, requests
 
-__all__ = ["Function", "Runtime"]
+__all__ = ["AheadCompiler", "Function", "Runtime"]
 
 
 class Runtime:

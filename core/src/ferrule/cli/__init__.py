@@ -20,7 +20,11 @@ _COMMANDS = (
     "inspect", "new-provider", "ops", "optimize", "profile",
     "providers", "run",
 )  # fmt: skip
-_FROM_TRAINING = ("classify", "export", "finetune")
+# The commands of plugins that may not be installed: the package's name, and what pip takes for it.
+_OPTIONAL = {
+    **dict.fromkeys(("classify", "export", "finetune"), ("training", "'./plugins/ep-training[torch]'")),
+    "compile": ("standalone", "./plugins/standalone"),
+}
 
 
 class _Commands(click.Group):
@@ -41,10 +45,11 @@ class _Commands(click.Group):
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
-        if args[0] in _FROM_TRAINING and args[0] not in _from_plugins() and not ctx.resilient_parsing:
+        if args[0] in _OPTIONAL and args[0] not in _from_plugins() and not ctx.resilient_parsing:
+            package, requirement = _OPTIONAL[args[0]]
             ctx.fail(
-                f"the command '{args[0]}' comes with the training package. In Ferrule's repository, run: "
-                "pip install ./core ./plugins/ep-cpu './plugins/ep-training[torch]'"
+                f"the command '{args[0]}' comes with the {package} package. In Ferrule's repository, run: "
+                f"pip install ./core ./plugins/ep-cpu {requirement}"
             )
         return super().resolve_command(ctx, args)
 

@@ -18,7 +18,7 @@ from ferrule.providers.selection import Request, require_provider
 from ferrule.session.metadata import Interface
 from ferrule.terminal import printable
 
-__all__ = ["parse_provider", "provider_option"]
+__all__ = ["echo", "parse_provider", "parse_sizes", "provider_option", "read_feed"]
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -89,7 +89,7 @@ def make_feed(model: Model | Interface, files: Sequence[str], sizes: Sequence[st
             feed[name or names[0]] = loaded
         else:
             raise InvalidArgument(f"say which input '{path}' is for, as NAME={path}. The inputs: {listing(names)}.")
-    chosen = dict(map(_parse_size, sizes))
+    chosen = parse_sizes(sizes)
     check_size_names(model.inputs, chosen)
     for found in model.inputs:
         pairs = zip(found.shape or (), feed[found.name].shape if found.name in feed else (), strict=False)
@@ -100,6 +100,19 @@ def make_feed(model: Model | Interface, files: Sequence[str], sizes: Sequence[st
         shown = ", ".join(f"{name} {list(array.shape)}" for name, array in list(made.items())[:6])
         echo(f"random inputs: {shown}{', ...' if len(made) > 6 else ''}", err=True)
     return feed | made
+
+
+def parse_sizes(texts: Iterable[str]) -> dict[str, int]:
+    """Of a `--dim` option."""
+    return dict(map(_parse_size, texts))
+
+
+def read_feed(path: str) -> dict[str, Any]:
+    """From a .npz file."""
+    feed = _load(path)
+    if not isinstance(feed, dict):
+        raise InvalidArgument(f"'{path}' holds one array without a name. Write it with numpy.savez(file, NAME=array).")
+    return feed
 
 
 def _parse_size(text: str) -> tuple[str, int]:
@@ -125,6 +138,7 @@ def _load(path: str) -> Any:
 
 
 def echo(text: object = "", *, err: bool = False) -> None:
+    """Print, with control characters shown instead of being obeyed."""
     click.echo(printable(text), err=err)
 
 

@@ -4,6 +4,7 @@ from ferrule.module.calls import NodeCallee, expected_shapes, make_call
 from ferrule.module.contract import Callee, Entry, Event, ModuleProvider, Run, stopped
 from ferrule.module.interpreter import Interpreter, Machine, has_type
 from ferrule.module.lifetimes import assign_slots, ends_run, last_uses
+from ferrule.module.messages import Finding, Message, message_of
 from ferrule.module.overlaps import overlapping
 from ferrule.module.printer import format_module
 from ferrule.module.records import record
@@ -38,11 +39,13 @@ __all__ = [
     "Copy",
     "Entry",
     "Event",
+    "Finding",
     "If",
     "Interpreter",
     "Launch",
     "Let",
     "Machine",
+    "Message",
     "Module",
     "ModuleProvider",
     "NodeCallee",
@@ -60,6 +63,7 @@ __all__ = [
     "has_type",
     "last_uses",
     "make_call",
+    "message_of",
     "overlapping",
     "record",
     "stopped",

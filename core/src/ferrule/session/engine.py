@@ -138,15 +138,6 @@ class Engine:
                 lambda: {"interface": self.interface, "types": self.output_types, "parts": store(self.main.program)}
             )
 
-    def positions(self, names: Sequence[str]) -> list[int] | None:
-        """Where the main program returns these values, if they are distinct outputs of the model."""
-        try:
-            positions = [self.main.positions[name] for name in names]
-        except (KeyError, TypeError):
-            return None
-        is_plain = type(names) is list and (len(positions) == 1 or len(set(positions)) == len(positions))
-        return positions if is_plain else None
-
     def route(self, outputs: Sequence[str], feed: Mapping[str, Any]) -> Route:
         extra = tuple(dict.fromkeys(name for name in outputs if name not in self.main.positions))
         parameters = tuple(found.name for found in self.interface.overridable if feed.get(found.name) is not None)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ferrule.formats.model import Declaration, Model, describe
-from ferrule.graph import UNKNOWN, TensorType, Type
+from ferrule.graph import UNKNOWN, Type
 from ferrule.module import record
+from ferrule.plan.declared import refined
 
 record(Declaration)
 
@@ -21,13 +22,8 @@ class NodeArg:
 
     @staticmethod
     def _of(declared: Declaration, inferred: Type = UNKNOWN) -> NodeArg:
-        """Inference adds numbers, and the shape where the file has none."""
-        shape = list(declared.shape or ())
-        if isinstance(inferred, TensorType) and (declared.shape is None or len(shape) == len(inferred.shape)):
-            # The symbols that Ferrule invents start with "." or "?", and clients evaluate the names that they get.
-            named = shape or [str(dim) if str(dim).isidentifier() else None for dim in inferred.shape]
-            shape = [dim if isinstance(dim, int) else size for size, dim in zip(named, inferred.shape, strict=True)]
-        return NodeArg(declared.name, describe(inferred if declared.type == UNKNOWN else declared.type), shape)
+        found = refined(declared, inferred)
+        return NodeArg(found.name, describe(found.type), list(found.shape or ()))
 
 
 @record

@@ -21,6 +21,7 @@ from ferrule.providers.discovery import load_domain
 from ferrule.providers.selection import overridden, requests
 from ferrule.session.absent import with_advice
 from ferrule.session.binding import IOBinding
+from ferrule.session.compiled import DESCRIPTION, CompiledEngine, CompiledRoute
 from ferrule.session.engine import Engine, Route
 from ferrule.session.metadata import ModelMetadata, NodeArg
 from ferrule.session.options import RunOptions, SessionOptions
@@ -49,6 +50,8 @@ def load_model(source: Any, data_folder: str | os.PathLike[str] | None = None) -
 class InferenceSession:
     """A model that is ready to run. Several threads may call `run` at once.
 
+    It also opens a folder that `ferrule compile` wrote, which needs no provider.
+
     Pickling keeps the model's path, or its bytes if it was given as bytes.
     """
 
@@ -68,25 +71,39 @@ class InferenceSession:
             path_or_bytes = bytes(path_or_bytes)
         is_path = isinstance(path_or_bytes, str | os.PathLike)
         self._source = os.path.abspath(path_or_bytes) if is_path else path_or_bytes
-        self._files = ModelSource(path_or_bytes, options._entries.get(_DATA_FOLDER), load_domain, options._initializers)
+        self._files: ModelSource | None = None
+        if is_path and os.path.isfile(os.path.join(os.fsdecode(path_or_bytes), DESCRIPTION)):
+            self._open(requests(providers, provider_options) or options._providers)
+        else:
+            self._load(path_or_bytes, requests(providers, provider_options) or options._providers)
+        if self._profiler is not None:
+            self._profiler.record("session_initialization", self._profiler.origin)
+            weakref.finalize(self, self._profiler.save_if_forgotten)
+        name = f"'{path_or_bytes}'" if self._files is None else self._files.name
+        logger.info("loaded %s in %.2f s", name, time.perf_counter() - start)
+
+    def _load(self, source: Any, asked: Any) -> None:
+        options = self._options
+        self._files = ModelSource(source, options._entries.get(_DATA_FOLDER), load_domain, options._initializers)
         # A graph has cycles, so its file or bytes would otherwise wait for the garbage collector.
         weakref.finalize(self, self._files.close).atexit = False
         for name in options._external_names:
             self._files.model.value(name)  # Refuses a name that the model lacks.
-        self._open(requests(providers, provider_options) or options._providers)
+        self._open(asked)
         if options.optimized_model_filepath:
             with no_fork:
                 from ferrule.session.saving import save_optimized
 
+            assert isinstance(self._engine, Engine)
             save_optimized(self._engine, self._source, options.optimized_model_filepath)
-        if self._profiler is not None:
-            self._profiler.record("session_initialization", self._profiler.origin)
-            weakref.finalize(self, self._profiler.save_if_forgotten)
-        logger.info("loaded %s in %.2f s", self._files.name, time.perf_counter() - start)
 
     def _open(self, asked: Any) -> None:
+        engine: Engine | CompiledEngine
         try:
-            engine = Engine(self._files, self._options, overridden(asked))
+            if self._files is None:
+                engine = CompiledEngine(self._source, self._options, asked)
+            else:
+                engine = Engine(self._files, self._options, overridden(asked))
         except MemoryError as error:
             raise _out_of_memory(error) from None
         self._asked, self._engine = asked, engine
@@ -99,7 +116,7 @@ class InferenceSession:
         if output_names is not None and type(output_names) is not list:
             output_names = _listed(output_names)
         inputs = engine.main.feeds.take_as_is(input_feed)
-        positions = engine.positions(output_names) if output_names else ()
+        positions = _positions(engine.main.positions, output_names) if output_names else ()
         if inputs is None or positions is None or engine.has_devices:
             return [move(result, None) for result in self._run(output_names, input_feed, run_options)]
         results = self._execute(engine, engine.main, inputs, run_options)
@@ -126,8 +143,8 @@ class InferenceSession:
         return [results[p] if last[p] == index else duplicate(results[p]) for index, p in enumerate(positions)]
 
     def _execute(
-        self, engine: Engine, route: Route, inputs: list[Any], options: RunOptions | None,
-        targets: list[Any] | None = None,
+        self, engine: Engine | CompiledEngine, route: Route | CompiledRoute, inputs: list[Any],
+        options: RunOptions | None, targets: list[Any] | None = None,
     ) -> list[Any]:  # fmt: skip
         profiler, run, start = self._profiler, None, 0.0
         if options is not None or profiler is not None:
@@ -138,10 +155,12 @@ class InferenceSession:
             if options is not None and options.terminate:
                 raise stopped()
         try:
-            if engine.capturer is not None and (recording := engine.recording(route, inputs, options)) is not None:
-                results = recording.replay(inputs, run, targets)
-            else:
-                results = route.program.run(inputs, run, targets)
+            runner = route.program.run
+            if engine.capturer is not None:
+                assert isinstance(engine, Engine) and isinstance(route, Route)
+                if (recording := engine.recording(route, inputs, options)) is not None:
+                    runner = recording.replay
+            results = runner(inputs, run, targets)
         except MemoryError as error:
             raise _out_of_memory(error) from None
         if profiler is not None and run is not None:
@@ -195,6 +214,8 @@ class InferenceSession:
         with no_fork:
             from ferrule.diagnosis.explain import explain
 
+        if not isinstance(self._engine, Engine):
+            raise self._engine.lacks("graph to explain")
         if input_feed is not None:
             self.run(None, input_feed)
         return explain(self._engine.model, self._engine.main.program, self._engine.cache_report)
@@ -220,10 +241,12 @@ class InferenceSession:
         return copy.deepcopy(self._options)
 
     def get_providers(self) -> list[str]:
-        return [entry.manifest.long_name for entry in self._engine.providers]
+        return list(self.get_provider_options())
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         """Each provider's options, as strings."""
+        if not isinstance(self._engine, Engine):
+            return self._engine.provider_options
         return {
             entry.manifest.long_name: {
                 key: str(int(value) if isinstance(value, bool) else value)
@@ -262,6 +285,15 @@ class InferenceSession:
     def __setstate__(self, state: dict[str, Any]) -> None:
         InferenceSession.__init__(self, *state["arguments"])
         vars(self).update(state["others"])
+
+
+def _positions(known: Mapping[str, int], names: Sequence[str]) -> list[int] | None:
+    """Where the main program returns these values, if they are distinct outputs of the model."""
+    try:
+        positions = [known[name] for name in names]
+    except (KeyError, TypeError):
+        return None
+    return positions if len(positions) == 1 or len(set(positions)) == len(positions) else None
 
 
 def _listed(names: Iterable[str] | None) -> list[str]:

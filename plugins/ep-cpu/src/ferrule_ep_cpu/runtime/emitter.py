@@ -52,6 +52,7 @@ class InstructionTable:
     buffers: dict[int, int] = field(default_factory=dict)
     slots: range = range(0)
     tensors: list[m.Operand] = field(default_factory=list)  # The inputs, the given outputs, and then the others.
+    tensor_of: dict[int, int] = field(default_factory=dict)  # Where each output is among those.
     outputs: list[Place | None] = field(default_factory=list)
     work: int | None = None  # A register with the bytes and operations of a run, if the prologue can tell.
     # By position: what an instruction that returns to the host stands for.
@@ -77,12 +78,12 @@ class _Emitter:
         table.buffers = {buffer: table.slots[slot] for buffer, slot in self._slots.number.items()}
         order = [*module.given, *(position for position in range(len(module.outputs)) if position not in module.given)]
         table.tensors = [*module.inputs, *(module.outputs[position] for position in order)]
-        self._tensor_of = {position: len(module.inputs) + n for n, position in enumerate(order)}
+        table.tensor_of = {position: len(module.inputs) + n for n, position in enumerate(order)}
         table.outputs = [None] * len(module.outputs)
         self._prologue()
         self._add(Op.RESET, first, self._slots.count)
         for position in module.given:
-            self._add(Op.READ_DATA, self._tensor_of[position], self._buffer(module.outputs[position].buffer))
+            self._add(Op.READ_DATA, self.table.tensor_of[position], self._buffer(module.outputs[position].buffer))
         self._block(module.body)
         self._epilogue()
         table.instructions = np.array(self._words, np.int64)
@@ -103,7 +104,7 @@ class _Emitter:
         for position, operand in enumerate(self._module.outputs):
             if operand.offset is not None:
                 address = self._pointer(operand.buffer, operand.offset)
-                self._add(Op.WRITE_DATA, self._tensor_of[position], address)
+                self._add(Op.WRITE_DATA, self.table.tensor_of[position], address)
                 self.table.outputs[position] = Place(address, self._write_shape(position))
         self._add(Op.FINISH)
 
@@ -201,7 +202,7 @@ class _Emitter:
 
     def _write_shape(self, position: int) -> slice:
         shape = self._shape(self._module.outputs[position])
-        self._add(Op.WRITE_SHAPE, self._tensor_of[position], shape.stop - shape.start, shape.start)
+        self._add(Op.WRITE_SHAPE, self.table.tensor_of[position], shape.stop - shape.start, shape.start)
         return shape
 
     def _block(self, block: m.Block) -> None:

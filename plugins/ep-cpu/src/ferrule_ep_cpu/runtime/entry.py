@@ -18,13 +18,11 @@ from ferrule.toolkit import debug
 from ferrule_ep_cpu.runtime import profiling
 from ferrule_ep_cpu.runtime.emitter import Errand, emit
 from ferrule_ep_cpu.runtime.frames import Binding, HostFrame, Threads
-from ferrule_ep_cpu.runtime.layout import Frame, Status, register
+from ferrule_ep_cpu.runtime.layout import PARALLEL_WORK, Frame, Status, register
 from ferrule_ep_cpu.runtime.loading import LoadedKernels
 from ferrule_ep_cpu.runtime.memory import ALIGNMENT, machine_bytes, too_large
 from ferrule_ep_cpu.runtime.workspace import POISON, Workspace
 
-# Under this many bytes and multiplications, waking a thread costs more than it saves.
-_PARALLEL_WORK = 200_000
 # Python acts on Ctrl-C only between its own instructions, so a long run in the main thread returns to it this often.
 _PAUSE_SECONDS = 0.05
 _NO_TENSOR = np.zeros(0)
@@ -99,7 +97,7 @@ class NativeEntry(m.Entry):
         ):
             largest = max(range(len(results)), key=lambda n: results[n][2])
             raise too_large(total, self._blame(self._table.tensors[len(self.module.inputs) + largest].buffer))
-        is_long = self._table.work is None or words[self._table.work] > _PARALLEL_WORK
+        is_long = self._table.work is None or words[self._table.work] > PARALLEL_WORK
         return Binding(parameters, results, self._host.threads.count if is_long else 1, is_long)
 
     def run(

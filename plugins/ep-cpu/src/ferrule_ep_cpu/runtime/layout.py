@@ -11,6 +11,8 @@ MAX_THREADS = 512
 # About a millisecond, which bridges the Python between two runs; and just long enough to see a run start.
 LONG_SPIN = 40_000
 SHORT_SPIN = 1_000
+# Under this many bytes and multiplications, waking a thread costs more than it saves.
+PARALLEL_WORK = 200_000
 
 # A kernel is `(frame, operand table, task, scratch) -> i64`. Given this task, it returns how many there are.
 COUNT_TASKS = -1

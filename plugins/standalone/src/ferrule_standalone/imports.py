@@ -1,0 +1,50 @@
+"""What a library takes from each system. The linker sees only these names, so it needs none of the system's files."""
+
+from __future__ import annotations
+
+# Any of these may come from a kernel, where the processor has no instruction for it.
+_MATHS_OF_DOUBLES = """acos asin atan atan2 ceil cos cosh exp exp2 floor fma fmax fmin fmod log log10 log2 nearbyint pow
+    rint round sin sinh sqrt tan tanh trunc""".split()
+_MATHS = [name + suffix for name in _MATHS_OF_DOUBLES for suffix in ("", "f")]
+_MEMORY = "calloc free malloc memcmp memcpy memmove memset strcmp strlen".split()
+_POSIX = "close getpid lseek mmap munmap open sched_yield".split()
+_LINUX = "madvise read sysinfo".split()
+_THREADS = """pthread_create pthread_join pthread_getspecific pthread_setspecific pthread_key_create pthread_key_delete
+    pthread_mutex_destroy pthread_mutex_init pthread_mutex_lock pthread_mutex_unlock""".split()
+_CONDITIONS = "pthread_cond_broadcast pthread_cond_destroy pthread_cond_init pthread_cond_wait".split()
+_GNU_MATHS = [*_MATHS, "sincos", "sincosf"]
+_OTHER_LINUX = ["clock_gettime", "getauxval", "sched_getaffinity"]
+_KERNEL32 = """AcquireSRWLockExclusive CloseHandle CreateFileMappingW CreateFileW CreateThread FlsAlloc FlsFree
+    FlsGetValue FlsSetValue GetCurrentProcessId GetFileSizeEx GetLogicalProcessorInformation GetModuleFileNameW
+    GetModuleHandleExW GetSystemTimePreciseAsFileTime GlobalMemoryStatusEx MapViewOfFile MultiByteToWideChar
+    ReleaseSRWLockExclusive SleepConditionVariableSRW SwitchToThread UnmapViewOfFile VirtualAlloc VirtualFree
+    WaitForSingleObject WakeAllConditionVariable WideCharToMultiByte""".split()
+_APPLE = """__sincos_stret __sincosf_stret __chkstk_darwin bzero clock_gettime dladdr memset_pattern16
+    sysctlbyname""".split()
+
+# By system, library and symbol version, which is "" where there are none.
+IMPORTS: dict[str, dict[str, dict[str, list[str]]]] = {
+    "linux-x86_64": {
+        "libc.so.6": {
+            "GLIBC_2.2.5": [*_MEMORY, *_POSIX, *_LINUX],
+            "GLIBC_2.3.4": ["sched_getaffinity"],
+            "GLIBC_2.17": ["clock_gettime"],
+        },
+        "libm.so.6": {"GLIBC_2.2.5": _GNU_MATHS},
+        "libpthread.so.0": {"GLIBC_2.2.5": _THREADS, "GLIBC_2.3.2": _CONDITIONS},
+        "libdl.so.2": {"GLIBC_2.2.5": ["dladdr"]},
+    },
+    "linux-aarch64": {
+        "libc.so.6": {"GLIBC_2.17": [*_MEMORY, *_POSIX, *_LINUX, *_OTHER_LINUX]},
+        "libm.so.6": {"GLIBC_2.17": _GNU_MATHS},
+        "libpthread.so.0": {"GLIBC_2.17": [*_THREADS, *_CONDITIONS]},
+        "libdl.so.2": {"GLIBC_2.17": ["dladdr"]},
+    },
+    "android-arm64": {
+        "libc.so": {"": [*_MEMORY, *_POSIX, *_LINUX, *_OTHER_LINUX, *_THREADS, *_CONDITIONS]},
+        "libm.so": {"": _GNU_MATHS},
+        "libdl.so": {"": ["dladdr"]},
+    },
+    "windows-x86_64": {"kernel32.dll": {"": _KERNEL32}, "ucrtbase.dll": {"": [*_MEMORY, *_MATHS]}},
+    "ios-arm64": {"/usr/lib/libSystem.B.dylib": {"": [*_MEMORY, *_MATHS, *_POSIX, *_THREADS, *_CONDITIONS, *_APPLE]}},
+}
