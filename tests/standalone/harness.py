@@ -15,6 +15,7 @@ from ferrule_standalone.systems import find_system
 from ferrule_standalone.toolchain import Toolchain
 
 PROGRAMS = Path(__file__).parent / "programs"
+BINDINGS = Path(__file__).parents[2] / "plugins/standalone/bindings"
 ARM_ROOT = Path("/usr/aarch64-linux-gnu")  # Of Debian's libc6-arm64-cross.
 
 REQUEST = struct.Struct("<qqq32s")

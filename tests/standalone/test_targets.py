@@ -54,7 +54,7 @@ def test_a_model_without_integer_products_gets_no_code_for_vnni(encoder):
 
 def test_a_processor_without_avx2_is_refused(mixed):
     runner = Runner(mixed)
-    with pytest.raises(Refused, match="this processor has none of the instruction sets .* 'avx2'") as refused:
+    with pytest.raises(Refused, match=r"this processor has none of the instruction sets .* 'avx2'") as refused:
         runner.run(small_models.images(), ["qemu-x86_64", "-cpu", "Nehalem", *runner.command])
     assert refused.value.status == 5
 

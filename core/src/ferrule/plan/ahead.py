@@ -95,7 +95,7 @@ class AheadCompiler:
                 self.refusals.append(refusal)
             elif is_declared and len(found.modules) < most:
                 # Until there is a variant, a node without native code must be named.
-                with contextlib.suppress(FerruleError if found.modules else ()):
+                with contextlib.suppress(FerruleError) if found.modules else contextlib.nullcontext():
                     module = self._variant(compiler, inputs)
                     if not any(isinstance(x, Bind) and x.content is not None for x in module.prologue):
                         found.add(inputs, module)

@@ -31,7 +31,7 @@ class Probes:
 
     def as_declared(self) -> Iterator[list[Array]]:
         """One size at a time, and then all at one axis, go to where an assumption may end."""
-        groups = [(symbol,) for symbol in self._symbols[:_MOST_SYMBOLS]]
+        groups: list[tuple[Symbol, ...]] = [(symbol,) for symbol in self._symbols[:_MOST_SYMBOLS]]
         for axis in range(max((len(declared.shape) for declared in self._types), default=0)):
             found = (dims.as_symbol(size) for declared in self._types for size in declared.shape[axis : axis + 1])
             groups.append(tuple(symbol for symbol in dict.fromkeys(found) if symbol is not None))

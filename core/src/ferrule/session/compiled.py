@@ -12,7 +12,7 @@ from typing import Any
 from ferrule.errors import Fail, FerruleError, InvalidArgument, NoSuchFile
 from ferrule.errors import NotImplemented as Unsupported
 from ferrule.formats.declarations import with_shape
-from ferrule.formats.model import Declaration, listing, suggestion
+from ferrule.formats.model import Declaration, Model, listing, suggestion
 from ferrule.graph import UNKNOWN, DType, Type, UnknownType
 from ferrule.host import host_target
 from ferrule.locks import no_fork
@@ -88,6 +88,10 @@ class CompiledEngine:
         if hashlib.sha256(content).hexdigest() != described.digest:
             raise InvalidArgument(f"'{path}' is not the library that {DESCRIPTION} describes. Copy the folder again.")
         return path
+
+    @property
+    def model(self) -> Model:
+        raise self.lacks("graph")
 
     def route(self, outputs: Sequence[str], feed: Mapping[str, Any]) -> CompiledRoute:
         known = self.main.positions

@@ -10,9 +10,10 @@ int main(int count, char **arguments) {
         {"attention_mask", mask, sizeof mask, FERRULE_INT64, 2, {1, 4}},
         {"token_type_ids", types, sizeof types, FERRULE_INT64, 2, {1, 4}},
     };
+    const char *folder = count > 1 ? arguments[1] : NULL; /* NULL is the library's own. */
     FerruleTensor states = {0};
     FerruleModel *model;
-    if (ferrule_open(count > 1 ? arguments[1] : NULL, NULL, &model) || ferrule_run(model, inputs, 3, &states, 1, NULL)) {
+    if (ferrule_open(folder, NULL, &model) || ferrule_run(model, inputs, 3, &states, 1, NULL)) {
         fprintf(stderr, "%s\n", ferrule_last_error());
         return 1;
     }

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+_names = str.split
+
 # Any of these may come from a kernel, where the processor has no instruction for it.
-_MATHS_OF_DOUBLES = """acos asin atan atan2 ceil cos cosh exp exp2 floor fma fmax fmin fmod log log10 log2 nearbyint pow
-    rint round sin sinh sqrt tan tanh trunc""".split()
+_MATHS_OF_DOUBLES = _names("""acos asin atan atan2 ceil cos cosh exp exp2 floor fma fmax fmin fmod log log10 log2
+    nearbyint pow rint round sin sinh sqrt tan tanh trunc""")
 _MATHS = [name + suffix for name in _MATHS_OF_DOUBLES for suffix in ("", "f")]
-_MEMORY = "calloc free malloc memcmp memcpy memmove memset strcmp strlen".split()
-_POSIX = "close getpid lseek mmap munmap open sched_yield".split()
-_LINUX = "madvise read sysinfo".split()
-_THREADS = """pthread_create pthread_join pthread_getspecific pthread_setspecific pthread_key_create pthread_key_delete
-    pthread_mutex_destroy pthread_mutex_init pthread_mutex_lock pthread_mutex_unlock""".split()
-_CONDITIONS = "pthread_cond_broadcast pthread_cond_destroy pthread_cond_init pthread_cond_wait".split()
+_MEMORY = _names("calloc free malloc memcmp memcpy memmove memset strcmp strlen")
+_POSIX = _names("close getpid lseek mmap munmap open sched_yield")
+_LINUX = _names("madvise read sysinfo")
+_THREADS = _names("""pthread_create pthread_join pthread_getspecific pthread_setspecific pthread_key_create
+    pthread_key_delete pthread_mutex_destroy pthread_mutex_init pthread_mutex_lock pthread_mutex_unlock""")
+_CONDITIONS = _names("pthread_cond_broadcast pthread_cond_destroy pthread_cond_init pthread_cond_wait")
 _GNU_MATHS = [*_MATHS, "sincos", "sincosf"]
 _OTHER_LINUX = ["clock_gettime", "getauxval", "sched_getaffinity"]
-_KERNEL32 = """AcquireSRWLockExclusive CloseHandle CreateFileMappingW CreateFileW CreateThread FlsAlloc FlsFree
+_KERNEL32 = _names("""AcquireSRWLockExclusive CloseHandle CreateFileMappingW CreateFileW CreateThread FlsAlloc FlsFree
     FlsGetValue FlsSetValue GetCurrentProcessId GetFileSizeEx GetLogicalProcessorInformation GetModuleFileNameW
     GetModuleHandleExW GetSystemTimePreciseAsFileTime GlobalMemoryStatusEx MapViewOfFile MultiByteToWideChar
     ReleaseSRWLockExclusive SleepConditionVariableSRW SwitchToThread UnmapViewOfFile VirtualAlloc VirtualFree
-    WaitForSingleObject WakeAllConditionVariable WideCharToMultiByte""".split()
-_APPLE = """__sincos_stret __sincosf_stret __chkstk_darwin bzero clock_gettime dladdr memset_pattern16
-    sysctlbyname""".split()
+    WaitForSingleObject WakeAllConditionVariable WideCharToMultiByte""")
+_APPLE = _names("""__sincos_stret __sincosf_stret __chkstk_darwin bzero clock_gettime dladdr memset_pattern16
+    sysctlbyname""")
 
 # By system, library and symbol version, which is "" where there are none.
 IMPORTS: dict[str, dict[str, dict[str, list[str]]]] = {

@@ -44,7 +44,7 @@ def _routine(name: str, build: Routine, target: Target) -> IrFunction:
 def kernels_object(kernels: Mapping[str, KernelText], target: Target) -> bytes:
     """Each kernel is a function of the given name."""
     functions: list[IrFunction] = []
-    routines = {}
+    routines: dict[str, tuple[Routine, Target]] = {}
     for name, kernel in kernels.items():
         functions.append(copy.copy(kernel.function))
         functions[-1].name = name

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import math
 import mmap
@@ -20,18 +21,34 @@ _HUGE_PAGE = 2 << 20
 RECYCLED_BYTES = 1 << 15
 _REGION = 16 * _HUGE_PAGE  # At most. They start small, for the sake of small models.
 _LEAST_IN_REGION = 1 << 17
+_UNKNOWN_MEMORY = 1 << 46  # More than any machine has.
 
 
 def round_up(size: int, multiple: int = ALIGNMENT) -> int:
     return -(-size // multiple) * multiple
 
 
+class _MemoryStatus(ctypes.Structure):
+    """Windows' MEMORYSTATUSEX."""
+
+    _fields_ = [
+        ("size", ctypes.c_uint32),
+        ("load", ctypes.c_uint32),
+        ("total_memory", ctypes.c_uint64),
+        ("others", ctypes.c_uint64 * 6),
+    ]
+
+
 @functools.cache
 def machine_bytes() -> int:
+    if sys.platform == "win32":
+        status = _MemoryStatus(ctypes.sizeof(_MemoryStatus))
+        is_known = ctypes.windll.kernel32.GlobalMemoryStatusEx(ctypes.byref(status))
+        return status.total_memory if is_known else _UNKNOWN_MEMORY
     try:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, OSError, ValueError):
-        return 1 << 46
+    except (OSError, ValueError):
+        return _UNKNOWN_MEMORY
 
 
 def too_large(size: int, subject: str) -> Fail:
