@@ -18,6 +18,8 @@ PROGRAMS = Path(__file__).parent / "programs"
 BINDINGS = Path(__file__).parents[2] / "plugins/standalone/bindings"
 ARM_ROOT = Path("/usr/aarch64-linux-gnu")  # Of Debian's libc6-arm64-cross.
 
+VALGRIND = ["valgrind", "-q", "--error-exitcode=9", "--leak-check=full", "--fair-sched=yes"]
+
 REQUEST = struct.Struct("<qqq32s")
 TENSOR = struct.Struct("<qqqii16q")
 

@@ -10,7 +10,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import small_models
-from harness import PROGRAMS, Refused, Runner, build, call
+from harness import PROGRAMS, VALGRIND, Refused, Runner, build, call
 from small_models import parse, tokens
 
 import ferrule
@@ -78,9 +78,8 @@ def test_ten_thousand_runs_from_eight_threads(encoder, tmp_path):
 
 
 def test_valgrind_finds_no_leak_or_stray_access(encoder, tmp_path):
-    valgrind = ["valgrind", "-q", "--error-exitcode=9", "--leak-check=full", "--show-leak-kinds=all"]
     program = build(PROGRAMS / "stress.c", encoder, tmp_path / "stress")
-    call(*valgrind, "--errors-for-leak-kinds=all", "--fair-sched=yes", program, encoder, "160")
+    call(*VALGRIND, "--show-leak-kinds=all", "--errors-for-leak-kinds=all", program, encoder, "160")
 
 
 @pytest.mark.parametrize("static", [False, True])

@@ -59,8 +59,25 @@ class TensorList {
   }
 }
 
+// The system knows a loaded library by its path, so one that was compiled anew there needs another spelling.
+const builds = new Map();
+
+function spelling(file, digest) {
+  const seen = builds.get(file) ?? builds.set(file, []).get(file);
+  if (!seen.includes(digest)) seen.push(digest);
+  return [path.dirname(file), ...Array(seen.indexOf(digest)).fill('.'), path.basename(file)].join(path.sep);
+}
+
+async function readDescription(folder) {
+  try {
+    return JSON.parse(await readFile(path.join(folder, 'ferrule.json'), 'utf8'));
+  } catch (cause) {
+    throw new Error(`'${folder}' is not a folder that \`ferrule compile\` wrote: ${cause.message}`, { cause });
+  }
+}
+
 async function loadLibrary(folder) {
-  const description = JSON.parse(await readFile(path.join(folder, 'ferrule.json'), 'utf8'));
+  const description = await readDescription(folder);
   if (description.format > FORMAT) throw new Error(`'${folder}' needs a later release of ferrule-node`);
   const file = path.resolve(folder, path.basename(description.library));
   // The system's loader crashes on a library that is cut short.
@@ -69,7 +86,7 @@ async function loadLibrary(folder) {
   }
   let library;
   try {
-    library = koffi.load(file);
+    library = koffi.load(spelling(file, description.library_sha256));
   } catch (cause) {
     throw new Error(`cannot load '${file}', which was compiled for ${description.target}: ${cause.message}`, { cause });
   }

@@ -58,6 +58,7 @@ internal unsafe struct CRunOptions
 internal sealed unsafe class CApi
 {
     private const int Format = 1;
+    private static readonly Dictionary<string, List<string>> Builds = []; // The digests that were loaded from each path.
 
     public readonly delegate* unmanaged<nint, COptions*, nint*, int> Open;
     public readonly delegate* unmanaged<nint, void> Close;
@@ -85,6 +86,18 @@ internal sealed unsafe class CApi
         if (status != 0) throw new FerruleException(status, Marshal.PtrToStringUTF8(lastError())!);
     }
 
+    /// <summary>The system knows a loaded library by its path, so one compiled anew there needs another.</summary>
+    private static string Spelling(string file, string digest)
+    {
+        lock (Builds)
+        {
+            if (!Builds.TryGetValue(file, out var seen)) Builds[file] = seen = [];
+            if (!seen.Contains(digest)) seen.Add(digest);
+            var dots = Enumerable.Repeat(".", seen.IndexOf(digest));
+            return Path.Combine([Path.GetDirectoryName(file)!, .. dots, Path.GetFileName(file)]);
+        }
+    }
+
     private static nint Load(string folder)
     {
         try
@@ -99,11 +112,11 @@ internal sealed unsafe class CApi
             {
                 throw new IOException($"{file} is not the library that ferrule.json describes");
             }
-            return NativeLibrary.Load(file);
+            return NativeLibrary.Load(Spelling(file, digest));
         }
         catch (Exception error) when (error is SystemException or JsonException)
         {
-            var message = $"cannot load a compiled model from '{folder}': {error.Message}";
+            var message = $"cannot load a folder that `ferrule compile` wrote from '{folder}': {error.Message}";
             throw new FerruleException(FerruleException.NoSuchFile, message);
         }
     }

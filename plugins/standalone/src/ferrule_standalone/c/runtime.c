@@ -19,5 +19,6 @@
 #include "ort/objects.c"
 #include "ort/values.c"
 #include "ort/session.c"
+#include "ort/binding.c"
 #include "ort/table.c"
 #endif

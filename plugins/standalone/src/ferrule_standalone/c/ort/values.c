@@ -3,6 +3,7 @@
 typedef struct {
     FerruleTensor tensor;
     OrtAllocator *owner; /* NULL if the memory is the caller's. */
+    int64_t sharers;     /* Those who will release it, besides the first. */
 } OrtValue;
 
 /* Serves as OrtTypeInfo and as OrtTensorTypeAndShapeInfo, since every value is a tensor. */
@@ -55,8 +56,14 @@ static OrtStatus *CreateTensorAsOrtValue(OrtAllocator *allocator, const int64_t 
     return status;
 }
 
+static OrtValue *share_value(OrtValue *value) {
+    if (value) ADD(&value->sharers, 1);
+    return value;
+}
+
 static void ReleaseValue(OrtValue *value) {
-    if (value && value->owner) value->owner->free(value->owner, value->tensor.data);
+    if (!value || ADD(&value->sharers, -1) >= 0) return;
+    if (value->owner) value->owner->free(value->owner, value->tensor.data);
     free(value);
 }
 

@@ -1,5 +1,6 @@
 package ferrule;
 
+import java.lang.invoke.MethodType;
 import java.lang.reflect.Array;
 import java.nio.Buffer;
 import java.nio.ByteBuffer;
@@ -54,9 +55,15 @@ public final class OnnxTensor implements AutoCloseable {
     return new OnnxTensor(own, type, shape);
   }
 
-  /** From nested arrays of primitives, such as a {@code float[][]}. */
+  /** From nested arrays of primitives, such as a {@code float[][]}, or from a boxed scalar. */
   public static OnnxTensor createTensor(OrtEnvironment env, Object nested) throws OrtException {
     Class<?> element = nested.getClass();
+    if (!element.isArray()) {
+      Object one = Array.newInstance(MethodType.methodType(element).unwrap().returnType(), 1);
+      Array.set(one, 0, nested);
+      OnnxTensor vector = createTensor(env, one);
+      return new OnnxTensor(vector.data, vector.info.type, new long[0]);
+    }
     long[] shape = {};
     long count = 1;
     for (Object part = nested; element.isArray(); element = element.getComponentType()) {

@@ -27,7 +27,7 @@ public final class OrtSession implements AutoCloseable {
   private Pointer model;
 
   OrtSession(String folder, SessionOptions options) throws OrtException {
-    api = CApi.load(Path.of(folder));
+    api = Libraries.load(Path.of(folder));
     PointerByReference opened = new PointerByReference();
     check(api.ferrule_open(folder, options(Math.max(options.threads, 0)), opened));
     model = opened.getValue();
@@ -85,6 +85,14 @@ public final class OrtSession implements AutoCloseable {
 
   public Result run(Map<String, OnnxTensor> inputs, Set<String> outputs) throws OrtException {
     return run(inputs, outputs, Map.of(), null);
+  }
+
+  public Result run(Map<String, OnnxTensor> inputs, Set<String> outputs, RunOptions options) throws OrtException {
+    return run(inputs, outputs, Map.of(), options);
+  }
+
+  public Result run(Map<String, OnnxTensor> inputs, Map<String, OnnxTensor> pinned) throws OrtException {
+    return run(inputs, Set.of(), pinned, null);
   }
 
   /** The outputs in {@code pinned} are written into those tensors, and come first in the result. */
