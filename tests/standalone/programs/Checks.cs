@@ -33,7 +33,7 @@ Parallel.For(0, 1000, n =>
 });
 session.Dispose();
 Expect(results[0].GetTensorDataAsSpan<float>().SequenceEqual(states));
-ExpectError("closed", () => session.Run(null, feed, ["states"]));
+ExpectError("Ferrule.InferenceSession", () => session.Run(null, feed, ["states"]));
 
 using var looping = new InferenceSession(args[1]);
 var options = new RunOptions();

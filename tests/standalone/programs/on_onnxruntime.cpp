@@ -96,6 +96,8 @@ int main(int, char **arguments) {
     EXPECT(fails(ORT_INVALID_ARGUMENT, "holds the index 9000 at [0, 2]", run));
     EXPECT(fails(ORT_NOT_IMPLEMENTED, "EnableProfiling is not implemented", [&] { options.EnableProfiling("p"); }));
     EXPECT(fails(ORT_INVALID_ARGUMENT, "the one asked for is another", [&] { Ort::Session(env, arguments[0], options); }));
+    Ort::MemoryInfo on_gpu("Cuda", OrtDeviceAllocator, 0, OrtMemTypeDefault);
+    EXPECT(fails(ORT_INVALID_ARGUMENT, "not 'Cuda'", [&] { Ort::Value::CreateTensor(on_gpu, *data, 4, shape.data(), 2); }));
     EXPECT(fails(ORT_NO_SUCHFILE, "absent.onnx", [&] { Ort::Session(env, "absent.onnx", options); }));
 
     const float *x = results[0].GetTensorData<float>();

@@ -46,6 +46,12 @@ function inputList(feeds) {
   return inputs;
 }
 
+// As opposed to a run's options.
+function isFetches(argument) {
+  const isFetch = ([name, value]) => (value === null && name !== 'signal') || Array.isArray(value?.dims);
+  return Array.isArray(argument) || Object.entries(argument).some(isFetch);
+}
+
 const forgotten = new FinalizationRegistry((close) => close());
 
 class InferenceSession {
@@ -74,8 +80,7 @@ class InferenceSession {
 
   async run(feeds, ...rest) {
     if (this.#model === null) throw new Error('the session has been released');
-    const hasFetches = Array.isArray(rest[0]) || rest.length > 1 || this.outputNames.some((name) => name in (rest[0] ?? {}));
-    const [fetches, options] = hasFetches ? rest : [null, ...rest];
+    const [fetches, options] = rest.length > 1 || isFetches(rest[0] ?? {}) ? rest : [null, ...rest];
     const listed = fetches ?? this.outputNames;
     const targets = Array.isArray(listed) ? Object.fromEntries(listed.map((name) => [name, null])) : listed;
     const run = this.#run(inputList(feeds), targets, options ?? {});

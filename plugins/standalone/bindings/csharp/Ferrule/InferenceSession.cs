@@ -99,6 +99,7 @@ public sealed unsafe class InferenceSession : IDisposable
         {
             throw new ArgumentException("there must be as many values as names");
         }
+        ObjectDisposedException.ThrowIf(model.IsClosed, this);
         var tensors = new CTensor[outputNames.Count + inputNames.Count];
         var isHeld = false;
         try

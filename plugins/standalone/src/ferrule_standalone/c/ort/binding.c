@@ -75,7 +75,8 @@ static OrtStatus *BindOutput(OrtIoBinding *binding, const char *name, OrtValue *
 }
 
 static OrtStatus *BindOutputToDevice(OrtIoBinding *binding, const char *name, const OrtMemoryInfo *memory) {
-    return BindOutput(binding, name, NULL);
+    OrtStatus *status = require_host(memory);
+    return status ? status : BindOutput(binding, name, NULL);
 }
 
 static void ClearBoundInputs(OrtIoBinding *binding) { clear_bound(&binding->inputs); }

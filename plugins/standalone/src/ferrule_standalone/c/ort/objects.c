@@ -12,7 +12,7 @@ typedef struct {
 } OrtStatus;
 
 typedef struct {
-    const char *name;
+    char name[64];
     int allocator_type;
     int id;
     int memory_type;
@@ -110,6 +110,15 @@ static OrtStatus *CreateEnvWithOptions(const void *options, void **out) { return
 
 static OrtStatus *CreateThreadingOptions(void **out) { return hand_out_token(out); }
 
+/* Only functions that are not implemented read such pairs, so none are kept. */
+static void CreateKeyValuePairs(void **out) { hand_out_token(out); }
+
+static void GetKeyValuePairs(const void *pairs, void **keys, void **values, size_t *count) {
+    *keys = NULL;
+    *values = NULL;
+    *count = 0;
+}
+
 static const char *GetBuildInfoString(void) { return "One model, compiled by Ferrule"; }
 
 static OrtStatus *GetAvailableProviders(char ***names, int *count) {
@@ -146,11 +155,17 @@ static OrtStatus *RunOptionsUnsetTerminate(OrtRunOptions *options) {
 
 static const OrtMemoryInfo host_memory = {.name = "Cpu"};
 
+/* Bindings describe other devices' memory when they start, so it is refused only where it is used. */
+static OrtStatus *require_host(const OrtMemoryInfo *info) {
+    if (!info || !strcmp(info->name, host_memory.name)) return NULL;
+    return refusal(ORT_INVALID_ARGUMENT, "this library has only the memory 'Cpu', and not %q", info->name);
+}
+
 static OrtStatus *CreateMemoryInfo(const char *name, int allocator_type, int id, int memory_type, OrtMemoryInfo **out) {
-    if (strcmp(name, host_memory.name)) {
-        return refusal(ORT_INVALID_ARGUMENT, "this library has only the memory 'Cpu', and not %q", name);
-    }
-    return hand_out(&(OrtMemoryInfo){host_memory.name, allocator_type, id, memory_type}, sizeof **out, out);
+    OrtMemoryInfo info = {"", allocator_type, id, memory_type};
+    if (strlen(name) >= sizeof info.name) return refusal(ORT_INVALID_ARGUMENT, "no memory has the name %q", name);
+    memcpy(info.name, name, strlen(name));
+    return hand_out(&info, sizeof info, out);
 }
 
 static OrtStatus *CreateCpuMemoryInfo(int allocator_type, int memory_type, OrtMemoryInfo **out) {
@@ -173,7 +188,7 @@ GETTER(AllocatorGetInfo, OrtAllocator, const OrtMemoryInfo *, object->info(objec
 static void MemoryInfoGetDeviceType(const OrtMemoryInfo *info, int *out) { *out = ORT_DEVICE_CPU; }
 
 static OrtStatus *CompareMemoryInfo(const OrtMemoryInfo *a, const OrtMemoryInfo *b, int *out) {
-    *out = a->allocator_type == b->allocator_type && a->id == b->id && a->memory_type == b->memory_type ? 0 : -1;
+    *out = memcmp(a, b, sizeof *a) ? -1 : 0;
     return NULL;
 }
 
@@ -191,7 +206,8 @@ static OrtStatus *GetAllocatorWithDefaultOptions(OrtAllocator **out) {
 }
 
 static OrtStatus *CreateAllocator(const void *session, const OrtMemoryInfo *info, OrtAllocator **out) {
-    return GetAllocatorWithDefaultOptions(out);
+    OrtStatus *status = require_host(info);
+    return status ? status : GetAllocatorWithDefaultOptions(out);
 }
 
 static OrtStatus *AllocatorAlloc(OrtAllocator *allocator, size_t bytes, void **out) {

@@ -37,7 +37,8 @@ static OrtStatus *shaped_tensor(const int64_t *shape, size_t rank, int type, Fer
 static OrtStatus *CreateTensorWithDataAsOrtValue(const OrtMemoryInfo *info, void *data, size_t bytes,
                                                  const int64_t *shape, size_t rank, int type, OrtValue **out) {
     OrtValue value = {0};
-    OrtStatus *status = shaped_tensor(shape, rank, type, &value.tensor);
+    OrtStatus *status = require_host(info);
+    if (!status) status = shaped_tensor(shape, rank, type, &value.tensor);
     if (status) return status;
     if (bytes < value.tensor.bytes) {
         return refusal(ORT_INVALID_ARGUMENT, "a tensor of shape %t takes %d bytes, but its data has %d", &value.tensor,
