@@ -38,6 +38,7 @@ __all__ = [
     "merge_loops",
     "reduce",
     "replace",
+    "resize",
     "select",
     "step_of",
     "substitute",

@@ -25,7 +25,7 @@ from ferrule_ep_cpu.compiler.objects import KernelCache, ModuleKernels
 from ferrule_ep_cpu.compiler.weights import Weights
 from ferrule_ep_cpu.kernels.elements import has_stored_operands
 from ferrule_ep_cpu.kernels.masks import lower_compress, lower_non_zero
-from ferrule_ep_cpu.kernels.matmul import PanelProduct
+from ferrule_ep_cpu.kernels.matmul import PanelProduct, is_shallow
 from ferrule_ep_cpu.kernels.packing import BLOCK, CodePanels, Panels
 from ferrule_ep_cpu.kernels.quantized_panels import Codes
 from ferrule_ep_cpu.kernels.random import RANDOM_DRAW, RANDOM_KEY, lower_random_key
@@ -135,7 +135,7 @@ class NativeCompiler:
         if words is INT16:
             packed.append(self.weights.get(panels))
             words = INT8 if packed[-1].itemsize == 1 else INT16
-        return PanelProduct(product, words, target, is_packed=True)
+        return PanelProduct(product, words, target, is_packed=True, is_shallow=is_shallow(product))
 
 
 def _own_rule(node: Node) -> NodeRule | None:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ferrule.graph import Dim, dims
 from ferrule.lowering import Arguments, Step, canonical
+from ferrule_ep_cpu.compiler.families import share
 from ferrule_ep_cpu.compiler.generators import GENERATORS
 from ferrule_ep_cpu.kernels.kernel import Kernel, Routine
 from ferrule_ep_cpu.llvm import jit
@@ -32,13 +33,13 @@ class KernelCache:
     """Of one session, so that a further variant or body generates only what is new. The disk serves other sessions."""
 
     def __init__(self, target: Target, folder: Path | None) -> None:
-        self._target = target
+        self.target = target
         self._folder = folder
         self._generated: dict[Hashable, Generated] = {}
 
     def generate(self, kernel: Hashable) -> Generated:
         if kernel not in self._generated:
-            k = Kernel(KERNEL, self._target)
+            k = Kernel(KERNEL, self.target)
             GENERATORS[type(kernel)](k, kernel)
             self._generated[kernel] = Generated(list(k.symbols), k.scratch_bytes, k)
         return self._generated[kernel]
@@ -46,7 +47,7 @@ class KernelCache:
     def _own_code(self, generated: Generated) -> bytes:
         if generated.own_code is None:
             assert generated.function is not None
-            generated.own_code = jit.object_code([generated.function], self._target, self._folder)
+            generated.own_code = jit.object_code([generated.function], self.target, self._folder)
         return generated.own_code
 
     def jobs(self, kernels: list[Generated]) -> list[Callable[[], bytes]]:
@@ -79,13 +80,17 @@ class ModuleKernels:
         self._arguments: dict[Hashable, Arguments] = {}
         self._generated: list[Generated] = []
         numbers: dict[Hashable, int] = {}
-        for kernel in dict.fromkeys(step.kernel for step in steps):
-            renamed, meanings = canonical(kernel)
-            generated = cache.generate(renamed)
-            if numbers.setdefault(renamed, len(numbers)) == len(self._generated):
+        renamed = {kernel: canonical(kernel) for kernel in dict.fromkeys(step.kernel for step in steps)}
+        members = share(dict.fromkeys(standard for standard, _ in renamed.values()), cache.target)
+        for kernel, (standard, free_sizes) in renamed.items():
+            member = members[standard]
+            meanings = {**free_sizes, **member.arguments}
+            generated = cache.generate(member.kernel)
+            number = numbers.setdefault(member.kernel, len(numbers))
+            if number == len(self._generated):
                 self._generated.append(generated)
             sizes = tuple(meanings[symbol] for symbol in generated.sizes)
-            self._arguments[kernel] = Arguments(numbers[renamed], sizes, dims.substitute(generated.scratch, meanings))
+            self._arguments[kernel] = Arguments(number, sizes, dims.substitute(generated.scratch, meanings))
 
     def arguments(self, step: Step) -> Arguments:
         return self._arguments[step.kernel]

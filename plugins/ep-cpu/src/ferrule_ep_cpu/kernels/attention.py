@@ -140,7 +140,7 @@ class _Head:
             panel = self.keys.at(first * depth * 4)
             is_full = count.equals(k.target.tile_rows if query.strides[1] == 1 else -1)
             with k.when(is_full):
-                for n, sums in enumerate(inline_tile(k, FLOAT32, table, depth, panel)):
+                for n, sums in enumerate(inline_tile(k, FLOAT32, table, self.a.depth, panel)):
                     for v, total in enumerate(sums):
                         k.store(self.scores_of(start + n).at(first, "float").at(4 * v * total.lanes), total)
             with k.when(~is_full):

@@ -116,8 +116,8 @@ class Emitter:
         return result.differs(0) if x.dtype is DType.BOOL else result
 
     def _fits_zeros(self, at: Point, element: str) -> bool:
-        extent = at.vector and self._extents.get(at.vector)
-        return isinstance(extent, int) and extent * BYTES[element] <= ZEROS_BYTES
+        extent = None if at.vector is None else self._extents.get(at.vector)
+        return extent is not None and dims.is_nonnegative(ZEROS_BYTES - extent * BYTES[element])
 
     def store(self, store: Store, at: Point) -> None:
         x = self.value(store.value, at).splat(at.lanes)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
 from ferrule.graph import Dim, dims
@@ -13,6 +13,7 @@ from ferrule_ep_cpu.kernels.expressions import Emitter, Point, strided_loads
 from ferrule_ep_cpu.kernels.kernel import Kernel
 from ferrule_ep_cpu.kernels.transposition import contiguous_source, generate_transposition
 from ferrule_ep_cpu.llvm.ir import Val
+from ferrule_ep_cpu.target import Target
 
 _GRAIN = 8192  # Elements in a task: a few microseconds.
 _CHUNK_MULTIPLE = 64  # Of every vector length.
@@ -24,6 +25,14 @@ _ORDERED_VECTOR_CHUNK = 256
 _MAX_WOVEN = 4
 
 _UNUSED = dims.symbols(dims.variable("unused"))
+
+
+def nest_traits(nest: Nest, target: Target) -> Hashable:
+    """What the code relies on in sizes. Kernels may share code only where these are equal."""
+    reductions = tuple(x.detail for x in scalars.walk(store.value for store in nest.stores) if x.op == "reduce")
+    extent = volume(nest.loops[-1:])
+    whole_vectors = tuple(extent % (n * target.lanes) == 0 for n in ((1, 2, 4) if reductions else (1, 2)))
+    return reductions, whole_vectors
 
 
 def generate_nest(k: Kernel, nest: Nest) -> None:
@@ -50,7 +59,7 @@ def generate_nest(k: Kernel, nest: Nest) -> None:
         most = _STRIDED_CHUNK if outer and strided_loads(values, last)[1] else _GRAIN
         chunk = k.min(k.ceildiv(k.max(k.const(_GRAIN) // k.dim(cost), 1), multiple) * multiple, most)
         chunk = k.min(chunk, length)
-    is_exact = isinstance(extent, int) and extent % lanes == 0
+    is_exact = extent % lanes == 0
     overlaps = lanes > 1 and not is_exact and _can_repeat(nest)
     # A vector that steps back must stay in its task, so less than one goes to the piece before it.
     chunks = k.ceildiv(k.max(length - (lanes - 1), k.min(length, 1)) if overlaps else length, chunk)
@@ -159,10 +168,8 @@ def _lanes(k: Kernel, nest: Nest, loops: Loops, reductions: list[Scalar]) -> int
     jumping = strided_loads([store.value for store in nest.stores], last)[1]
     if jumping > _MAX_JUMPING_LOADS:
         return 1
-    if not isinstance(extent, int):
-        return lanes
     if extent % (2 * lanes) == 0 and len(nest.stores) == 1 and not jumping:
         return 4 * lanes if reductions and extent % (4 * lanes) == 0 else 2 * lanes
-    while lanes > max(extent, 1):
+    while isinstance(extent, int) and lanes > max(extent, 1):
         lanes //= 2
     return lanes

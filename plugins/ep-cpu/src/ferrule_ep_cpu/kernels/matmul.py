@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from ferrule.graph import dims
@@ -38,11 +39,23 @@ class PanelProduct:
     target: Target  # With the tile that suits its width.
     is_packed: bool  # Whether the right operand is stored as panels of words. If not, each task makes its own.
     codes: Codes | None = None
+    is_shallow: bool = False
 
     @property
     def rounds_tiles(self) -> bool:
         """Whether many rows are rounded to int8 too. That pays only with a dot product of bytes."""
         return self.codes is not None and self.codes.may_round and byte_operand(self.target) is not None
+
+
+def is_shallow(product: Product) -> bool:
+    words = volume(product.taps) * product.depth // (4 // product.dtype.itemsize)
+    return isinstance(words, int) and words <= _SHALLOW
+
+
+def product_traits(kernel: PanelProduct) -> Hashable:
+    """What the code relies on in sizes. Kernels may share code only where these are equal."""
+    width = volume(kernel.product.columns)
+    return width % kernel.target.tile_columns == 0, width % kernel.target.lanes == 0
 
 
 def generate_product(k: Kernel, kernel: PanelProduct) -> None:
@@ -54,8 +67,7 @@ def generate_product(k: Kernel, kernel: PanelProduct) -> None:
             k.leave()
         if kernel.rounds_tiles:
             return task.multiply_rounded(kernel.codes)
-    steps = task.depth * task.taps
-    if kernel.is_packed and steps.number is not None and steps.number <= _SHALLOW:
+    if kernel.is_shallow:
         task.multiply_by_rows()
     else:
         task.multiply_by_panels()
@@ -155,9 +167,9 @@ class _Task:
         p = self.p
         columns = self.columns
         total = volume(self.p.columns)
-        is_full = isinstance(total, int) and total % columns == 0
+        is_full = total % columns == 0
         lanes = k.target.lanes * (2 if is_full and k.target.tile_vectors % 2 == 0 else 1)
-        is_exact = isinstance(total, int) and total % lanes == 0
+        is_exact = total % lanes == 0
         filled = columns if is_full else k.min(self.width - panel * columns, columns)
         with k.loop(top, bottom) as row:
             at = Point(self.counters | k.decode(p.rows, row))
@@ -198,7 +210,8 @@ class _Task:
         p = self.p
         lanes = self.k.target.lanes
         table = self.table.at(top - self.first_row, "ptr")
-        for n, sums in enumerate(inline_tile(k, self.kernel.words, table, self.depth, self._stored_panel(panel))):
+        words = p.depth // (4 // p.dtype.itemsize)
+        for n, sums in enumerate(inline_tile(k, self.kernel.words, table, words, self._stored_panel(panel))):
             at = Point(self.counters | k.decode(p.rows, top + n))
             for v, acc in enumerate(sums):
                 column = panel * self.columns + v * lanes

@@ -11,6 +11,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ferrule.graph import Dim
 from ferrule_ep_cpu.kernels.dots import dot_bfloat16, dot_pairs, dot_quads
 from ferrule_ep_cpu.kernels.kernel import Kernel, Routine
 from ferrule_ep_cpu.llvm.ir import IrFunction, Val, ValLike, Variable
@@ -98,14 +99,14 @@ def multiply_tile(
     )
 
 
-def inline_tile(k: Kernel, words: Words, table: Val, depth: Val, panel: Val) -> list[list[Val]]:
+def inline_tile(k: Kernel, words: Words, table: Val, depth: Dim, panel: Val) -> list[list[Val]]:
     """A full tile's sums, left in registers. A shallow product would spend as long in the call as in the sums."""
     target = k.target
     line_bytes = k.target.tile_columns * words.bytes
     zeros = k.const(0, words.element, target.lanes)
     sums = [[k.variable(zeros) for _ in range(target.tile_vectors)] for _ in range(target.tile_rows)]
     starts = [k.load(table.at(8 * row), "ptr") for row in range(target.tile_rows)]
-    for position, steps in k.vectors(0, depth, 2):
+    for position, steps in k.vectors(0, k.dim(depth), 2, is_exact=depth % 2 == 0):
         for n in range(steps):
             lefts = [start.at(position * 4).at(4 * n) for start in starts]
             _add_products(k, target, words, lefts, panel.at(position * line_bytes).at(n * line_bytes), sums)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -44,6 +45,11 @@ def _register_targets() -> None:
     llvm.initialize_all_asmprinters()
 
 
+def code_model(target: Target) -> str:
+    """On Windows, the linker in this process puts code, constants and the C library any distance apart."""
+    return "large" if sys.platform == "win32" and not target.triple else "small"
+
+
 @functools.cache
 def _machine(target: Target, seat: int) -> tuple[Any, str]:
     """With the lines that tie a module to it."""
@@ -53,7 +59,7 @@ def _machine(target: Target, seat: int) -> tuple[Any, str]:
     with lock:
         _register_targets()
     features = ",".join(f"+{name}" for name in sorted(target.features))
-    machine = llvm.Target.from_triple(triple).create_target_machine(target.cpu, features, 2, "pic", "small")
+    machine = llvm.Target.from_triple(triple).create_target_machine(target.cpu, features, 2, "pic", code_model(target))
     return machine, f'target triple = "{machine.triple}"\ntarget datalayout = "{machine.target_data}"\n'
 
 

@@ -351,10 +351,13 @@ class IrFunction:
             return
         head = [
             f"%{n}.any = icmp slt i64 {a}, {b}\nbr i1 %{n}.any, label %{n}.enter, label %{n}.end",
-            f"{n}.enter:\nbr label %{n}.body\n{n}.body:\n%{n} = phi i64 [{a}, %{n}.enter], [%{n}.next, %{n}.latch]",
+            f"{n}.enter:\nbr label %{n}.body\n{n}.body:",
+            f"%{n}.count = phi i64 [{a}, %{n}.enter], [%{n}.next, %{n}.latch]",
+            # This costs nothing, but hides the counter from strength reduction, which would double the compile time.
+            f"%{n} = xor i64 %{n}.count, 0",
         ]
         tail = [
-            f"br label %{n}.latch\n{n}.latch:\n%{n}.next = add nsw i64 %{n}, {c}",
+            f"br label %{n}.latch\n{n}.latch:\n%{n}.next = add nsw i64 %{n}.count, {c}",
             f"%{n}.more = icmp slt i64 %{n}.next, {b}\nbr i1 %{n}.more, label %{n}.body, label %{n}.end\n{n}.end:",
         ]
         with self._nested(scope, head, tail):

@@ -16,7 +16,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from ferrule.toolkit import cache, debug
-from ferrule_ep_cpu.llvm.codegen import emit_object, lock
+from ferrule_ep_cpu.llvm.codegen import code_model, emit_object, lock
 from ferrule_ep_cpu.llvm.ir import IrFunction, module_text
 from ferrule_ep_cpu.target import Target
 
@@ -57,7 +57,8 @@ def cached_code(subject: bytes, make_text: Callable[[], str], target: Target, fo
 
 
 def fingerprint(target: Target) -> str:
-    return f"{llvmlite.__version__} {llvm.get_process_triple()} {target.cpu} {sorted(target.features)}"
+    triple = target.triple or llvm.get_process_triple()
+    return f"{llvmlite.__version__} {triple} {code_model(target)} {target.cpu} {sorted(target.features)}"
 
 
 class Library:
