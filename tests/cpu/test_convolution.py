@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+from ferrule_ep_cpu.compiler.generators import GENERATORS
+from ferrule_ep_cpu.kernels.matmul import PanelProduct, generate_product
 from native import Pair, each_target, floats, model
 
 CASES = {
@@ -45,14 +47,16 @@ def test_weights_may_be_inputs(case, rng):
 
 @each_target
 @pytest.mark.parametrize("pads", [[1, 1, 1, 1], [0, 2, 1, 0]])
-def test_winograd_at_every_edge(target, pads, rng):
+@pytest.mark.parametrize(("outputs", "more_kernels"), [(17, 0), (33, 0), (112, 0), (130, 2)])
+def test_winograd_at_every_edge(target, pads, outputs, more_kernels, rng):
     text = f"({images(35, 2)} x) => (y) {{ c = Conv<pads={pads}>(x, w, b) s = Add(c, b3) y = Relu(s) }}"
-    data = model(text, w=floats(rng, 33, 35, 3, 3), b=floats(rng, 33), b3=floats(rng, 33, 1, 1))
+    data = model(text, w=floats(rng, outputs, 35, 3, 3), b=floats(rng, outputs), b3=floats(rng, outputs, 1, 1))
     pair, direct = Pair(data, target), Pair(data, target, winograd=False)
     for n, h, w in [(1, 2, 1), (0, 4, 4), (1, 8, 5), (2, 14, 19)]:
-        pair.check(x=floats(rng, n, 35, h, w))
-    direct.check(x=floats(rng, 1, 35, 5, 5))
-    assert len(pair.kernels()) == len(direct.kernels()) + 2
+        x = floats(rng, n, 35, h, w)
+        (rounded_otherwise,) = pair.check(x=x)
+    assert not np.array_equal(rounded_otherwise, direct.check(x=x)[0])
+    assert len(pair.kernels()) == len(direct.kernels()) + more_kernels
 
 
 @each_target
@@ -130,3 +134,53 @@ def test_depthwise_of_a_fixed_width_with_a_residual(target, width, attributes, r
         c = Conv<group=24, {attributes}>(x, w) r = Conv<group=24, {attributes}>(x, v, b) y = Add(c, r) }}"""
     pair = Pair(model(text, w=floats(rng, 24, 1, 3, 3), v=floats(rng, 24, 1, 3, 3), b=floats(rng, 24)), target)
     pair.check(x=floats(rng, 2, 24, 5, 2 * width + 1))
+
+
+@each_target
+@pytest.mark.parametrize("pads", [[0, 0, 0, 0], [1, 2, 0, 1]])
+@pytest.mark.parametrize(("kernel", "strides"), [((3, 3), [2, 2]), ((5, 4), [3, 2])])
+def test_a_transposed_convolution_multiplies_no_spare_taps(target, kernel, strides, pads, rng):
+    text = f"({images(5, 2)} x) => (y) {{ y = ConvTranspose<strides={strides}, pads={pads}>(x, w, b) }}"
+    pair = Pair(model(text, w=floats(rng, 5, 17, *kernel), b=floats(rng, 17)), target)
+    for size in [(1, 1), (6, 9)]:
+        pair.check(x=floats(rng, 2, 5, *size))
+    assert pair.kernels().count("Conv") >= strides[0] * strides[1]
+
+
+GROUP_NORMS = {
+    "operator": "y = GroupNormalization<num_groups=4>(c, scale, bias)",
+    "from PyTorch": """rows = Reshape(c, split) n = InstanceNormalization(rows, group_scale, group_bias)
+        shape = Shape(c) y = Reshape(n, shape)""",
+}
+
+
+@each_target
+@pytest.mark.parametrize("form", GROUP_NORMS)
+def test_group_normalization_stays_in_the_layout_of_the_convolution(target, form, rng):
+    weights = {"scale": floats(rng, 24), "bias": floats(rng, 24)}
+    weights |= {"group_scale": floats(rng, 4), "group_bias": floats(rng, 4), "split": np.array([0, 4, -1])}
+    far_from_zero = np.full(24, 30, np.float32)  # E[x^2] - E[x]^2 would cancel.
+    text = f"({images(16, 2)} x) => (y) {{ c = Conv(x, w, b) {GROUP_NORMS[form]} }}"
+    pair = Pair(model(text, w=floats(rng, 24, 16, 1, 1), b=far_from_zero, **weights), target)
+    for size in [(1, 1), (5, 19), (20, 3)]:
+        pair.check(x=floats(rng, 2, 16, *size))
+    assert "LayerNormalization" not in pair.kernels()
+
+
+@each_target
+def test_layers_that_differ_in_size_share_their_code(target, rng, monkeypatch):
+    widths = [64, 128, 192, 256, 320]
+    steps = " ".join(f"c{n} = Conv(r{n}, w{n}) r{n + 1} = Relu(c{n})" for n in range(4))
+    weights = {f"w{n}": floats(rng, widths[n + 1], widths[n], 1, 1) for n in range(4)}
+    generated = []
+
+    def generate(k, kernel):
+        generated.append(kernel)
+        generate_product(k, kernel)
+
+    monkeypatch.setitem(GENERATORS, PanelProduct, generate)
+    pair = Pair(
+        model(f"({images(64, 2)} r0) => (y) {{ {steps} y = ReduceMax(r4) }}", **weights), target, cache_dir="off"
+    )
+    pair.check(r0=floats(rng, 2, 64, 5, 7))
+    assert len(generated) == 2  # The first layer reads a copy of the input, with other loops.

@@ -244,3 +244,23 @@ def test_rows_are_scattered_between_any_layouts(reduction, shape, perms, rng):
     pair.check(x=x, u=u, i=rng.integers(-5, 5, (9, 1)), like=like)
     with pytest.raises(InvalidArgument, match="index 5"):
         pair.native.run(None, {"x": x, "u": u, "i": np.full((9, 1), 5), "like": like})
+
+
+def test_gathers_on_two_axes_are_one_pass_that_checks_both(rng):
+    pair = Pair(
+        model("(float[5, 6, n] x, int64[a] i, int64[b] j) => (y) { r = Gather(x, i) y = Gather<axis=1>(r, j) }")
+    )
+    x = floats(rng, 5, 6, 19)
+    pair.check(x=x, i=np.array([4, -1, 0]), j=np.array([2, -6]))
+    assert pair.kernels() == ["Gather"]
+    with pytest.raises(InvalidArgument, match="'i' holds 5"):
+        pair.native.run(None, {"x": x, "i": np.array([0, 5]), "j": np.array([1])})
+
+
+@each_target
+@pytest.mark.parametrize(("kind", "dtype"), [("uint8", np.uint8), ("int16", np.int16)])
+def test_narrow_numbers_are_padded_with_the_fed_value(target, kind, dtype, rng):
+    text = f"({kind}[a, b] x, {kind} fill) => (y) {{ y = Pad(x, pads, fill) }}"
+    pair = Pair(model(text, pads=np.array([1, 2, 0, 3])), target)
+    for shape in [(0, 0), (1, 1), (3, 70)]:
+        pair.check(x=rng.integers(0, 100, shape).astype(dtype), fill=np.array(7, dtype))

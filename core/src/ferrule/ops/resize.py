@@ -24,7 +24,7 @@ from ferrule.ops.common import (
     transpose,
     widen,
 )
-from ferrule.ops.shape import repeat, sizes
+from ferrule.ops.shape import sizes
 
 _TRANSFORMS = (
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_crop_and_resize",
@@ -205,15 +205,24 @@ def _rounded(g: Builder, source: Value, rounding: str) -> Value:
     return (g.Ceil if rounding in ("ceil", "round_prefer_floor") else g.Floor)(source + shift)
 
 
-def _nearest(
-    g: Builder, x: Value, axis: _Axis, source: Value, transform: str, rounding: str, stays: Value | None
-) -> Value:
+def _copies(axis: _Axis, transform: str, rounding: str) -> int | None:
+    """How often each element appears, if the nearest neighbours are just that."""
+    times = dims.exact_quotient(axis.over, axis.under) if axis.scale is None else None
+    is_copy = transform == ("asymmetric" if rounding.startswith("floor") else "half_pixel") and rounding != "ceil"
+    return times if is_copy and isinstance(times, int) and axis.length == axis.size * times else None
+
+
+def _repeated(g: Builder, x: Value, copies: dict[int, int]) -> Value:
+    """Along all the axes at once, so that it is one pass."""
+    factors = [(size, copies.get(axis, 1)) for axis, size in enumerate(x.shape)]
+    y = reshape(g, x, [n for size, _ in factors for n in (size, 1)])
+    y = expand(g, y, [n for pair in factors for n in pair])
+    return reshape(g, y, [size * times for size, times in factors])
+
+
+def _nearest(g: Builder, x: Value, axis: _Axis, source: Value, rounding: str, stays: Value | None) -> Value:
     if rounding == "floor_up_ceil_down" and axis.scale is None:
         rounding = "floor" if g.check.assume(le(axis.under, axis.over)) else "ceil"
-    times = dims.exact_quotient(axis.over, axis.under) if axis.scale is None else None
-    is_copy = transform == "asymmetric" if rounding == "floor" else transform == "half_pixel" and "round" in rounding
-    if is_copy and isinstance(times, int) and axis.length == axis.size * times:
-        return repeat(g, x, axis.index, times)
     if rounding == "floor_up_ceil_down":
         place = g.Where(g.Less(axis.scale, 1), g.Ceil(source), g.Floor(source))
     else:
@@ -255,6 +264,13 @@ def _interpolate(
     return functools.reduce(operator.add, terms)
 
 
+def _turn(axis: _Axis) -> tuple[int, int]:
+    """Gathering costs most along the last axis, so that comes when the tensor is smallest."""
+    is_nearly_always_kept = axis.index < 2 and axis.scale is not None
+    shrinks = axis.scale is None and dims.estimate(axis.length) < dims.estimate(axis.size)
+    return (0, axis.index) if is_nearly_always_kept or shrinks else (1, -axis.index)
+
+
 @composite("Resize")
 def resize(
     g: Builder,
@@ -287,12 +303,13 @@ def resize(
         check.shape(roi, 2 * len(axes))
     y = x if mode == "nearest" or x.dtype is DType.DOUBLE else cast(g, x, DType.FLOAT)
     outside = []
-    # The last axis goes first: gathering along it costs most for each element. Run-time scales of the batch and the
-    # channels go before even that, since they are nearly always 1 and the tensor is still small.
-    planned = list(enumerate(_plan(g, x, axes, scales, sizes, keep_aspect_ratio_policy)))[::-1]
-    planned.sort(key=lambda entry: entry[1].scale is None or entry[1].index >= 2)
-    for position, axis in planned:
+    copies = {}
+    planned = list(enumerate(_plan(g, x, axes, scales, sizes, keep_aspect_ratio_policy)))
+    for position, axis in sorted(planned, key=lambda entry: _turn(entry[1])):
         if axis.is_kept and not crops:
+            continue
+        if mode == "nearest" and (times := _copies(axis, transform, nearest_mode)) is not None:
+            copies[axis.index] = times
             continue
         check.require(le(dims.minimum(axis.length, 1), axis.size), "an empty axis cannot grow to {}", axis.length)
         edges = tuple(g.Gather(roi, position + i) for i in (0, len(axes))) if crops else ()
@@ -300,7 +317,7 @@ def resize(
         # An axis with a scale of 1 stays as it is, whatever the mode, and even beside a NaN.
         stays = None if axis.scale is None or crops else g.Equal(axis.scale, 1)
         if mode == "nearest":
-            y = _nearest(g, y, axis, source, transform, nearest_mode, stays)
+            y = _nearest(g, y, axis, source, nearest_mode, stays)
         else:
             resampled = _interpolate(g, y, axis, source, mode, cubic_coeff_a, antialias, exclude_outside)
             y = (
@@ -310,6 +327,7 @@ def resize(
             )
         if crops:
             outside.append(along(g, g.Not(_inside(g, source, axis.size)), axis.index, x.rank))
+    y = _repeated(g, y, copies) if copies else y
     for condition in outside:
         y = g.Where(condition, extrapolation_value, y)
     if x.dtype.is_integer and y.dtype != x.dtype:

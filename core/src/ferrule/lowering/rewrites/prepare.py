@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
 from ferrule.graph import OPERATORS, Builder, Graph, Node, Value, dims
@@ -10,7 +11,7 @@ from ferrule.lowering.rewrites.coded_weights import coded_weights
 from ferrule.lowering.rewrites.integer_matmul import wide_products
 from ferrule.lowering.support import can_lower
 from ferrule.ops.common import expand, move_axis, reshape, section, transpose
-from ferrule.ops.conv import transposed_window, window
+from ferrule.ops.conv import Window, transposed_window, window
 from ferrule.passes import Rewrites, apply
 from ferrule.passes.cleanup import cleanup
 from ferrule.passes.duplicates import merge_duplicates
@@ -22,6 +23,7 @@ optional = Rewrites("kernel fusions")
 
 FEW_CHANNELS = 16
 _MAX_CHAIN = 16
+_MAX_SEPARATE_PHASES = 8  # Each is a kernel to compile.
 
 
 def prepare(graph: Graph, *extra: Rewrites, fuse: bool = True) -> None:
@@ -79,7 +81,11 @@ def convolve_each_phase(g: Builder, node: Node) -> Value | None:
         bias = None
     weight = reshape(g, weight, [channels, x.shape[1] // groups, *taps])
     pads = [(t - 1) * dilation for t, dilation in zip(taps, found.dilations, strict=True)]
-    y = g.Conv(x, weight, tiled, group=groups, pads=pads * 2, dilations=found.dilations)
+    is_wide = groups == 1 and dims.estimate(width) >= FEW_CHANNELS
+    if is_wide and any(spare) and math.prod(strides) <= _MAX_SEPARATE_PHASES and min(taps) > 1:
+        y = _separate_phases(g, x, weight, tiled, found)
+    else:
+        y = g.Conv(x, weight, tiled, group=groups, pads=pads * 2, dilations=found.dilations)
     lengths = y.shape[2:]
     y = reshape(g, y, [x.shape[0], groups, *strides, width, *lengths])
     spatial = [axis for i in range(count) for axis in (3 + count + i, 2 + i)]
@@ -96,6 +102,24 @@ def convolve_each_phase(g: Builder, node: Node) -> Value | None:
     for axis, (begin, length) in enumerate(zip(found.pads_begin, found.output, strict=True), 2):
         y = section(g, y, axis, begin, begin + length)
     return y
+
+
+def _separate_phases(g: Builder, x: Value, weight: Value, bias: Value | None, found: Window) -> Value:
+    """A Conv for each phase, without the zeros that fill up the taps of the later ones."""
+    taps = weight.shape[2:]
+    width = weight.shape[0] // math.prod(found.strides)
+    ends = [(n - 1) * dilation for n, dilation in zip(taps, found.dilations, strict=True)]
+    results = []
+    for number, phase in enumerate(itertools.product(*map(range, found.strides))):
+        own = section(g, weight, 0, number * width, (number + 1) * width)
+        begins = []
+        for axis, (offset, size, stride) in enumerate(zip(phase, found.kernel, found.strides, strict=True)):
+            real = -(-(size - offset) // stride)
+            own = section(g, own, 2 + axis, taps[axis] - real, taps[axis])
+            begins.append((real - 1) * found.dilations[axis])
+        own_bias = bias and section(g, bias, 0, 0, width)
+        results.append(g.Conv(x, own, own_bias, pads=begins + ends, dilations=found.dilations))
+    return g.Concat(*results, axis=1)
 
 
 @optional("Conv")

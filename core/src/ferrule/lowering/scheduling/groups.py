@@ -59,7 +59,18 @@ def form_groups(
             reads[node, node.operands[0]] = _Domain(group, ())
         elif node.op == SOFTMAX_PRODUCT and node.inputs[0] is not node.inputs[1]:
             reads[node, node.operands[0]] = _Domain(group, ("MatMul",))
+        elif _gathers_from_gathered_rows(node):
+            reads[node, node.operands[0]] = _Domain(group, ())
     return groups
+
+
+def _gathers_from_gathered_rows(node: Node) -> bool:
+    """As Resize does. Both take a list of positions, on different axes, so the first's are still all checked."""
+    first = node.operands[0].made_by("Gather") if node.op == "Gather" else None
+    if first is None or any(gather.operands[1].rank != 1 for gather in (first, node)):
+        return False
+    rank = node.output.rank
+    return first.attributes["axis"] % rank not in (node.attributes["axis"] % rank, rank - 1)
 
 
 def _home(node: Node, reads: dict[tuple[Node, Value], _Domain]) -> _Domain | None:

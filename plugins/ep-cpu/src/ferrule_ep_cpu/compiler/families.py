@@ -10,18 +10,21 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 from ferrule.graph import Dim, dims
 from ferrule.graph.dims import Symbol
 from ferrule.lowering import Loops, Nest, Store, scalars
 from ferrule_ep_cpu.kernels.loops import nest_traits
 from ferrule_ep_cpu.kernels.matmul import PanelProduct, product_traits
+from ferrule_ep_cpu.kernels.winograd import BlockedWinograd
 from ferrule_ep_cpu.target import Target
 
 # Smaller numbers are windows, steps and short loops, which shape a kernel's code.
 _LEAST_IN_NEST = 16
 _LEAST_IN_PRODUCT = 4
 
+_Sized: TypeAlias = Nest | PanelProduct | BlockedWinograd
 _Change = Callable[[Dim], Dim]
 
 
@@ -36,10 +39,10 @@ class Member:
 def share(kernels: Iterable[Hashable], target: Target) -> dict[Hashable, Member]:
     """`kernels` are distinct, and have standard names for their free sizes."""
     members = {}
-    families: dict[Hashable, dict[Nest | PanelProduct, list[Dim]]] = defaultdict(dict)
+    families: dict[Hashable, dict[_Sized, list[Dim]]] = defaultdict(dict)
     for kernel in kernels:
         members[kernel] = Member(kernel, {})
-        if isinstance(kernel, Nest | PanelProduct):
+        if isinstance(kernel, _Sized):
             outline, sizes = _outline(kernel, target)
             families[outline][kernel] = sizes
     for family in families.values():
@@ -48,7 +51,7 @@ def share(kernels: Iterable[Hashable], target: Target) -> dict[Hashable, Member]
     return members
 
 
-def _outline(kernel: Nest | PanelProduct, target: Target) -> tuple[Hashable, list[Dim]]:
+def _outline(kernel: _Sized, target: Target) -> tuple[Hashable, list[Dim]]:
     """What a family has in common, and this kernel's sizes."""
     sizes: list[Dim] = []
 
@@ -59,15 +62,18 @@ def _outline(kernel: Nest | PanelProduct, target: Target) -> tuple[Hashable, lis
     if isinstance(kernel, Nest):
         least = _LEAST_IN_NEST
         traits = nest_traits(kernel, target)
-    else:
+    elif isinstance(kernel, PanelProduct):
         least = _LEAST_IN_PRODUCT
         traits = product_traits(kernel)
+    else:
+        least = _LEAST_IN_NEST
+        traits = None
     structure = _resized(kernel, take)
     terms = tuple(tuple((atoms, max(-least, min(n, least))) for atoms, n in dims.terms_of(size)) for size in sizes)
     return (structure, terms, traits), sizes
 
 
-def _generalized(family: dict[Nest | PanelProduct, list[Dim]]) -> dict[Hashable, Member]:
+def _generalized(family: dict[_Sized, list[Dim]]) -> dict[Hashable, Member]:
     symbols: dict[tuple[int, ...], Dim] = {}  # By their value for each member.
 
     def general(factors: tuple[int, ...], *, is_extent: bool) -> Dim:
@@ -94,16 +100,22 @@ def _generalized(family: dict[Nest | PanelProduct, list[Dim]]) -> dict[Hashable,
     }
 
 
-def _resized(kernel: Nest | PanelProduct, change: _Change) -> Nest | PanelProduct:
+def _resized(kernel: _Sized, change: _Change) -> _Sized:
     """Calls `change` for each size, in an order that only the kernel's structure decides."""
 
     def loops(old: Loops) -> Loops:
         return tuple((counter, change(extent)) for counter, extent in old)
 
+    def stores(old: tuple[Store, ...]) -> tuple[Store, ...]:
+        parts = scalars.resize([part for store in old for part in (store.address, store.value)], change)
+        return tuple(Store(store.slot, *parts[2 * n : 2 * n + 2]) for n, store in enumerate(old))
+
     if isinstance(kernel, Nest):
-        parts = scalars.resize([part for store in kernel.stores for part in (store.address, store.value)], change)
-        stores = tuple(Store(store.slot, *parts[2 * n : 2 * n + 2]) for n, store in enumerate(kernel.stores))
-        return replace(kernel, loops=loops(kernel.loops), ordered=loops(kernel.ordered), stores=stores)
+        return replace(kernel, stores=stores(kernel.stores), loops=loops(kernel.loops), ordered=loops(kernel.ordered))
+    if isinstance(kernel, BlockedWinograd):
+        planes = tuple(scalars.resize(kernel.planes, change))
+        tiles, inputs, outputs = map(loops, (kernel.tiles, kernel.inputs, kernel.outputs))
+        return replace(kernel, tiles=tiles, inputs=inputs, outputs=outputs, planes=planes, stores=stores(kernel.stores))
     p = kernel.product
     roots = [p.store.address, p.store.value, p.left_address, *([] if p.left_mask is None else [p.left_mask])]
     address, value, left_address, *masks = scalars.resize(roots, change)

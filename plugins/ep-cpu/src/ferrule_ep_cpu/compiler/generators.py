@@ -18,9 +18,11 @@ from ferrule_ep_cpu.kernels.selection import TopK, generate_top_k
 from ferrule_ep_cpu.kernels.suppression import ListChoices, Suppression, generate_choice_list, generate_suppression
 from ferrule_ep_cpu.kernels.trees import Forest, generate_forest
 from ferrule_ep_cpu.kernels.unique import GroupRows, generate_groups
+from ferrule_ep_cpu.kernels.winograd import BlockedWinograd, generate_winograd
 
 GENERATORS: dict[type, Callable[[Kernel, Any], None]] = {
     Attention: generate_attention,
+    BlockedWinograd: generate_winograd,
     CountFlags: generate_count,
     Forest: generate_forest,
     GroupRows: generate_groups,

@@ -16,6 +16,7 @@ from ferrule_ep_cpu.numpy_ops import KERNELS, numpy_kernel
 from ferrule_ep_cpu.rules.bfloat16_matmul import bfloat16_products
 from ferrule_ep_cpu.rules.deformable import deformable_convolutions
 from ferrule_ep_cpu.rules.encoders import string_categories
+from ferrule_ep_cpu.rules.group_norm import group_norms
 from ferrule_ep_cpu.rules.int8_matmul import byte_products
 from ferrule_ep_cpu.rules.integer_convolution import integer_convolutions, is_direct
 from ferrule_ep_cpu.rules.integer_power import integer_powers
@@ -44,7 +45,7 @@ class GraphCompiler:
             self._rewrites.append(byte_products(left))
         self._rewrites += [integer_powers, string_categories]
         if native.fuse:
-            self._rewrites.append(single_steps)
+            self._rewrites.extend([single_steps, group_norms])
         if bfloat16:
             self._rewrites.append(bfloat16_products)
         # Without a dot product of bytes, float32 is as fast.

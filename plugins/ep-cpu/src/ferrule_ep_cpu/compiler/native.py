@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from ferrule.graph import Array, DType, Graph, Node, dims
 from ferrule.lowering import (
     SOFTMAX_PRODUCT,
@@ -42,7 +44,7 @@ from ferrule_ep_cpu.rules.depthwise import lower_depthwise
 from ferrule_ep_cpu.rules.encoders import lower_categories, lower_labels, takes_categories, takes_labels
 from ferrule_ep_cpu.rules.gathers import lower_plane_gathers
 from ferrule_ep_cpu.rules.max_pool_indices import lower_max_pool, takes_max_pool
-from ferrule_ep_cpu.rules.padding import lower_folded_pad
+from ferrule_ep_cpu.rules.padding import lower_constant_pad, lower_folded_pad
 from ferrule_ep_cpu.rules.planar import lower_planar
 from ferrule_ep_cpu.rules.statistics import lower_strided_rows
 from ferrule_ep_cpu.rules.winograd import lower_winograd
@@ -75,9 +77,10 @@ class NativeCompiler:
         self.target = target
         self.fuse = fuse
         self.weights = Weights(target.tile_columns)
-        self._group_rules = [lower_planar, lower_depthwise, lower_folded_pad, lower_plane_gathers, lower_strided_rows]
+        self._group_rules = [lower_planar, lower_depthwise, lower_plane_gathers, lower_strided_rows]
+        self._group_rules += [lower_constant_pad, lower_folded_pad]
         if winograd:
-            self._group_rules.append(lower_winograd)
+            self._group_rules.append(functools.partial(lower_winograd, target))
         self._kernels = kernels
 
     def takes(self, node: Node) -> bool:

@@ -11,7 +11,7 @@ from ferrule.lowering import Attention, Matrix, scalars, volume
 from ferrule_ep_cpu.kernels.expressions import Emitter, Point
 from ferrule_ep_cpu.kernels.kernel import Counters, Kernel
 from ferrule_ep_cpu.kernels.packing import pack_panel
-from ferrule_ep_cpu.kernels.tile import FLOAT32, RowTiles, inline_tile, multiply_tile
+from ferrule_ep_cpu.kernels.tile import FLOAT32, RowTiles, inline_tile, multiply_tile, row_starts
 from ferrule_ep_cpu.llvm.ir import Val
 
 _BLOCK_TILES = 44  # Keys and values are packed once for this many tiles of rows.
@@ -140,7 +140,7 @@ class _Head:
             panel = self.keys.at(first * depth * 4)
             is_full = count.equals(k.target.tile_rows if query.strides[1] == 1 else -1)
             with k.when(is_full):
-                for n, sums in enumerate(inline_tile(k, FLOAT32, table, self.a.depth, panel)):
+                for n, sums in enumerate(inline_tile(k, FLOAT32, row_starts(k, table), self.a.depth, panel)):
                     for v, total in enumerate(sums):
                         k.store(self.scores_of(start + n).at(first, "float").at(4 * v * total.lanes), total)
             with k.when(~is_full):

@@ -39,6 +39,21 @@ def strided_loads(roots: Iterable[Scalar], counter: Symbol) -> tuple[int, int]:
     return sum(step == 1 for step in steps), sum(step not in (0, 1) for step in steps)
 
 
+def _parts(address: Scalar, counter: Symbol) -> tuple[Scalar, Scalar]:
+    """`address` as a sum: what stays the same with `counter`, and what changes."""
+    dim, names = address.detail
+    bound = dict(zip(names, address.args, strict=True))
+    moving = {counter, *(name for name, arg in bound.items() if counter in arg.free)}
+    own = dims.from_terms(term for term in dims.terms_of(dim) if any(atom.symbols & moving for atom in term[0]))
+    return scalars.index(dim - own, bound), scalars.index(own, bound)
+
+
+def has_work_by_column(roots: Iterable[Scalar], column: Symbol, row: Symbol) -> bool:
+    """Whether a check of positions, or a mask's comparison, changes with `column` but not with `row`."""
+    checks = (x for x in scalars.walk(roots) if x.op == "checked" or (x.op == "lt" and x.args[0].dtype is DType.UINT64))
+    return any(column in x.free and row not in x.free for x in checks)
+
+
 class Emitter:
     def __init__(self, k: Kernel, loops: Loops = ()) -> None:
         """`loops` are those whose extents may help it."""
@@ -84,8 +99,10 @@ class Emitter:
             return [base.at(self.value(address, at), element)]
         step = scalars.step_of(address, at.vector)
         if step is None:
-            offsets = self.value(address, at)
-            return [base.at(offsets.lane(lane), element) for lane in range(at.lanes)]
+            shared, own = _parts(address, at.vector)
+            corner = base.at(self.value(shared, at), element)
+            offsets = self.value(own, at)
+            return [corner.at(offsets.lane(lane), element) for lane in range(at.lanes)]
         first = base.at(self.value(address, replace(at, vector=None)), element)
         return [first.at(self.k.dim(step, at.counters) * n, element) for n in range(1 if step == 1 else at.lanes)]
 

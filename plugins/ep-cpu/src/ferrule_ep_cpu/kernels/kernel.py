@@ -30,12 +30,15 @@ class Kernel(IrFunction):
         self.scratch_bytes: Dim = 0
         self.draws_random = False
         self.routines: dict[str, tuple[Routine, Target]] = {}  # By the function's name.
+        self.own_slots: dict[int, Val] = {}  # Scratch memory that expressions read as they do an operand.
         self.zeros = Val(self, "@zeros", "ptr", 1, self.top)
 
     def _operand(self, number: int, element: str) -> Val:
         return self.read(self._frame.at(self.read(self._operands.at(2 * number, "i64"), "i64"), "i64"), element)
 
     def slot(self, number: int) -> Val:
+        if number in self.own_slots:
+            return self.own_slots[number]
         return self._operand(number, "ptr").at(self.read(self._operands.at(2 * number + 1, "i64"), "i64"))
 
     @property

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from ferrule.graph import Dim, dims
 from ferrule.lowering import Loops, Nest, Scalar, Store, scalars, volume
-from ferrule_ep_cpu.kernels.expressions import Emitter, Point, strided_loads
+from ferrule_ep_cpu.kernels.expressions import Emitter, Point, has_work_by_column, strided_loads
 from ferrule_ep_cpu.kernels.kernel import Kernel
 from ferrule_ep_cpu.kernels.transposition import contiguous_source, generate_transposition
 from ferrule_ep_cpu.llvm.ir import Val
@@ -50,7 +50,9 @@ def generate_nest(k: Kernel, nest: Nest) -> None:
     cost: Dim = (len(values) + sum(volume(x.detail[1]) for x in inner)) * volume(nest.ordered + woven)
     length = k.dim(extent)
     rows = k.dim(volume(outer))
-    if len(inner) < len(reductions):  # Each piece of a row would compute the row's statistics again.
+    # One that only counts, as a pool does for its divisor, is no statistic.
+    shares_statistics = any(last not in x.free and any(y.op == "load" for y in scalars.walk([x])) for x in reductions)
+    if shares_statistics:  # Each piece of a row would compute the row's statistics again.
         chunk = length
     else:
         multiple = _CHUNK_MULTIPLE if lanes > 1 else 1
@@ -74,23 +76,34 @@ def generate_nest(k: Kernel, nest: Nest) -> None:
     if overlaps:
         stop = length if chunks.number == 1 else k.select(length - stop < lanes, length, stop)
     emitter = Emitter(k, loops)
-    side_by_side = _interleaved(values)
+    side_by_side = in_turns(values)
     last_row = k.min(first_row + rows_per_task, rows)
+
+    def vectors() -> Iterator[tuple[Val, int]]:
+        if overlaps:
+            return _overlapping(k, first, stop, lanes, is_long=isinstance(extent, int))
+        return k.vectors(first, stop, lanes, is_exact=is_exact)
+
+    def compute(at: Point) -> None:
+        for term in side_by_side:
+            emitter.value(term, at)
+        for store in nest.stores:
+            if woven:
+                _store_woven(emitter, store, at, woven)
+            else:
+                emitter.store(store, at)
+
+    is_plain = lanes > 1 and len(values) == 1 and not nest.ordered and not shares_statistics
+    if outer and is_plain and has_work_by_column(values, last, outer[-1][0]):
+        # Down a column of vectors, that work is done once for all the task's rows.
+        for position, count in vectors():
+            with k.points(outer, first_row, last_row) as (_, counters):
+                compute(Point(counters).along(last, position, count))
+        return
     with k.points(outer, first_row, last_row) as (_, counters), contextlib.ExitStack() as stack:
         counters |= {counter: stack.enter_context(k.loop(0, k.dim(size))) for counter, size in nest.ordered}
-        if overlaps:
-            vectors = _overlapping(k, first, stop, lanes, is_long=isinstance(extent, int))
-        else:
-            vectors = k.vectors(first, stop, lanes, is_exact=is_exact)
-        for position, count in vectors:
-            at = Point(counters).along(last, position, count)
-            for term in side_by_side:
-                emitter.value(term, at)
-            for store in nest.stores:
-                if woven:
-                    _store_woven(emitter, store, at, woven)
-                else:
-                    emitter.store(store, at)
+        for position, count in vectors():
+            compute(Point(counters).along(last, position, count))
 
 
 def _woven(k: Kernel, nest: Nest) -> Loops:
@@ -143,7 +156,7 @@ def _overlapping(k: Kernel, first: Val, stop: Val, lanes: int, *, is_long: bool)
             yield position, 1
 
 
-def _interleaved(values: list[Scalar]) -> list[Scalar]:
+def in_turns(values: list[Scalar]) -> list[Scalar]:
     """The terms of several chains of sums, in turns. One chain after another would spill the loads that they share."""
     depths: dict[Scalar, int] = {}
     for x in scalars.walk(values):

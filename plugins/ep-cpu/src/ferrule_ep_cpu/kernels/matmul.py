@@ -13,7 +13,7 @@ from ferrule_ep_cpu.kernels.int8_activations import multiply_rounded_tile
 from ferrule_ep_cpu.kernels.kernel import Kernel
 from ferrule_ep_cpu.kernels.packing import pack_panel
 from ferrule_ep_cpu.kernels.quantized_panels import CodedPanel, Codes, StagedRow
-from ferrule_ep_cpu.kernels.tile import CACHE_LINE, UNROLL, RowTiles, Words, inline_tile, multiply_tile
+from ferrule_ep_cpu.kernels.tile import CACHE_LINE, UNROLL, RowTiles, Words, inline_tile, multiply_tile, row_starts
 from ferrule_ep_cpu.llvm.ir import ZEROS_BYTES, Val
 from ferrule_ep_cpu.target import Target
 
@@ -209,9 +209,9 @@ class _Task:
         k = self.k
         p = self.p
         lanes = self.k.target.lanes
-        table = self.table.at(top - self.first_row, "ptr")
+        starts = row_starts(k, self.table.at(top - self.first_row, "ptr"))
         words = p.depth // (4 // p.dtype.itemsize)
-        for n, sums in enumerate(inline_tile(k, self.kernel.words, table, words, self._stored_panel(panel))):
+        for n, sums in enumerate(inline_tile(k, self.kernel.words, starts, words, self._stored_panel(panel))):
             at = Point(self.counters | k.decode(p.rows, top + n))
             for v, acc in enumerate(sums):
                 column = panel * self.columns + v * lanes

@@ -99,13 +99,17 @@ def multiply_tile(
     )
 
 
-def inline_tile(k: Kernel, words: Words, table: Val, depth: Dim, panel: Val) -> list[list[Val]]:
-    """A full tile's sums, left in registers. A shallow product would spend as long in the call as in the sums."""
+def row_starts(k: Kernel, table: Val) -> list[Val]:
+    """Of a full tile."""
+    return [k.load(table.at(row, "ptr"), "ptr") for row in range(k.target.tile_rows)]
+
+
+def inline_tile(k: Kernel, words: Words, starts: list[Val], depth: Dim, panel: Val) -> list[list[Val]]:
+    """The sums of the rows at `starts`, in registers. For a shallow product a call would cost as much."""
     target = k.target
     line_bytes = k.target.tile_columns * words.bytes
     zeros = k.const(0, words.element, target.lanes)
-    sums = [[k.variable(zeros) for _ in range(target.tile_vectors)] for _ in range(target.tile_rows)]
-    starts = [k.load(table.at(8 * row), "ptr") for row in range(target.tile_rows)]
+    sums = [[k.variable(zeros) for _ in range(target.tile_vectors)] for _ in starts]
     for position, steps in k.vectors(0, k.dim(depth), 2, is_exact=depth % 2 == 0):
         for n in range(steps):
             lefts = [start.at(position * 4).at(4 * n) for start in starts]

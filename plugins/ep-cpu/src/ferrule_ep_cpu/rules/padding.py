@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ferrule.graph import Dim, Node, dims
-from ferrule.lowering import Group, Schedule, View, by_cost, scalars
+from ferrule.graph import Dim, Node, Value, dims
+from ferrule.lowering import COMPUTED, NARROW_CONV, Group, Schedule, View, by_cost, channels_last, scalars
 from ferrule.ops import pad_amounts, with_size
 
 _MIN_ROW = 16
@@ -17,16 +17,46 @@ def with_zeros(
 ) -> View:
     """A copy in `order` whose spatial axes have `sizes`, in which `source` starts at `fronts`. It must fit."""
     whole = View.new(source.dtype, (*source.shape[:2], *sizes), order)
+    schedule.copy(source, _fill_border(schedule, node, whole, (0, 0, *fronts), source.shape, None), node)
+    return whole
+
+
+def _fill_border(
+    schedule: Schedule, node: Node, whole: View, fronts: Sequence[Dim], sizes: Sequence[Dim], fill: Value | None
+) -> View:
+    """Returns the part inside it."""
     inner = whole
-    for axis, front in enumerate(fronts, 2):
-        end = front + source.shape[axis]
+    for axis, (front, size) in enumerate(zip(fronts, sizes, strict=True)):
+        end = front + size
         for border in (inner.slice(axis, 0, front), inner.slice(axis, end, whole.shape[axis] - end)):
             if border.shape[axis] != 0:
                 body = schedule.body()
-                loops, index = body.loops(border.shape, order)
-                schedule.add_nest(body, loops, [body.store(border, index, scalars.const(0, source.dtype))], [node])
-        inner = inner.slice(axis, front, source.shape[axis])
-    schedule.copy(source, inner, node)
+                loops, index = body.loops(border.shape, whole.order)
+                element = scalars.const(0, whole.dtype) if fill is None else body.at(fill, (0,) * fill.rank)
+                schedule.add_nest(body, loops, [body.store(border, index, element)], [node])
+        inner = inner.slice(axis, front, size)
+    return inner
+
+
+def lower_constant_pad(schedule: Schedule, group: Group) -> View | None:
+    """A `group_rule`. The border and the inside apart need no masks, which bytes lack, and one copy also turns it."""
+    node = group.root
+    if node.op != "Pad" or node.attributes["mode"] != "constant" or node.output.dtype not in COMPUTED:
+        return None
+    x = node.operands[0]
+    source = schedule.view(x)
+    user = node.output.only_user
+    is_convolved = user is not None and user.op in ("Conv", NARROW_CONV) and user.attributes["group"] == 1
+    order = channels_last(x.rank) if is_convolved else source.order
+    amounts = pad_amounts(schedule.check(node), x, node.operands[1], node.input(3))
+    if not x.rank or not all(dims.is_nonnegative(amount) for pair in amounts for amount in pair):
+        return None
+    masks_bytes = x.dtype.itemsize < 4 and amounts[order[-1]] != (0, 0)
+    if order == source.order and not masks_bytes:
+        return None
+    whole = schedule.destination(node.output, order)
+    inside = _fill_border(schedule, node, whole, [front for front, _ in amounts], x.shape, node.input(2))
+    schedule.copy(source, inside, node)
     return whole
 
 
