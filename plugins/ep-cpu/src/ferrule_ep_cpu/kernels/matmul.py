@@ -96,9 +96,9 @@ class _Task:
         span = k.max(k.const(_MIN_TASK) // cost, 1)
         span = k.max(k.min(k.ceildiv(wanted, steps), fair_share), span)
         groups = k.ceildiv(self.panels, span)
-        if kernel.rounds_tiles:  # Each task rounds its rows, so there are only as many as the threads need.
-            fewest = k.min(k.ceildiv(k.threads * 4 - 3, blocks), groups)
-            groups = k.select(self.rows <= _UNDECODED_ROWS, groups, fewest)
+        if kernel.codes is not None:  # Each task stages its rows, so there are only as many as the threads need.
+            fewest = k.min(k.ceildiv(k.max(k.threads * 4 - 4, 1), blocks), groups)
+            groups = fewest if kernel.rounds_tiles else k.select(self.rows <= _UNDECODED_ROWS, fewest, groups)
         task = k.tasks(batches * blocks * groups)
         self.batch = task // groups // blocks
         block = task // groups % blocks
