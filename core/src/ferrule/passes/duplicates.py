@@ -8,6 +8,8 @@ from typing import Any
 from ferrule.graph import OPERATORS, Constant, Expr, Graph, Node, Value
 from ferrule.passes.driver import MAX_ORIGINS, finish
 
+_MOST_COMPARED = 4096  # Items of a list. Hashing a forest's lists would take longer than compiling it.
+
 
 def merge_duplicates(graph: Graph, limit: int) -> int:
     """Keep the first of the nodes that compute the same thing, and return how many went."""
@@ -51,7 +53,7 @@ def _attribute_key(item: Any) -> Hashable:
     if isinstance(item, Constant):
         return item.key
     if isinstance(item, tuple):
-        return tuple(map(_attribute_key, item))
+        return tuple(map(_attribute_key, item)) if len(item) <= _MOST_COMPARED else _Same(item)
     if isinstance(item, float):
         return item.hex()  # 0.0 and -0.0 compare equal.
     return item if item is None or isinstance(item, int | str | bytes | Expr) else _Same(item)

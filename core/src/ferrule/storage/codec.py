@@ -20,6 +20,7 @@ from ferrule.module.records import RECORDS, record
 
 ALIGNMENT = 128
 _SAMPLES = 251
+_PIECE = 1 << 16
 
 
 class Unstorable(Exception):
@@ -107,13 +108,18 @@ class Encoder:
         """Equal arrays lie once: a variant that a restored session adds has packed the same weights again."""
         data = x.reshape(-1).view(np.uint8)
         alike = self._places.setdefault((data.size, data[:: data.size // _SAMPLES + 1].tobytes()), [])
-        offset = next((offset for offset, other in alike if np.array_equal(data, other)), None)
+        offset = next((offset for offset, other in alike if _are_equal(data, other)), None)
         if offset is None:
             offset = self.size
             alike.append((offset, data))
             self.arrays.append((offset, x))
             self.size += -(-x.nbytes // ALIGNMENT) * ALIGNMENT
         return offset
+
+
+def _are_equal(a: Array, b: Array) -> bool:
+    """A piece at a time, since comparing allocates as much again."""
+    return all(np.array_equal(a[n : n + _PIECE], b[n : n + _PIECE]) for n in range(0, a.size, _PIECE))
 
 
 def decode(text: str | bytes, memory: Array) -> Any:

@@ -6,10 +6,9 @@ import functools
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import llvmlite.binding as llvm
-
 from ferrule.errors import InvalidArgument
 from ferrule.graph import Dim
+from ferrule_ep_cpu import processor
 
 # The time that a column takes, by the vectors in a tile's row.
 _TILE_COSTS = {4: 1.0, 3: 1.03, 2: 1.1, 1: 1.6}
@@ -51,7 +50,8 @@ class Target:
 
     @property
     def has_bfloat16_dot(self) -> bool:
-        return ("avx512bf16" in self.features and self.lanes == 16) or self.name == "avx512-split"
+        on_x86 = "avx512bf16" in self.features and self.lanes == 16
+        return on_x86 or "bf16" in self.features or self.name == "avx512-split"
 
     def __str__(self) -> str:
         return self.name
@@ -59,16 +59,11 @@ class Target:
 
 _AVX2 = frozenset({"avx", "avx2", "fma", "f16c", "bmi", "bmi2"})
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
-_USEFUL = frozenset({"avx512vnni", "avxvnni", "avx512bf16", "dotprod"})
+_USEFUL = frozenset({"avx512vnni", "avxvnni", "avx512bf16", "dotprod", "bf16"})
 # Bytes of second-level cache that blocking counts on, whatever the system reports.
 _LEAST_L2 = 256 << 10
 _USUAL_L2 = 1 << 20
 _MOST_L2 = 2 << 20
-
-
-def _architecture() -> str:
-    name: str = llvm.get_process_triple().split("-")[0]
-    return "aarch64" if name == "arm64" else name
 
 
 @functools.cache
@@ -78,21 +73,12 @@ def targets() -> dict[str, Target]:
         "avx512": Target("avx512", "x86_64", "x86-64", _AVX512, lanes=16, tile_rows=6, tile_vectors=4),
         "avx2": Target("avx2", "x86_64", "x86-64", _AVX2, lanes=8, tile_rows=6, tile_vectors=2),
         "neon": Target("neon", "aarch64", "generic", frozenset({"neon"}), lanes=4, tile_rows=6, tile_vectors=4),
-        "generic": Target("generic", _architecture(), "generic", frozenset(), lanes=4, tile_rows=4, tile_vectors=2),
+        "generic": Target("generic", processor.architecture(), "generic", frozenset(), lanes=4, tile_rows=4, tile_vectors=2),
     }
 
 
-@functools.cache
-def _host_features() -> frozenset[str]:
-    try:
-        found = {name for name, is_on in llvm.get_host_cpu_features().items() if is_on}
-    except RuntimeError:  # LLVM cannot tell on every system.
-        found = set()
-    return frozenset(found | ({"neon"} if _architecture() == "aarch64" else set()))
-
-
 def can_run(target: Target) -> bool:
-    return target.architecture == _architecture() and target.features <= _host_features()
+    return target.architecture == processor.architecture() and target.features <= processor.features()
 
 
 def _l2_bytes() -> int:
@@ -117,5 +103,5 @@ def find_target(name: str = "") -> Target:
     chosen = targets()[name] if name else best
     if not can_run(chosen):
         raise InvalidArgument(f"this processor cannot run the CPU target '{name}'; its best is '{best}'")
-    extra = _host_features() & _USEFUL if chosen is best and chosen.name != "generic" else frozenset()
+    extra = processor.features() & _USEFUL if chosen is best and chosen.name != "generic" else frozenset()
     return replace(chosen, features=chosen.features | extra, l2_bytes=_l2_bytes())

@@ -75,6 +75,9 @@ def dot_bfloat16(f: IrFunction, target: Target, a: Val, b: Val, total: Val) -> V
     if "avx512bf16" in target.features:
         a, b = (x.convert("bitcast", "bfloat", 32) for x in (a, b))
         return f.intrinsic("x86.avx512bf16.dpbf16ps.512", total, a, b)
+    if "bf16" in target.features and total.lanes == 4:
+        a, b = (x.convert("bitcast", "bfloat", 8) for x in (a, b))
+        return f.intrinsic("aarch64.neon.bfdot.v4f32.v8bf16", total, a, b)
     a, b = (x.convert("bitcast", "i32") for x in (a, b))
     for halves in ((a & -(2**16), b & -(2**16)), (a << 16, b << 16)):
         total = f.fma(*(x.convert("bitcast", "float") for x in halves), total)
