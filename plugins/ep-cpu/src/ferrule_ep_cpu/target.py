@@ -73,7 +73,9 @@ def targets() -> dict[str, Target]:
         "avx512": Target("avx512", "x86_64", "x86-64", _AVX512, lanes=16, tile_rows=6, tile_vectors=4),
         "avx2": Target("avx2", "x86_64", "x86-64", _AVX2, lanes=8, tile_rows=6, tile_vectors=2),
         "neon": Target("neon", "aarch64", "generic", frozenset({"neon"}), lanes=4, tile_rows=6, tile_vectors=4),
-        "generic": Target("generic", processor.architecture(), "generic", frozenset(), lanes=4, tile_rows=4, tile_vectors=2),
+        "generic": Target(
+            "generic", processor.architecture(), "generic", frozenset(), lanes=4, tile_rows=4, tile_vectors=2
+        ),
     }
 
 
