@@ -71,8 +71,8 @@ def generate_winograd(k: Kernel, kernel: BlockedWinograd) -> None:
         at = Point(k.decode(kernel.tiles, first + row)).along(input_channel, position, lanes)
         for term in in_turns(list(kernel.planes)):
             emitter.value(term, at)
-        for plane, element in enumerate(kernel.planes):
-            k.store(before.row(plane, row).at(position, "float"), emitter.value(element, at).splat(lanes))
+        for number, element in enumerate(kernel.planes):
+            k.store(before.row(number, row).at(position, "float"), emitter.value(element, at).splat(lanes))
 
     # A narrow tile leaves registers for more rows, which hide the latency of its few sums.
     height = block if _BLOCK_TILES * k.target.tile_vectors <= full_vectors else k.target.tile_rows
