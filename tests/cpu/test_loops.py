@@ -253,7 +253,7 @@ def test_gathers_on_two_axes_are_one_pass_that_checks_both(rng):
     x = floats(rng, 5, 6, 19)
     pair.check(x=x, i=np.array([4, -1, 0]), j=np.array([2, -6]))
     assert pair.kernels() == ["Gather"]
-    with pytest.raises(InvalidArgument, match="'i' holds 5"):
+    with pytest.raises(InvalidArgument, match="'i' holds the index 5"):
         pair.native.run(None, {"x": x, "i": np.array([0, 5]), "j": np.array([1])})
 
 
