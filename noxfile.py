@@ -1,7 +1,9 @@
 """Developer tasks. `nox -l` lists them."""
 
 import os
+import shutil
 import sys
+from pathlib import Path
 
 import nox
 
@@ -12,8 +14,8 @@ PROJECT = nox.project.load_toml("pyproject.toml")
 # Siblings are always named by path, so that no index is asked for a package of the same name.
 RUNTIME = ["./core", "./plugins/ep-cpu"]
 TRAINING = [*RUNTIME, "./plugins/ep-training"]
-EVERYTHING = [*TRAINING, "./plugins/simt", "./plugins/ep-opencl", "./plugins/ep-cuda"]
-OTHER_SESSIONS = [f"--ignore=tests/{folder}" for folder in ("gpu", "lint", "training", "torch_bridge")]
+EVERYTHING = [*TRAINING, "./plugins/simt", "./plugins/ep-opencl", "./plugins/ep-cuda", "./plugins/standalone"]
+OTHER_SESSIONS = [f"--ignore=tests/{folder}" for folder in ("gpu", "lint", "standalone", "training", "torch_bridge")]
 PARALLEL = ["-n", "auto", "--maxprocesses=8"]
 
 
@@ -88,6 +90,20 @@ def opencl_conformance(session: nox.Session) -> None:
     install(session, EVERYTHING, "test")
     options = ["--provider", "opencl", "--strict", "--common-types", "--at-least", "90"]
     session.run("python", "benchmarks/conformance.py", *options, *session.posargs)
+
+
+@nox.session
+def standalone(session: nox.Session) -> None:
+    """Compiled models: from C, on other targets, and through each binding. .ci/run lists the packages that it needs."""
+    install(session, [*RUNTIME, "./plugins/standalone"], "test")
+    if shutil.which("micromamba"):  # Debian has neither .NET nor onnxruntime's headers.
+        tools = Path(session.create_tmp()).absolute()
+        create = ["micromamba", "create", "-y", "-q", "-c", "conda-forge", "-p"]
+        session.run_install(*create, tools / "dotnet", "dotnet-sdk=10", external=True)
+        session.run_install(*create, tools / "ort", "--no-deps", "onnxruntime-cpp=1.24=*cpu*", external=True)
+        session.env["DOTNET_ROOT"] = str(tools / "dotnet/lib/dotnet")
+        session.env["ONNXRUNTIME_ROOT"] = str(tools / "ort")
+    pytest(session, *PARALLEL, "--dist=loadfile", "tests/standalone")
 
 
 @nox.session

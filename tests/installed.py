@@ -33,6 +33,7 @@ def core():
     assert "MatMul" in command("inspect", "model.onnx").stdout
     assert "ep-cpu" in command("run", "model.onnx").stderr
     assert "plugins/ep-training" in command("finetune").stderr
+    assert "plugins/standalone" in command("compile").stderr
     assert command("new-provider", "mine").returncode == 0 and Path("ferrule-ep-mine/pyproject.toml").exists()
     program = "import importlib.metadata as m, onnxruntime as o; assert m.version('onnxruntime') == o.__version__"
     result = command("exec", "-c", program)
@@ -64,15 +65,21 @@ def training():
     assert ferrule.InferenceSession("tuned/model.onnx").get_outputs()[0].name == "logits"
 
 
+def standalone():
+    result = command("compile", "model.onnx", "--out", "compiled")
+    assert result.returncode == 0, result.stderr
+    assert ferrule.InferenceSession("compiled").run(None, {"x": [[-3]]})[0].tolist() == [[9]]
+
+
 def lowest():
     packages = [found for found in importlib.metadata.distributions() if found.name.startswith("ferrule")]
-    assert len(packages) == 6
+    assert len(packages) == 7
     for needed in (Requirement(text) for package in packages for text in package.requires):
         if needed.marker is None or any(needed.marker.evaluate({"extra": extra}) for extra in ("generate", "testing")):
-            (floor,) = (limit.version for limit in needed.specifier if limit.operator == ">=")
+            (floor,) = (limit.version for limit in needed.specifier if limit.operator in (">=", "=="))
             installed = importlib.metadata.version(needed.name)
             assert Version(installed) == Version(floor), f"{needed} was not tested with its oldest, but {installed}"
-    for job in (cpu, opencl, cuda, training, provider_kit):
+    for job in (cpu, opencl, cuda, training, standalone, provider_kit):
         job()
 
 
@@ -88,4 +95,4 @@ if __name__ == "__main__":
     assert "site-packages" in ferrule.__file__
     assert (Path(ferrule.__file__).parent / "py.typed").exists()
     onnx.save(MODEL, "model.onnx")
-    {job.__name__: job for job in (core, cpu, lowest, opencl, cuda, training)}[sys.argv[1]]()
+    {job.__name__: job for job in (core, cpu, lowest, opencl, cuda, training, standalone)}[sys.argv[1]]()

@@ -45,6 +45,7 @@ HOMES = {
     ("pytorch.md", ""): "torch_bridge/test_manual.py",
     ("opencl.md", ""): "gpu/test_manual.py",
     ("cuda.md", ""): "gpu/test_manual.py",
+    ("standalone.md", ""): "standalone/test_manual.py",
 }
 
 

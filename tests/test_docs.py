@@ -94,7 +94,8 @@ def test_a_reader_can_follow(page, tmp_path):
 
 @each_page
 def test_no_block_hides_from_the_tests(page):
-    assert {language for language, _ in manual.blocks(page)} <= {"python", "sh", "text"}
+    excerpts = {"c", "csharp", "java", "ts"} if page == "standalone.md" else set()  # Its own test checks them.
+    assert {language for language, _ in manual.blocks(page)} <= {"python", "sh", "text", *excerpts}
     prose = re.sub(r"^ *```.*?^ *```", "", PAGES[page].read_text("utf-8"), flags=re.MULTILINE | re.DOTALL)
     assert not re.findall(r"\n\n    (?:ferrule|python|pip|pytest|nox|import |from |\w+ ?=).*", prose), (
         "fence this block"
@@ -125,7 +126,7 @@ def test_code_parses_and_commands_have_their_options(page):
         words = shlex.split(step.text, comments=True)
         if words[:1] == ["ferrule"] and words[1] != "exec":
             command = main.get_command(click.Context(main), words[1])
-            assert command is not None or words[1] in FROM_TRAINING, step.text
+            assert command is not None or words[1] in {*FROM_TRAINING, "compile"}, step.text
             if command is not None:
                 known = {flag for parameter in command.params for flag in (*parameter.opts, *parameter.secondary_opts)}
                 assert {word for word in words if re.fullmatch(r"--?[a-z][\w-]*", word)} <= known, step.text
@@ -156,7 +157,7 @@ def resolves(name):
 def dotted_names(text):
     """Those in Ferrule's packages. A file's name, such as ferrule.toml, is none, and nor is an operator's."""
     names = re.findall(r"(?<![\w./-])ferrule(?:_\w+)?(?:\.[A-Za-z_]\w*)+", text)
-    return {name for name in names if not name.endswith((".toml", ".py")) and name not in SIZE_READERS}
+    return {name for name in names if not name.endswith((".toml", ".py", ".h", ".json")) and name not in SIZE_READERS}
 
 
 @each_page

@@ -23,6 +23,7 @@ BREACHES = {
     "No part of the core imports itself in a circle": ("ferrule_ep_cuda/buffers.py", "ferrule_ep_cuda.device"),
     "The core's other modules are its own": ("ferrule_ep_cpu/provider.py", "ferrule.graph.nodes"),
     "The GPU kernels' other modules are their own": ("ferrule_ep_cuda/provider.py", "ferrule_simt.source"),
+    "The CPU provider's other modules are its own": ("ferrule_standalone/build.py", "ferrule_ep_cpu.target"),
 }
 
 
