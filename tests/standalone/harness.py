@@ -18,6 +18,7 @@ PROGRAMS = Path(__file__).parent / "programs"
 BINDINGS = Path(__file__).parents[2] / "plugins/standalone/bindings"
 ARM_ROOT = Path("/usr/aarch64-linux-gnu")  # Of Debian's libc6-arm64-cross.
 
+MOST_SECONDS = 300  # For any one program.
 VALGRIND = ["valgrind", "-q", "--error-exitcode=9", "--leak-check=full", "--fair-sched=yes"]
 
 REQUEST = struct.Struct("<qqq32s")
@@ -37,8 +38,13 @@ class Outcome:
     seconds: np.ndarray
 
 
+def _run(command, **options):
+    streams = {"stdin": subprocess.DEVNULL, "capture_output": True, "encoding": "utf-8"}
+    return subprocess.run(command, timeout=MOST_SECONDS, **streams, **options)
+
+
 def call(*command, **options):
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, **options)
+    done = _run(command, **options)
     assert done.returncode == 0, f"{command} gave {done.returncode}\n{done.stdout}{done.stderr}"
     return done.stdout
 
@@ -70,11 +76,9 @@ class Runner:
             tools.run("dlltool", "-m", "i386:x86-64", "-d", tools.write("c.def", names), "-l", "c.lib")
             options = ["-entry:start", "-subsystem:console", "-nodefaultlib", "-out:runner.exe"]
             tools.run("lld-link", *options, tools.compile(source), "c.lib", described["library"][:-4] + ".lib")
-            self.environment |= {
-                "WINEPREFIX": str(wine_prefix),
-                "WINEDEBUG": "-all",
-                "WINEDLLOVERRIDES": "winedbg.exe=d;mscoree=d;mshtml=d",
-            }
+            self.environment |= {"WINEPREFIX": str(wine_prefix), "WINEDEBUG": "-all"}
+            if not wine_prefix.exists():
+                call("wineboot", "-i", env=self.environment)
             self.command = [shutil.which("wine"), folder / "runner.exe"]
         else:
             self.command = [build(source, folder, folder / "runner", "-fno-builtin")]
@@ -89,15 +93,13 @@ class Runner:
 
     def start(self, command=None):
         """Returns the instruction set that was used."""
-        # A pipe would stay open for as long as wine's server lingers.
-        with (self.folder / "printed.txt").open("w+", encoding="utf-8") as printed:
-            streams = {"stdin": subprocess.DEVNULL, "stdout": printed, "stderr": subprocess.STDOUT}
-            done = subprocess.run(command or self.command, cwd=self.folder, env=self.environment, **streams)
-            printed.seek(0)
-            text = printed.read()
+        done = _run(command or self.command, cwd=self.folder, env=self.environment)
+        if not 0 <= done.returncode < 10 or not done.stdout:
+            raise Refused(done.returncode, done.stdout + done.stderr)
+        last = done.stdout.splitlines()[-1]
         if done.returncode:
-            raise Refused(done.returncode, text.splitlines()[-1] if 0 < done.returncode < 10 else text)
-        return text.splitlines()[-1]
+            raise Refused(done.returncode, last)
+        return last
 
     def run(self, feed, command=None, **settings):
         self.prepare(feed, **settings)

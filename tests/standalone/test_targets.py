@@ -3,7 +3,6 @@
 import json
 import os
 import struct
-import subprocess
 import sys
 
 import numpy as np
@@ -78,7 +77,7 @@ def test_windows_under_wine(tmp_path):
         with pytest.raises(Refused, match="the feed lacks 'turns'"):
             runner.run({"image": feed["image"]})
     finally:
-        subprocess.run(["wineserver", "--wait"], env=runner.environment, stdin=subprocess.DEVNULL)
+        call("wineserver", "--wait", env=runner.environment)
 
 
 def macho_commands(content):
