@@ -80,6 +80,8 @@ def test_ten_thousand_runs_from_eight_threads(encoder, tmp_path):
 def test_valgrind_finds_no_leak_or_stray_access(encoder, tmp_path):
     program = build(PROGRAMS / "stress.c", encoder, tmp_path / "stress")
     call(*VALGRIND, "--show-leak-kinds=all", "--errors-for-leak-kinds=all", program, encoder, "160")
+    # Its forked child inherits the stacks of threads that it does not have, which count as possibly lost.
+    call(*VALGRIND, "--errors-for-leak-kinds=definite", build(PROGRAMS / "api.c", encoder, tmp_path / "api"), encoder)
 
 
 @pytest.mark.parametrize("static", [False, True])

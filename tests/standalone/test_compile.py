@@ -18,6 +18,7 @@ from small_models import parse, tokens
 import ferrule
 from ferrule import errors
 from ferrule.cli import main
+from ferrule.graph import DType
 from ferrule_standalone import compile_model
 
 
@@ -142,6 +143,8 @@ RELU = "g (float[n] x) => (float[n] y) { y = Relu(x) }"
             {},
             "late.* depends on computed data",
         ),
+        ("g (float[n] x, int64 a) => (float[n] y) { y = CumSum(x, a) }", {}, "without an example .* --example"),
+        ("g (float[n, m] x, int64 a) => (float[n, m] y) { y = CumSum(x, a) }", {}, "without an example"),
         (RELU, {"sizes": {"m": 3}}, "no free dimension named 'm'"),
         (RELU, {"examples": [{"z": np.ones(1)}]}, "an example holds 'z'"),
         (RELU, {"examples": [{"x": np.ones(1)}]}, "an example's 'x' is float64"),
@@ -225,6 +228,25 @@ def test_products_that_a_session_leaves_to_numpy(tmp_path, rng, dtype):
     )
     shapes = {"a": (2, 3, 5), "b": (5, 19), "v": (5,)}
     feed = {name: rng.normal(0, 9, shape).astype(dtype) for name, shape in shapes.items()}
+    assert_like_onnxruntime(compiled(model, tmp_path), model, feed)
+
+
+@pytest.mark.parametrize("name", ["float16", "float", "double"])
+def test_inverse_angles(tmp_path, rng, name):
+    model = parse(
+        f"g ({name}[n] x) => ({name}[n] a, {name}[n] b, {name}[n] c) {{ a = Acos(x) b = Asin(x) c = Atan(x) }}"
+    )
+    edges = [0, 1, -1, 1e-30, 1 - 1e-7, 6e4, np.inf, -np.inf, np.nan]
+    x = np.concatenate([edges, rng.uniform(-1, 1, 500), rng.normal(0, 9, 100)]).astype(DType[name.upper()].numpy)
+    with np.errstate(invalid="ignore"):
+        expected = [f(x.astype(np.float64)).astype(x.dtype) for f in (np.arccos, np.arcsin, np.arctan)]
+    for got, wanted in zip(compiled(model, tmp_path).run(None, {"x": x}), expected, strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=4 * np.finfo(x.dtype).eps, strict=True)
+
+
+def test_a_float_to_the_power_of_an_integer(tmp_path):
+    model = parse("g (float[n] x, int64[n] k) => (float[n] y) { y = Pow(x, k) }")
+    feed = {"x": np.float32([-2, 0, 1.5, -1]), "k": np.array([3, 0, -2, 2**24 + 1])}
     assert_like_onnxruntime(compiled(model, tmp_path), model, feed)
 
 

@@ -108,6 +108,24 @@ static void refuses_wrong_calls(const char *folder) {
     EXPECT_REFUSED(shape[0] = INT64_MAX, "no tensor can have");
 }
 
+/* Outputs that are large enough to be recycled. The one that is returned outlives the model. */
+static float *recycles_only_what_was_freed(void) {
+    static int64_t zeros[4 * LONGEST], ones[4 * LONGEST];
+    for (int n = 0; n < 4 * LONGEST; n++) ones[n] = 1;
+    FerruleTensor inputs[3], outputs[3] = {{0}};
+    for (int n = 0; n < 3; n++) {
+        inputs[n] = (FerruleTensor){NULL, n == 1 ? ones : zeros, sizeof ones, FERRULE_INT64, 2, {4, LONGEST}};
+    }
+    for (int n = 0; n < 2; n++) EXPECT(ferrule_run(model, inputs, 3, &outputs[n], 1, NULL) == FERRULE_OK);
+    EXPECT(outputs[0].data != outputs[1].data);
+    uintptr_t freed = (uintptr_t)outputs[0].data;
+    ferrule_free(outputs[0].data);
+    EXPECT(ferrule_run(model, inputs, 3, &outputs[2], 1, NULL) == FERRULE_OK && (uintptr_t)outputs[2].data == freed);
+    EXPECT(!memcmp(outputs[1].data, outputs[2].data, outputs[1].bytes));
+    ferrule_free(outputs[1].data);
+    return outputs[2].data;
+}
+
 static void stops_and_copies_the_error(void) {
     int64_t flag = 0;
     char error[12];
@@ -143,7 +161,10 @@ int main(int count, char **arguments) {
     refuses_wrong_calls(arguments[1]);
     stops_and_copies_the_error();
     works_after_a_fork();
+    float *kept = recycles_only_what_was_freed();
     ferrule_close(model);
+    EXPECT(kept[0] == kept[WIDTH]);
+    ferrule_free(kept);
     printf("%.7g\n", *(float *)expected.data);
     ferrule_free(expected.data);
     return 0;

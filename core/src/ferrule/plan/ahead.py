@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from ferrule.errors import FerruleError, InvalidArgument
 from ferrule.errors import NotImplemented as Unsupported
 from ferrule.formats.declarations import with_shape
 from ferrule.formats.model import Declaration, Model, describe, listing
-from ferrule.graph import Array, DType, NeedsExample, TensorType, Type, UnknownType, WrongGuess, eq
+from ferrule.graph import Array, DType, NeedsExample, TensorType, Type, UnknownType, WrongGuess, dims, eq
 from ferrule.graph.specialize import up_to_failure
 from ferrule.module import Assume, Bind, Call, Copy, Interpreter, Module, ModuleProvider, Operand, Require, guards
 from ferrule.plan.compiler import Compiler
@@ -61,7 +60,10 @@ class AheadCompiler:
         if len(types) == len(self.inputs):
             self._explore(compiler, probes, found)
         if not found.modules:
-            raise InvalidArgument(f"the model cannot be compiled without an example of its inputs: {reason}")
+            raise InvalidArgument(
+                f"the model cannot be compiled without an example of its inputs: {reason}. "
+                "Give one with --example, or fix a free size with --dim."
+            )
         self._needed = found.inputs
         usual = found.modules[0]
         # Any other variant's sizes hold only for some inputs.
@@ -94,11 +96,18 @@ class AheadCompiler:
             if (refusal := self._refusal(compiler, inputs)) is not None:
                 self.refusals.append(refusal)
             elif is_declared and len(found.modules) < most:
-                # Until there is a variant, a node without native code must be named.
-                with contextlib.suppress(FerruleError) if found.modules else contextlib.nullcontext():
+                try:
                     module = self._variant(compiler, inputs)
-                    if not any(isinstance(x, Bind) and x.content is not None for x in module.prologue):
-                        found.add(inputs, module)
+                except FerruleError as error:
+                    if found.modules:
+                        continue
+                    if isinstance(error, Unsupported):
+                        raise
+                    return
+                if not found.modules and _is_for_one_value(module):
+                    return  # The probe's numbers are arbitrary, so only the user can say which ones matter.
+                if not any(isinstance(x, Bind) and x.content is not None for x in module.prologue):
+                    found.add(inputs, module)
 
     def _refusal(self, compiler: Compiler, inputs: list[Array]) -> Module | None:
         graph = up_to_failure(self._source, compiler.evaluator, inputs)
@@ -128,6 +137,15 @@ def _decides(module: Module, inputs: Sequence[Any]) -> bool:
         return Interpreter(module).bind(inputs) is not None
     except (FerruleError, WrongGuess):
         return True
+
+
+def _is_for_one_value(module: Module) -> bool:
+    for statement in module.prologue:
+        if isinstance(statement, Assume) and statement.condition.relation == "==":
+            atoms = [atom for monomial, _ in dims.terms_of(statement.condition.dim) for atom in monomial]
+            if len(atoms) == 1 and isinstance(atoms[0], dims.Symbol):
+                return True
+    return False
 
 
 def _is_numeric(found: Type) -> bool:

@@ -15,6 +15,7 @@ struct FerruleModel {
     uint64_t memory_bytes;
     uint64_t seed;
     Workers workers;
+    Shelf *shelf;
     Workspace *idle[MAX_IDLE_WORKSPACES]; /* There are as many as there were runs at once. */
 };
 
@@ -113,6 +114,7 @@ FERRULE_API FerruleStatus ferrule_open(const char *folder, const FerruleOptions 
     FerruleStatus status = choose_tier(model, options->cpu && *options->cpu ? options->cpu : NULL);
     if (!status) status = map_weights(model, folder);
     if (!status && !create_workers(&model->workers, code, options->threads)) status = no_memory();
+    if (!status && !(model->shelf = create_shelf(code->output_count))) status = no_memory();
     if (status) ferrule_close(model);
     if (!status) *opened = model;
     return status;
@@ -122,6 +124,10 @@ FERRULE_API void ferrule_close(FerruleModel *model) {
     if (!model) return;
     destroy_workers(&model->workers);
     for (size_t n = 0; n < MAX_IDLE_WORKSPACES; n++) destroy_workspace(model, model->idle[n]);
+    if (model->shelf) {
+        clear_shelf(model->shelf);
+        leave_shelf(model->shelf);
+    }
     system_unmap_file(&model->weights);
     free(model);
 }

@@ -100,7 +100,7 @@ static FerruleStatus find_memory(const Run *run, bool are_given) {
         if (!target || (are_given && !is_safe_target(run, n))) {
             total += output->bytes;
             if (total > run->model->memory_bytes) return too_large(total, "the result");
-            target = output->own = malloc(output->bytes ? (size_t)output->bytes : 1);
+            target = output->own = take_parcel(run->model->shelf, n, (size_t)output->bytes);
             if (!target) return too_large(total, "the result");
         }
         if (are_given) result_tensor(run, n)->data = AS_WORD(target);
@@ -169,7 +169,7 @@ static FerruleStatus begin_run(Run *run, const FerruleTensor *inputs, size_t inp
 
 static void end_run(const Run *run) {
     if (!run->workspace) return;
-    for (size_t n = 0; n < run->model->code->output_count; n++) free(run->workspace->outputs[n].own);
+    for (size_t n = 0; n < run->model->code->output_count; n++) ferrule_free(run->workspace->outputs[n].own);
     return_workspace(run->model, run->workspace);
 }
 
@@ -209,8 +209,6 @@ FERRULE_API FerruleStatus ferrule_measure(FerruleModel *model, const FerruleTens
     end_run(&run);
     return status;
 }
-
-FERRULE_API void ferrule_free(void *data) { free(data); }
 
 FERRULE_API void ferrule_stop(int64_t *flag) {
     if (flag) STORE(flag, 1);

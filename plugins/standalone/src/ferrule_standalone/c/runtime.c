@@ -9,6 +9,7 @@
 #include "text.c"
 #include "errors.c"
 #include "workers.c"
+#include "parcels.c"
 #include "model.c"
 #include "workspace.c"
 #include "feeds.c"

@@ -124,6 +124,10 @@ static bool is_shaped_alike(const FerruleTensor *a, const FerruleTensor *b) {
     return a->type == b->type && a->rank == b->rank && !memcmp(a->shape, b->shape, (size_t)a->rank * sizeof(int64_t));
 }
 
+static void free_result(OrtAllocator *self, void *data) { ferrule_free(data); }
+
+static OrtAllocator of_runs = {.free = free_result};
+
 /* Wrap the results that the run allocated. If that fails, or a caller's own value had another shape, free them all. */
 static OrtStatus *hand_out_results(FerruleTensor *results, OrtValue **outputs, size_t count) {
     OrtStatus *status = NULL;
@@ -138,7 +142,7 @@ static OrtStatus *hand_out_results(FerruleTensor *results, OrtValue **outputs, s
         results[n].data = NULL;
     }
     for (size_t n = 0; n < count && !status; n++) {
-        if (results[n].data) status = hand_out(&(OrtValue){results[n], &heap}, sizeof(OrtValue), &outputs[n]);
+        if (results[n].data) status = hand_out(&(OrtValue){results[n], &of_runs}, sizeof(OrtValue), &outputs[n]);
     }
     for (size_t n = 0; n < count && status; n++) {
         if (!results[n].data) continue;
