@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 from ferrule.errors import InvalidArgument
+from ferrule.formats import read_model
 from ferrule.generation.text import TextFiles
 from ferrule_ep_training import Settings
-from ferrule_ep_training.data.encoding import TextEncoder
-from ferrule_ep_training.data.examples import IGNORED, Examples, ExampleWriter
-from ferrule_ep_training.data.rows import read_rows
+from ferrule_ep_training.data.examples import IGNORED, Examples
+from ferrule_ep_training.data.rows import RowReader
+from ferrule_ep_training.tasks.causal_lm import CausalLanguageModel
 from training import tiny
 
 OPENING = "{% if add_generation_prompt %}[assistant]{% endif %}"
@@ -119,12 +120,12 @@ def learnt(folder, template, rows, **given):
     """Each example's text, with what is in the loss between « and »."""
     files = lay_out(folder, {"chat_template.jinja": template})
     settings = Settings(**{"max_length": 500, **given})
-    with ExampleWriter(folder / "examples") as writer:
-        TextEncoder(files, writer, settings).encode(read_rows(rows, settings), None)
-        writer.finish()
-    examples = Examples(folder / "examples")
+    model = read_model(tiny.transformer(folder / "decoder", causal=True) / "model.onnx")
+    task = CausalLanguageModel(model, folder / "model.onnx", settings)
+    examples = Examples.of(task.encode(RowReader(settings).read(rows)))
+    task.notices.report()
     texts = []
-    for n in np.arange(writer.count)[:, None]:
+    for n in np.arange(len(examples))[:, None]:
         tokens, targets = (examples.padded(name, n, 0)[0][0].tolist() for name in ("tokens", "targets"))
         marked = tokens[:1]
         for following, target in zip([*tokens[1:], None], targets, strict=True):

@@ -13,9 +13,9 @@ from ferrule.errors import InvalidArgument
 from ferrule.generation.text import TextFiles
 from ferrule_ep_training import Settings, Trainer
 from ferrule_ep_training.data.encoding import encode_within
-from ferrule_ep_training.data.rows import read_rows
 from ferrule_ep_training.preparation import prepare
 from training import tiny
+from training.tiny import rows_of
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -23,10 +23,6 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 @pytest.fixture(scope="module")
 def encoder(tmp_path_factory):
     return tiny.transformer(tmp_path_factory.mktemp("encoder"))
-
-
-def rows_of(data, **settings):
-    return [{key: x for key, x in row.items() if key != "place"} for row in read_rows(data, Settings(**settings))]
 
 
 def written(path, text):
@@ -162,7 +158,7 @@ def test_what_is_ambiguous_is_refused_with_its_remedy(data, message):
 def classes_of(labels, encoder, folder, eval_data=None, **settings):
     data = [{"text": "w1", "label": label} for label in labels]
     job = prepare(str(encoder), data, eval_data, folder, Settings(**settings))
-    return list(job.model_config["id2label"].values()), job.counts
+    return job.task(job.network().model).classes.names, job.counts
 
 
 @pytest.mark.parametrize(

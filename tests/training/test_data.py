@@ -11,9 +11,10 @@ import pytest
 from ferrule import errors
 from ferrule_ep_training import Settings
 from ferrule_ep_training.data.examples import IGNORED
-from ferrule_ep_training.data.rows import read_rows
+from ferrule_ep_training.data.rows import RowReader
 from ferrule_ep_training.preparation import prepare
 from training import tiny
+from training.tiny import rows_of
 
 ROWS = [{"text": 'café, "au lait"', "label": "1"}, {"text": "two\nlines", "label": "b"}]
 CSV = 'text,label\n"café, ""au lait""",1\n"two\nlines",b\n'
@@ -32,10 +33,6 @@ FILES = {
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}).encode(),
     "pandas.json": pandas.DataFrame(ROWS).to_json().encode(),
 }
-
-
-def rows_of(data, **settings):
-    return [{key: x for key, x in row.items() if key != "place"} for row in read_rows(data, Settings(**settings))]
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -70,7 +67,6 @@ def test_parquet_frames_and_named_columns(tmp_path):
         ("a.csv", b"PK\x03\x04", "spreadsheet"),
         ("a.jsonl", LINES + '\n{"text": "cut\n' + LINES, "line 3 is not JSON"),
         ("a.jsonl", LINES + '\n{"text": "a"}', "line 3: 'label' is missing"),
-        ("a.jsonl", '{"text": "a", "label": [1, 2]}', "line 1: 'label' is a list"),
         ("a.jsonl", '{"messages": [{"role": "user", "content": "hi"}]}', "line 1: 'messages' has no answer"),
         ("a.json", json.dumps(ROWS)[:-1], "is not JSON"),
         ("a.json", "[" * 100_000, "nested too deeply"),
@@ -124,7 +120,7 @@ def test_a_file_is_streamed(name, tmp_path):
     (tmp_path / name).write_text(json.dumps(rows)) if name == "a.json" else tiny.write_csv(tmp_path / name, rows)
     tracemalloc.start()
     try:
-        assert sum(1 for _ in read_rows(tmp_path / name, Settings())) == len(rows)
+        assert sum(1 for _ in RowReader(Settings()).read(tmp_path / name)) == len(rows)
         assert tracemalloc.get_traced_memory()[1] < (tmp_path / name).stat().st_size / 3
     finally:
         tracemalloc.stop()

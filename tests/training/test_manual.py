@@ -19,7 +19,7 @@ def test_a_reader_can_follow(page, tmp_path, monkeypatch, rng):
     names = {"images": images, "classes": np.int64(images[:, 0] > 0)}
     manual.follow(page, HOME, names)
     assert names["printed"][1].split()[0] in ("red", "green", "blue")
-    assert names["result"].evaluation.keys() == {"loss", "accuracy"}
+    assert names["result"].evaluation.keys() == {"loss", "accuracy", "f1"}
     assert (tmp_path / "bard/model.onnx").exists()
     assert tiny.initializers("out/model.onnx")["w"][0, 1] > 0
 

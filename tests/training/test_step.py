@@ -15,7 +15,6 @@ from ferrule_ep_training.preparation import prepare
 from ferrule_ep_training.step import worker
 from ferrule_ep_training.step.batches import Order, micro_batches, worker_share
 from ferrule_ep_training.step.dropout import dropout_keys, hash_dropouts, switch_dropouts
-from ferrule_ep_training.step.process_group import ProcessGroup
 from training import tiny
 
 
@@ -63,8 +62,7 @@ def test_dropout_masks_are_independent_and_ignore_padding(tmp_path):
 
 
 def gradients(job):
-    network = job.network()
-    one = worker.Worker(network, job.task(network.model), job.settings, ProcessGroup(print, bool))
+    one = job.worker()
     one.backward(job.examples(), job.order().batch(1), 1)
     return one.state.gradients, one._passes._train._program
 

@@ -52,6 +52,7 @@ def test_the_command_trains_a_classifier_that_onnxruntime_runs(encoder, tmp_path
     command("finetune", encoder, "--data", data, "--eval-data", tiny.write_csv(tmp_path / "b.csv", test), "--out", out)
     assert {path.name for path in out.iterdir()} == {
         "model.onnx", "config.json", "tokenizer.json", "tokenizer_config.json", "metrics.jsonl", "loss.svg",
+        "finetune.toml",
     }  # fmt: skip
     assert xml.etree.ElementTree.parse(out / "loss.svg").findall("{*}polyline")
     onnx.checker.check_model(out / "model.onnx", full_check=True)

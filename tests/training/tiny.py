@@ -82,6 +82,15 @@ def labelled(count=97, seed=0):
     return rows
 
 
+def rows_of(data, **settings):
+    """As the trainer reads them, without their places."""
+    from ferrule_ep_training import Settings
+    from ferrule_ep_training.data.rows import RowReader
+
+    rows = RowReader(Settings(**settings)).read(data)
+    return [{key: x for key, x in row.items() if key != "place"} for row in rows]
+
+
 def write_csv(path, rows):
     with path.open("w", newline="") as file:
         writer = csv.DictWriter(file, list(rows[0]))

@@ -11,15 +11,18 @@ from ferrule.providers import hookimpl
 if TYPE_CHECKING:
     import click
 
+    from ferrule_ep_training.evaluation import evaluate
+    from ferrule_ep_training.prediction import predict
     from ferrule_ep_training.settings import Settings
     from ferrule_ep_training.torch_bridge.accelerate import accelerate
     from ferrule_ep_training.torch_bridge.exporter import export
     from ferrule_ep_training.trainer import Interrupted, Result, Trainer
 
-__all__ = ["Interrupted", "Result", "Settings", "Trainer", "accelerate", "export"]
+__all__ = ["Interrupted", "Result", "Settings", "Trainer", "accelerate", "evaluate", "export", "predict"]
 
 _MODULES = {"Interrupted": "trainer", "Result": "trainer", "Settings": "settings", "Trainer": "trainer"}
 _MODULES |= {"accelerate": "torch_bridge.accelerate", "export": "torch_bridge.exporter"}
+_MODULES |= {"evaluate": "evaluation", "predict": "prediction"}
 
 
 def __getattr__(name: str) -> Any:
@@ -35,7 +38,7 @@ def __getattr__(name: str) -> Any:
 
 @hookimpl
 def ferrule_commands() -> Sequence[click.Command]:
-    from ferrule_ep_training.commands import classify, finetune
+    from ferrule_ep_training.commands import classify, evaluate, finetune, predict
     from ferrule_ep_training.torch_bridge.command import command as export
 
-    return [classify, export, finetune]
+    return [classify, evaluate, export, finetune, predict]

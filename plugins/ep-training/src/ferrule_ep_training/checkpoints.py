@@ -19,11 +19,11 @@ import safetensors.numpy
 from ferrule.errors import Fail, InvalidArgument
 from ferrule.graph import Array
 from ferrule.providers import assign, move
-from ferrule_ep_training.job import Job
+from ferrule_ep_training.job import VERSION, Job
+from ferrule_ep_training.settings import Settings
 from ferrule_ep_training.step.process_group import ProcessGroup
 from ferrule_ep_training.step.state import TrainingState
 
-VERSION = 1
 HEADER = "checkpoint.json"
 _BLOCK_BYTES = 1 << 22
 _TENSORS = ("parameters", "first_moment", "second_moment")
@@ -71,6 +71,10 @@ class Checkpoint:
     def step(self) -> int:
         return self.header["step"]
 
+    def ends(self, job: Job) -> bool:
+        """A job may end before its last step, when it no longer improves."""
+        return self.step >= job.steps or bool(self.header.get("is_last"))
+
     def is_whole(self) -> bool:
         try:
             return all(_checksum(self.folder / _shard_name(n)) == crc for n, crc in enumerate(self.header["checksums"]))
@@ -86,7 +90,7 @@ class Checkpoint:
                     advice += " If it used fewer columns or more labels, give --ignore-column or --literal-labels."
                 raise InvalidArgument(f"the checkpoint '{self.folder}' was made from {other}. {advice}")
         for name, value in job.settings._deciding().items():
-            if (before := self.header["settings"].get(name)) != value:
+            if (before := (Settings()._deciding() | self.header["settings"])[name]) != value:
                 raise InvalidArgument(f"the checkpoint '{self.folder}' has {name}={before!r}, not {value!r}. {advice}")
 
     def read(self, tensor: str, start: int, size: int) -> Array:
@@ -121,9 +125,9 @@ class Checkpoints:
         for path in self.root.glob(f"*/step-*/{HEADER}"):
             try:
                 header = json.loads(path.read_bytes())
-                if header["version"] != VERSION:
+                if header["version"] not in range(1, VERSION + 1):
                     raise InvalidArgument(
-                        f"'{path}' has version {header['version']!r}, but this Ferrule reads version {VERSION}. "
+                        f"'{path}' has version {header['version']!r}, but this Ferrule reads up to {VERSION}. "
                         "Resume with the release that wrote it."
                     )
                 kinds = {"step": int, "shard_size": int, "checksums": list, "fingerprints": dict, "settings": dict}
@@ -142,7 +146,16 @@ class Checkpoints:
                 warnings.warn(f"the checkpoint '{checkpoint.folder}' is damaged, and is passed over", stacklevel=2)
         return None
 
-    def save(self, job: Job, state: TrainingState, group: ProcessGroup, step: int, best: dict[str, Any] | None) -> None:
+    def save(
+        self,
+        job: Job,
+        state: TrainingState,
+        group: ProcessGroup,
+        step: int,
+        best: dict[str, Any] | None,
+        *,
+        is_last: bool,
+    ) -> None:
         folder = self.root / self.run / _folder_name(step)
         tensors = {name: move(data, None) for name, data in zip(_TENSORS, state.shard(), strict=False)}
         own = folder / _shard_name(group.rank)
@@ -151,8 +164,9 @@ class Checkpoints:
             sync(own)
             checksums = group.gather(_checksum(own))
             if group.rank == 0:
-                header = {"version": VERSION, "step": step, "shard_size": state.shard_size, "checksums": checksums}
-                header |= {"fingerprints": job.fingerprints, "settings": job.settings._deciding(), "best": best}
+                header = {"version": job.version, "step": step, "is_last": is_last, "best": best}
+                header |= {"shard_size": state.shard_size, "checksums": checksums}
+                header |= {"fingerprints": job.fingerprints, "settings": job.settings._deciding()}
                 header["layout"] = {name: [state.layout.starts[name], s] for name, s in state.layout.shapes.items()}
                 write_atomically(folder / HEADER, json.dumps(header))
         except (OSError, safetensors.SafetensorError) as error:

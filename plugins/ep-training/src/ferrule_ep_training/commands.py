@@ -1,15 +1,14 @@
-"""`ferrule finetune` and `ferrule classify`."""
+"""`ferrule finetune`, `evaluate`, `predict` and `classify`."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
 import json
-import shlex
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
@@ -18,6 +17,15 @@ from ferrule_ep_training.settings import Settings
 
 _INTERRUPTED_STATUS = 130  # As a shell reports Ctrl-C.
 _BATCH = 256  # Texts that are classified at once.
+_TARGET_COLUMNS = {f"{role}_column" for role in ("label", "completion", "chosen", "rejected", "negative", "verdict")}
+# The settings that also bear on using a model.
+_FOR_USING = {
+    *(field.name for field in dataclasses.fields(Settings) if field.name.endswith("_column")),
+    *("task", "quoting", "encoding", "sheet", "skip_bad_rows", "max_length"),
+    *("provider", "threads", "micro_batch_tokens"),
+}
+
+Command = TypeVar("Command", bound=Callable[..., Any])
 
 
 def _only_once(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> str | None:
@@ -27,72 +35,101 @@ def _only_once(context: click.Context, option: click.Parameter, values: tuple[st
     return values[0] if values else None
 
 
-def _options_from_settings(command: Callable[..., Any]) -> Callable[..., Any]:
-    for field in reversed(dataclasses.fields(Settings)):
-        kind = field.metadata["kind"]
-        form: dict[str, Any]
-        if kind is bool:
-            form = {"is_flag": True}
-        elif kind is list:
-            form = {"multiple": True}
-        elif field.name.endswith("_column"):
-            form = {"multiple": True, "callback": _only_once}
-        else:
-            form = {"type": click.Choice(kind) if isinstance(kind, tuple) else kind, "default": field.default}
-        flag = f"--{field.name.replace('_', '-')}"
-        command = click.option(flag, help=field.metadata["help"], show_default=bool(field.default), **form)(command)
-    return command
+def _options(names: Collection[str] | None = None) -> Callable[[Command], Command]:
+    """One for each of the settings with these names, or for all."""
+
+    def add(command: Command) -> Command:
+        for field in reversed(dataclasses.fields(Settings)):
+            kind = field.metadata["kind"]
+            form: dict[str, Any]
+            if kind is bool:
+                form = {"is_flag": True}
+            elif kind is list:
+                form = {"multiple": True}
+            elif field.name.endswith("_column"):
+                form = {"multiple": True, "callback": _only_once}
+            else:
+                form = {"type": click.Choice(kind) if isinstance(kind, tuple) else kind, "default": field.default}
+            if names is None or field.name in names:
+                flag = f"--{field.name.replace('_', '-')}"
+                command = click.option(flag, help=field.metadata["help"], show_default=bool(field.default), **form)(
+                    command
+                )
+        return command
+
+    return add
+
+
+def _data_option(*, required: bool) -> Callable[[Command], Command]:
+    formats = "CSV, TSV, JSON, Parquet, Arrow, a spreadsheet, CoNLL or text; a folder or a glob. It may be repeated."
+    return click.option("--data", required=required, multiple=True, metavar="FILE", help=formats)
 
 
 @click.command("finetune")
-@click.argument("model")
+@click.argument("model", required=False)
+@_data_option(required=False)
 @click.option(
-    "--data",
-    required=True,
-    multiple=True,
-    metavar="FILE",
-    help="CSV, TSV, JSON Lines, JSON, Parquet or plain text. Repeat it for several files.",
-)
-@click.option(
-    "--out",
-    required=True,
-    multiple=True,
-    callback=_only_once,
-    metavar="DIR",
-    help="The folder for checkpoints and the result.",
+    "--out", multiple=True, callback=_only_once, metavar="DIR", help="The folder for checkpoints and the result."
 )
 @click.option("--eval-data", multiple=True, metavar="FILE", help="What to evaluate on, in place of a held-out share.")
+@click.option("--settings", "file", metavar="FILE", help="TOML with MODEL and any options. Those given here win.")
+@click.option("--dry-run", is_flag=True, help="Show the task, an example, the steps and the memory. Train nothing.")
 @click.option("--resume", is_flag=True, help="Go on from the latest checkpoint in DIR.")
 @click.option("--overwrite", is_flag=True, help="Replace the job or the result in DIR.")
-@_options_from_settings
-def finetune(
-    model: str,
-    data: tuple[str, ...],
-    eval_data: tuple[str, ...],
-    out: str,
-    resume: bool,
-    overwrite: bool,
-    **settings: Any,
-) -> None:
-    """Fine-tune a model on text. MODEL is an ONNX file or folder, or a Hugging Face name or folder."""
-    from ferrule_ep_training.models.config import PAIRS_KEY
+@_options()
+def finetune(file: str | None, dry_run: bool, resume: bool, overwrite: bool, **options: Any) -> None:
+    """Fine-tune a model. MODEL is an ONNX file or folder, or a Hugging Face name or folder."""
+    from ferrule_ep_training.settings_file import merged
     from ferrule_ep_training.trainer import Interrupted, Trainer
 
+    source_of = click.get_current_context().get_parameter_source
+    given = {name: x for name, x in options.items() if source_of(name) is not click.core.ParameterSource.DEFAULT}
+    settings = merged(file, given) if file else given
+    if dry_run:
+        settings.setdefault("out", ".")
+    for name, flag in (("model", "argument 'MODEL'"), ("data", "option '--data'"), ("out", "option '--out'")):
+        if not settings.get(name):
+            raise click.UsageError(f"Missing {flag}.")
+    trainer = Trainer(**settings)
+    if dry_run:
+        click.echo(trainer.dry_run())
+        return
     try:
-        result = Trainer(model, data, out, eval_data=eval_data or None, **settings).fit(
-            resume=resume, overwrite=overwrite
-        )
+        result = trainer.fit(resume=resume, overwrite=overwrite)
     except Interrupted as stopped:
         click.echo(stopped, err=True)
         sys.exit(_INTERRUPTED_STATUS)
     scores = "".join(f", {name} {score:.4f}" for name, score in result.evaluation.items() if score is not None)
-    click.echo(f"Wrote {Path(out) / result.model.name}: step {result.step}{scores}")
-    if result.task == "classification":
-        takes_pairs = json.loads(result.model.with_name("config.json").read_bytes()).get(PAIRS_KEY)
-        texts = "'some text' 'its pair'" if takes_pairs else "'some text'"
-        click.echo(f"Try it: ferrule classify {shlex.quote(out)} {texts}")
-    elif result.task is not None:
-        click.echo(f"Try it: ferrule generate {shlex.quote(out)} --prompt 'some text'")
+    click.echo(f"Wrote {Path(settings['out']) / result.model.name}: step {result.step}{scores}")
+    if trainer._suggestion:
+        click.echo(f"Try it: {trainer._suggestion}")
+
+
+@click.command("evaluate")
+@click.argument("model", metavar="DIR")
+@_data_option(required=True)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@_options({*_FOR_USING, "loss", "literal_labels"})
+def evaluate(model: str, data: tuple[str, ...], as_json: bool, **settings: Any) -> None:
+    """Score a fine-tuned model on data with the right answers."""
+    from ferrule_ep_training import evaluation
+
+    scores = evaluation.evaluate(model, data, progress=True, **settings)
+    click.echo(json.dumps(scores) if as_json else evaluation.as_table(scores))
+
+
+@click.command("predict")
+@click.argument("model", metavar="DIR")
+@_data_option(required=True)
+@click.option("--out", required=True, metavar="FILE", help="A .csv, .tsv, .jsonl, .json, .parquet or .xlsx file.")
+@click.option("--overwrite", is_flag=True, help="Replace that file.")
+@click.option("--max-new-tokens", type=click.IntRange(1), help="The longest text that the model may write.")
+@_options({*_FOR_USING, "workers", "address"} - _TARGET_COLUMNS)
+def predict(model: str, data: tuple[str, ...], out: str, **options: Any) -> None:
+    """Add a fine-tuned model's predictions to each row of a table."""
+    from ferrule_ep_training import prediction
+
+    click.echo(f"Wrote {prediction.predict(model, data, out, **options):,} rows to {out}")
 
 
 @click.command("classify")

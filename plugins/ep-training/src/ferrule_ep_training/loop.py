@@ -9,28 +9,63 @@ import time
 from pathlib import Path
 from typing import Any
 
+from ferrule.errors import InvalidArgument
 from ferrule_ep_training.checkpoints import Checkpoint, Checkpoints
+from ferrule_ep_training.data.columns import listing
 from ferrule_ep_training.job import Job
 from ferrule_ep_training.metrics import rewind_metrics
 from ferrule_ep_training.step.optimizer import learning_rate
 from ferrule_ep_training.step.process_group import ProcessGroup
 from ferrule_ep_training.step.worker import Worker
+from ferrule_ep_training.tasks.base import LOWER_IS_BETTER
 
 SAVE_SECONDS = 300
 
 
+class Best:
+    """The evaluation with the best value of the metric, and among equals the lowest loss."""
+
+    def __init__(self, job: Job, entry: dict[str, Any] | None) -> None:
+        self._job = job
+        settings = job.settings
+        is_comparable = entry is not None and settings._keeps_best and entry.get("metric") == settings.best_metric
+        self.entry = entry if is_comparable else None  # As a checkpoint holds it.
+
+    def see(self, step: int, scores: dict[str, float]) -> bool:
+        """Whether this evaluation is the new best."""
+        settings = self._job.settings
+        if not settings._keeps_best:
+            return False
+        name = settings.best_metric or next(name for name in self._job.task_class.metrics if name in scores)
+        if name not in scores:
+            raise InvalidArgument(f"best_metric is {name!r}, but this evaluation data gives {listing(scores)}")
+        score = 0 if name == "loss" else -scores[name] if name in LOWER_IS_BETTER else scores[name]
+        merit = [score, -scores["loss"]]
+        if all(map(math.isfinite, merit)) and (self.entry is None or merit > self.entry["merit"]):
+            self.entry = {"step": step, "merit": merit, "metric": settings.best_metric, "waited": 0}
+            return True
+        if self.entry is not None:
+            self.entry["waited"] = self.entry.get("waited", 0) + 1
+        return False
+
+    @property
+    def is_stale(self) -> bool:
+        patience = self._job.settings.patience
+        return self.entry is not None and patience is not None and self.entry["waited"] >= patience
+
+
 def train(job: Job, checkpoints: Checkpoints, log: Path, group: ProcessGroup) -> None:
     """Returns at the last step, or after saving when the group is asked to stop."""
-    network = job.network()
-    with contextlib.closing(Worker(network, job.task(network.model), job.settings, group)) as worker:
+    with contextlib.closing(job.worker(group)) as worker:
         # One worker chooses, since a network file system may not show all of them the same files yet.
         start: Checkpoint | None = group.gather(checkpoints.latest() if group.rank == 0 else None)[0]
         if start is not None:
             start.restore(worker.state)
         if group.rank == 0:
-            rewind_metrics(log, start.step if start else 0)
+            rewind_metrics(log, start.step if start else -1)
             group.publish({"start": start.step if start else 0})
-        _run(job, worker, start, checkpoints, log, group)
+        if start is None or not start.ends(job):
+            _run(job, worker, start, checkpoints, log, group)
 
 
 def _run(
@@ -41,7 +76,7 @@ def _run(
     order = job.order()
     held_out = job.split()[1]
     assert settings.learning_rate is not None and settings.eval_steps is not None
-    best = start.header.get("best") if start and settings.keep_best else None
+    best = Best(job, start.header.get("best") if start else None)
     saved_at = time.monotonic()
 
     def record(row: dict[str, Any]) -> None:
@@ -50,6 +85,13 @@ def _run(
                 file.write(json.dumps({key: x if math.isfinite(x) else None for key, x in row.items()}) + "\n")
             group.publish(row)
 
+    def evaluate(step: int) -> dict[str, float]:
+        scores = worker.evaluate(examples, held_out).scores
+        record({"step": step} | {f"eval_{name}": score for name, score in scores.items()})
+        return scores
+
+    if settings.eval_first and start is None:
+        evaluate(0)
     for step in range(start.step + 1 if start else 1, job.steps + 1):
         began = time.perf_counter()
         samples = order.batch(step)
@@ -61,16 +103,12 @@ def _run(
         is_last = step == job.steps
         is_best = False
         if len(held_out) and (step % settings.eval_steps == 0 or is_last):
-            scores = worker.evaluate(examples, held_out)
-            record({"step": step} | {f"eval_{name}": score for name, score in scores.items()})
-            merit = [scores.get("accuracy", 0), -scores["loss"]]
-            is_best = settings.keep_best and math.isfinite(merit[1]) and (best is None or merit > best["merit"])
-            if is_best:
-                best = {"step": step, "merit": merit}
+            is_best = best.see(step, evaluate(step))
+            is_last |= best.is_stale
         is_due = step % settings.save_steps == 0 if settings.save_steps else time.monotonic() - saved_at > SAVE_SECONDS
         is_due, is_stopping = group.gather((is_due, group.rank == 0 and group.is_stopping()))[0]
         if is_due or is_stopping or is_best or is_last:
-            checkpoints.save(job, worker.state, group, step, best)
+            checkpoints.save(job, worker.state, group, step, best.entry, is_last=is_last)
             saved_at = time.monotonic()
-        if is_stopping:
+        if is_stopping or is_last:
             return

@@ -1,4 +1,4 @@
-"""Makes a job of a model, data and settings: checks and tokenizes the data, and chooses the defaults."""
+"""Makes a job of a model, data and settings: checks and encodes the data, and chooses the defaults."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ import itertools
 import json
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,32 +17,29 @@ import numpy as np
 
 from ferrule.errors import InvalidArgument
 from ferrule.formats import Model, read_model
-from ferrule.generation.text import TextFiles
-from ferrule_ep_training.data.encoding import TextEncoder
-from ferrule_ep_training.data.examples import ExampleWriter
-from ferrule_ep_training.data.labels import LabelCounts
-from ferrule_ep_training.data.rows import read_rows
+from ferrule_ep_training.data.columns import listing
+from ferrule_ep_training.data.examples import Example, ExampleWriter
+from ferrule_ep_training.data.folders import TRAINING, VALIDATION
+from ferrule_ep_training.data.forms import Row
+from ferrule_ep_training.data.records import validation_beside
+from ferrule_ep_training.data.rows import RowReader
 from ferrule_ep_training.data.tensors import TensorEncoder
-from ferrule_ep_training.job import Job
+from ferrule_ep_training.job import EXAMPLES_FILE, VERSION, Job
 from ferrule_ep_training.models import sources
-from ferrule_ep_training.models.config import USUAL_LENGTH, class_names, pad_token, record_pairs, token_limit
-from ferrule_ep_training.models.sources import MODEL_FILE
+from ferrule_ep_training.models.config import MODEL_FILE, PAIRS_KEY, RECORD_KEY, RECORD_VERSION
+from ferrule_ep_training.models.draft import Targets
 from ferrule_ep_training.settings import Settings
+from ferrule_ep_training.tasks import TASKS, task_class
+from ferrule_ep_training.tasks.base import Task
 
-_BATCH_SIZE = 32
-_LANGUAGE_BATCH_SIZE = 8  # Its examples are long.
-_EPOCHS = 5
-_LANGUAGE_EPOCHS = 3
 _MOST_EPOCHS = 50
 _SGD_RATE = 0.01
-_OWN_LOSS_RATE = 1e-3
-_LORA_RATES = {"classification": 1e-3, "causal-lm": 5e-4}
 # Wider models want smaller steps, so the rate falls with the square of the width from this point.
 _REFERENCE_WIDTH = 384
 _REFERENCE_RATE = 3e-4
 _LOWEST_RATE = 1e-5
 _HIGHEST_RATE = 1e-3
-_FEWEST_STEPS = 300  # A new head needs about this many, however little data there is.
+_SPLITS = (TRAINING, (*VALIDATION, "test"))
 
 
 def prepare(
@@ -51,108 +49,124 @@ def prepare(
     folder: Path,
     settings: Settings,
     say: Callable[[str], None] = lambda _: None,
+    version: int = VERSION,
 ) -> Job:
     """The data is checked before the model is exported, since that takes longer."""
-    path = sources.find_onnx(origin)
-    parts = [part for part in (data, eval_data) if part is not None]
+    source = sources.Source(origin)
+    parts = [part for part in (data, validation_beside(data) if eval_data is None else eval_data) if part is not None]
     folder.mkdir(parents=True)
     if settings.loss is not None:
-        if path is None:
+        if source.onnx_path is None:
             raise InvalidArgument("a model with its own loss must be an ONNX file")
-        source = sources.from_onnx(path, folder, None, settings.seed, is_text=False)
-        model = read_model(folder / MODEL_FILE)
-        config: dict[str, Any] = {}
-        ends = [0]
-        with ExampleWriter(folder / "examples") as writer:
-            encoder = TensorEncoder(model, writer, settings)
-            for part in parts:
-                encoder.encode(part, say)
-                ends.append(writer.count)
-            digest = writer.finish()
+        _require_fitting(settings)
+        weights = sources.finish(source.draft(folder, {}, settings.seed, version, say))
+        targets = Targets()
     else:
-        spools = [folder / f"rows-{n}.jsonl" for n in range(len(parts))]
-        first, labels = _spool(parts[0], spools[0], settings, say, like=None)
-        has_pairs = "text_pair" in first
-        settings = dataclasses.replace(settings, task="causal-lm" if labels is None else "classification")
-        for part, spool in zip(parts[1:], spools[1:], strict=True):
-            _spool(part, spool, settings, say, like=first)
-        if path is None:
-            say(f"Exporting {origin} to ONNX")
-            source = sources.from_hugging_face(origin, folder, labels, settings.seed, has_pairs)
-        else:
-            source = sources.from_onnx(path, folder, labels, settings.seed, is_text=True)
-        if labels is not None:
-            record_pairs(folder / "config.json", has_pairs)
-        model = read_model(folder / MODEL_FILE)
-        files = TextFiles(folder / MODEL_FILE)
-        if labels is None:
-            sources.require_causal(model, files)
-        config = files.settings
-        settings = dataclasses.replace(settings, max_length=max_length(files, settings.max_length))
-        ends, digest = _tokenize(spools, files, folder, settings)
-    if any(start == end for start, end in itertools.pairwise(ends)):
-        raise InvalidArgument(f"the {'evaluation data' if ends[1] else 'data'} makes no example")
-    names = json.dumps(config.get("id2label") if settings.task == "classification" else None)
+        reader = RowReader(settings, source.config, say, names_classes=version > 1)
+        settings, targets, has_pairs = _read(reader, parts, folder, settings)
+        weights = _adapt(source, folder, reader, targets, settings, version, say, has_pairs=has_pairs)
+    model = read_model(folder / MODEL_FILE)
+    task = task_class(settings.task)(model, folder / MODEL_FILE, settings)
+    if settings.loss is not None:
+        encoder = TensorEncoder(model, settings, task.notices)
+        encoded = [encoder.encode(part, split, say) for part, split in zip(parts, _SPLITS, strict=False)]
+    else:
+        encoded = [task.encode(_spooled(folder, number)) for number in range(len(parts))]
+    ends, digest = write_examples(folder / EXAMPLES_FILE, encoded, task)
+    names = json.dumps(task.config.get("id2label") if targets.labels else None)
     fingerprints = {"model": _fingerprint(model), "data": hashlib.sha256(f"{digest}{ends}{names}".encode()).hexdigest()}
-    job = Job(folder, origin, source, settings, config, (ends[1], ends[-1] - ends[1]), fingerprints)
+    settings = dataclasses.replace(settings, max_length=task.max_length or settings.max_length)
+    job = Job(folder, source.lasting_name, weights, settings, (ends[1], ends[-1] - ends[1]), fingerprints, version)
     if settings.dropout and not any(node.op == "Dropout" for node in model.graph.nodes):
         warnings.warn(
             "the model was exported without Dropout nodes, so the dropout setting has no effect", stacklevel=2
         )
-    if settings.keep_best and not len(job.split()[1]):
-        raise InvalidArgument("keep_best needs something to evaluate on: give evaluation data, or a share to hold out")
-    return dataclasses.replace(job, settings=_with_defaults(job, model))
+    if (settings._keeps_best or settings.eval_first) and not len(job.split()[1]):
+        raise InvalidArgument(
+            "keep_best, best_metric, patience and eval_first need something to evaluate on: "
+            "give evaluation data, or a share to hold out"
+        )
+    return _with_defaults(job, model, task)
 
 
-def _spool(
-    data: Any, path: Path, settings: Settings, say: Callable[[str], None], *, like: dict[str, Any] | None
-) -> tuple[dict[str, Any], list[str] | None]:
-    """Keep the checked rows, since the data may be readable only once. Returns the first, and the classes.
+def _require_fitting(settings: Settings) -> None:
+    """A setting that the task would not heed is a mistake."""
+    kind = task_class(settings.task)
+    usual = Settings()
+    for name in dict.fromkeys(name for task in TASKS for name in task_class(task).own_settings):
+        if name not in kind.own_settings and getattr(settings, name) != getattr(usual, name):
+            owners = ", ".join(task for task in TASKS if name in task_class(task).own_settings)
+            raise InvalidArgument(f"{name} is for {owners}, but the task is {settings.task or 'a loss of its own'}")
+    if settings.best_metric not in (None, *kind.metrics):
+        raise InvalidArgument(f"best_metric is {settings.best_metric!r}, but the task has {listing(kind.metrics)}")
 
-    Evaluation data must be `like` the first row of the training data, and has no classes of its own.
-    """
-    first = like
-    counts = LabelCounts()
-    with path.open("w") as file:
-        for row in read_rows(data, settings, say):
-            first = first or row
-            if _task_of(row) != _task_of(first):
-                raise InvalidArgument(
-                    f"{row['place']} has {_task_of(row)}, but {first['place']} has {_task_of(first)}. "
-                    "All files must be for one task: give them the same columns, or use --ignore-column."
-                )
+
+def _read(reader: RowReader, parts: Sequence[Any], folder: Path, settings: Settings) -> tuple[Settings, Targets, bool]:
+    """Keep the checked rows, since the data may be readable only once. Also says whether they are pairs."""
+    rows = _spool(reader.read(parts[0]), folder, 0)
+    first = next(rows)
+    settings = dataclasses.replace(settings, task=reader.task)
+    _require_fitting(settings)
+    targets = task_class(settings.task).survey(itertools.chain([first], rows), settings)
+    deque(rows, 0)
+    for part in parts[1:]:
+        deque(_spool(reader.read(part, _SPLITS[1]), folder, 1), 0)
+    return settings, targets, "text_pair" in first
+
+
+def _spool(rows: Iterable[Row], folder: Path, number: int) -> Iterator[Row]:
+    with (folder / f"rows-{number}.jsonl").open("w") as file:
+        for row in rows:
             file.write(json.dumps(row) + "\n")
-            if "label" in row:
-                counts.add(row["label"], row["place"])
-    assert first is not None
-    return first, counts.classes(is_literal=settings.literal_labels) if like is None and "label" in first else None
+            yield row
 
 
-def _task_of(row: dict[str, Any]) -> str:
-    if "label" not in row:
-        return "text to continue"
-    return "a pair of texts to classify" if "text_pair" in row else "one text to classify"
-
-
-def _spooled(path: Path) -> Iterator[dict[str, Any]]:
-    with path.open() as file:
+def _spooled(folder: Path, number: int) -> Iterator[Row]:
+    with (path := folder / f"rows-{number}.jsonl").open() as file:
         yield from map(json.loads, file)
     path.unlink()
 
 
-def max_length(files: TextFiles, asked: int | None) -> int:
-    limit = token_limit(files)
-    if asked is not None and limit is not None and asked > limit:
-        raise InvalidArgument(f"max_length is {asked}, but the model reads at most {limit} tokens")
-    return asked or min(limit or USUAL_LENGTH, USUAL_LENGTH)
+def _adapt(
+    source: sources.Source,
+    folder: Path,
+    reader: RowReader,
+    targets: Targets,
+    settings: Settings,
+    version: int,
+    say: Callable[[str], None],
+    *,
+    has_pairs: bool,
+) -> sources.SourceWeights:
+    """Give the model the task's head, and the record from which `evaluate` and `predict` know it."""
+    kind = task_class(settings.task)
+    request = kind.head.request(has_pairs=has_pairs)
+    if version == 1:
+        request |= {"labels": targets.labels, "seed": settings.seed}
+    draft = source.draft(folder, request, settings.seed, version, say)
+    kind.adapt(draft, targets)
+    record = {"version": RECORD_VERSION, "task": settings.task, "kind": reader.kind, "columns": reader.columns}
+    for name in ("max_length", "ignore_column", "literal_labels", *kind.own_settings):
+        if getattr(settings, name):
+            record[name] = getattr(settings, name)
+    if kind.compares_with_start:
+        record["start"] = source.lasting_name
+    draft.config[RECORD_KEY] = record | targets.facts
+    if draft.config.get(PAIRS_KEY, False) != has_pairs:
+        draft.config[PAIRS_KEY] = has_pairs
+    return sources.finish(draft)
 
 
-def _tokenize(spools: list[Path], files: TextFiles, folder: Path, settings: Settings) -> tuple[list[int], str]:
-    labels = class_names(files.settings) if settings.task == "classification" else None
+def write_examples(path: Path, parts: Sequence[Iterable[Example]], task: Task) -> tuple[list[int], str]:
+    """Returns where each part ends, after a 0, and a hash of all."""
     ends = [0]
-    with ExampleWriter(folder / "examples", pad_token(files.settings)) as writer:
-        for spool in spools:
-            TextEncoder(files, writer, settings).encode(_spooled(spool), labels)
+    with ExampleWriter(path) as writer:
+        for examples in parts:
+            for example in examples:
+                writer.add(example)
+            task.notices.report()
+            if writer.count == ends[-1]:
+                raise InvalidArgument(f"the {'evaluation data' if writer.count else 'data'} makes no example")
             ends.append(writer.count)
         return ends, writer.finish()
 
@@ -167,31 +181,35 @@ def _fingerprint(model: Model) -> str:
 
 
 def _default_rate(job: Job, model: Model) -> float:
-    settings = job.settings
-    if settings.optimizer == "sgd":
+    defaults = job.task_class.defaults
+    if job.settings.optimizer == "sgd":
         return _SGD_RATE
-    if settings.task is None:
-        return _OWN_LOSS_RATE
-    if settings.lora:
-        return _LORA_RATES[settings.task]
-    tables = [shape for name in job.source.weights if len(shape := model.initializers[name].shape) == 2]
+    if job.settings.lora:
+        return defaults.lora_rate
+    initializers = model.initializers
+    tables = [shape for name in job.source.weights if len(shape := initializers[name].shape) == 2]
     width = min(max(tables, key=math.prod, default=(1,)))
-    return min(max(_REFERENCE_RATE * (_REFERENCE_WIDTH / width) ** 2, _LOWEST_RATE), _HIGHEST_RATE)
+    usual = min(max(_REFERENCE_RATE * (_REFERENCE_WIDTH / width) ** 2, _LOWEST_RATE), _HIGHEST_RATE)
+    return defaults.rate or usual * defaults.rate_factor
 
 
-def _with_defaults(job: Job, model: Model) -> Settings:
+def _with_defaults(job: Job, model: Model, task: Task) -> Job:
     settings = job.settings
-    is_language = settings.task == "causal-lm"
-    batch_size = settings.batch_size or (_LANGUAGE_BATCH_SIZE if is_language else _BATCH_SIZE)
-    per_epoch = math.ceil(len(job.split()[0]) / batch_size)
-    epochs = _LANGUAGE_EPOCHS if is_language else min(max(_EPOCHS, math.ceil(_FEWEST_STEPS / per_epoch)), _MOST_EPOCHS)
+    defaults = task.defaults
+    job = job.with_settings(batch_size=settings.batch_size or defaults.batch_size)
+    per_epoch = job.order().steps_per_epoch
+    epochs = min(max(defaults.epochs, math.ceil(defaults.fewest_steps / per_epoch)), _MOST_EPOCHS)
     rate = _default_rate(job, model) if settings.learning_rate is None else settings.learning_rate
-    steps = settings.steps or (settings.epochs or epochs) * per_epoch
-    return dataclasses.replace(
-        settings,
-        batch_size=batch_size,
+    head_rate = settings.head_learning_rate
+    if head_rate is not None and not (job.source.head and rate):
+        raise InvalidArgument("head_learning_rate needs a model with a head, and a learning_rate above 0")
+    if head_rate is None and job.source.new_layer and settings.optimizer != "sgd" and task.head_rate(rate) != rate > 0:
+        head_rate = task.head_rate(rate)
+    return job.with_settings(
         learning_rate=rate,
-        steps=steps,
+        head_learning_rate=head_rate,
+        dropout=defaults.dropout if settings.dropout is None else settings.dropout,
+        steps=settings.steps or (settings.epochs or epochs) * per_epoch,
         epochs=None,
         eval_steps=settings.eval_steps or per_epoch,
     )

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ferrule.errors import InvalidArgument
+from ferrule_ep_training.tasks import TASKS
 
 
 def _setting(
@@ -22,29 +23,39 @@ def _setting(
 class Settings:
     """None leaves a choice to the trainer."""
 
-    task: str | None = _setting(None, ("classification", "causal-lm"), "By default, the data's columns decide.")
+    task: str | None = _setting(None, tuple(TASKS), "By default, the data's columns decide.")
     loss: str | None = _setting(None, str, "The name of the graph's own loss, for data that are its inputs.")
     text_column: str | None = _setting(None, str, "The column with the text.", free=True)
     text_pair_column: str | None = _setting(None, str, "The column with the second text of a pair.", free=True)
-    label_column: str | None = _setting(None, str, "The column with the class.", free=True)
+    label_column: str | None = _setting(None, str, "The column with the class, labels, score or tags.", free=True)
     prompt_column: str | None = _setting(None, str, "The column with the prompt.", free=True)
-    context_column: str | None = _setting(None, str, "A column to add to the end of the prompt.", free=True)
+    context_column: str | None = _setting(None, str, "A passage to answer from, or to add to the prompt.", free=True)
     completion_column: str | None = _setting(None, str, "The column with the answer.", free=True)
     messages_column: str | None = _setting(None, str, "The column with the chat.", free=True)
+    chosen_column: str | None = _setting(None, str, "The column with the preferred answer.", free=True)
+    rejected_column: str | None = _setting(None, str, "The column with the worse answer.", free=True)
+    negative_column: str | None = _setting(None, str, "The column with texts that do not match.", free=True)
+    image_column: str | None = _setting(None, str, "The column with the image, or its path.", free=True)
     verdict_column: str | None = _setting(None, str, "The column that accepts or rejects an answer.", free=True)
     ignore_column: Sequence[str] = _setting((), list, "A column, or a field of messages, to leave out.", free=True)
     literal_labels: bool = _setting(False, bool, "Each label is a class, even -1, 2.5 or 'a,b'.", free=True)
     quoting: str | None = _setting(None, ("standard", "none"), "Whether quotes enclose a table's cells.", free=True)
     encoding: str | None = _setting(None, str, "Of text files. The default is UTF-8, or what a BOM says.", free=True)
+    sheet: str | None = _setting(None, str, "The sheet to read, if a workbook has several.", free=True)
     skip_bad_rows: bool = _setting(False, bool, "Count and report bad rows, in place of stopping.", free=True)
     max_length: int | None = _setting(None, int, "Tokens in an example. The default is the model's, up to 512.", 2)
+    prefix: str | None = _setting(None, str, "Goes before each source of seq2seq, as in 'summarize: '.")
+    pack: bool = _setting(False, bool, "Count short examples that fill max_length together as one of a batch.")
     eval_share: float = _setting(0.05, float, "The share held out, if no evaluation data is given.", 0, 0.9)
 
-    epochs: int | None = _setting(None, int, "Passes over the data. The default is 5 to classify, otherwise 3.", 1)
+    epochs: int | None = _setting(None, int, "Passes over the data. The default depends on the task.", 1)
     steps: int | None = _setting(None, int, "The number of updates, in place of epochs.", 1)
-    batch_size: int | None = _setting(None, int, "Examples in an update, over all workers: 32, or 8 of text.", 1)
+    batch_size: int | None = _setting(None, int, "Examples in an update, over all workers: 8 to 32 by task.", 1)
     optimizer: str = _setting("adamw", ("adamw", "sgd"), "SGD has a momentum of 0.9.")
     learning_rate: float | None = _setting(None, float, "The peak. The default depends on the model's width.")
+    head_learning_rate: float | None = _setting(None, float, "The peak for a new output layer.")
+    class_weights: str | None = _setting(None, str, "'balanced', or LABEL=WEIGHT,... for those that are not 1.")
+    beta: float = _setting(0.1, float, "How firmly DPO holds a model to what it was.", 1e-6)
     weight_decay: float = _setting(0.01, float, "It skips biases and normalisations.")
     warmup: float = _setting(0.1, float, "The share of the steps in which the rate rises.", 0, 1)
     schedule: str = _setting("linear", ("linear", "cosine", "constant"), "How the rate falls after that.")
@@ -54,6 +65,7 @@ class Settings:
     lora: int = _setting(0, int, "The rank of LoRA adapters, which are trained in place of the weights.")
     lora_alpha: float | None = _setting(None, float, "Adapters are scaled by alpha / rank. The default is 2 * rank.")
     lora_targets: Sequence[str] = _setting((), list, "The layers to adapt, as for freezing. The default is all.")
+    merge: bool = _setting(False, bool, "Write a whole model for transformers, in place of adapters.", free=True)
     seed: int = _setting(0, int, "For the order of the data, dropout and new weights.", 0, 2**32 - 1)
 
     provider: str = _setting("cpu", str, "NAME[:KEY=VALUE,...] of the provider that runs the step.", free=True)
@@ -68,6 +80,10 @@ class Settings:
     eval_steps: int | None = _setting(None, int, "Steps between evaluations. The default is an epoch.", 1, free=True)
     save_steps: int | None = _setting(None, int, "Steps between checkpoints. The default is 5 minutes.", 1, free=True)
     keep_best: bool = _setting(False, bool, "End with the weights that evaluated best.", free=True)
+    best_metric: str | None = _setting(None, str, "The metric that says which are best. It keeps those.", free=True)
+    patience: int | None = _setting(None, int, "Stop after so many evaluations with no new best.", 1, free=True)
+    eval_first: bool = _setting(False, bool, "Also evaluate before the first step.", free=True)
+    tensorboard: bool = _setting(False, bool, "Write TensorBoard's files into DIR/tensorboard.", free=True)
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -104,6 +120,12 @@ class Settings:
                 raise InvalidArgument(f"{name} is for text. With a loss, the columns are named after the inputs.")
         if not self.lora and (self.lora_targets or self.lora_alpha is not None):
             raise InvalidArgument("lora_targets and lora_alpha need a rank, such as --lora 8")
+        if self.merge and not self.lora:
+            raise InvalidArgument("merge is for adapters, so it needs a rank, such as --lora 8")
+
+    @property
+    def _keeps_best(self) -> bool:
+        return self.keep_best or self.best_metric is not None or self.patience is not None
 
     def _deciding(self) -> dict[str, Any]:
         """The settings that the trained weights depend on."""

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import shutil
 import signal
 import sys
+import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,16 +21,17 @@ from ferrule.cli.common import parse_provider
 from ferrule.errors import Fail, InvalidArgument
 from ferrule_ep_training import loop
 from ferrule_ep_training.checkpoints import Checkpoints, sync, write_atomically
-from ferrule_ep_training.data.columns import listing
-from ferrule_ep_training.job import Job
+from ferrule_ep_training.job import VERSION, Job
+from ferrule_ep_training.listeners import Callback, Listeners
 from ferrule_ep_training.metrics import CURVE_FILE, METRICS_FILE, loss_curve, read_metrics
-from ferrule_ep_training.models.config import class_names
-from ferrule_ep_training.models.result import RESULT_FILES, write_result
-from ferrule_ep_training.models.sources import MODEL_FILE
+from ferrule_ep_training.models.config import MODEL_FILE
+from ferrule_ep_training.models.result import result_files, write_result
+from ferrule_ep_training.overview import describe, dry_run
 from ferrule_ep_training.paths import local_path
 from ferrule_ep_training.preparation import prepare
 from ferrule_ep_training.progress import Progress
 from ferrule_ep_training.settings import Settings
+from ferrule_ep_training.settings_file import SETTINGS_FILE, job_file
 from ferrule_ep_training.step.process_group import ProcessGroup
 from ferrule_ep_training.step.worker import Diverged
 
@@ -54,8 +55,9 @@ class Trainer:
     """Fine-tunes `model` on `data`, and writes the result into the folder `out`.
 
     `model` is an ONNX file or folder, or a Hugging Face name or folder. `data` and `eval_data` are each a path, a list
-    of paths, a Ray Data dataset, a pandas frame, a dict of columns or an iterable of dicts. `settings` are the fields
-    of `Settings`.
+    of paths, a data set of Ray or Hugging Face, a pandas frame, an Arrow table, a dict of columns or an iterable of
+    dicts. Each of `callbacks` gets each row of metrics.jsonl, and ends the job early by returning True. `settings`
+    are the fields of `Settings`.
     """
 
     def __init__(
@@ -66,6 +68,7 @@ class Trainer:
         *,
         eval_data: Any = None,
         progress: bool = True,
+        callbacks: Sequence[Callback] = (),
         **settings: Any,
     ) -> None:
         self.settings = Settings(**settings)
@@ -73,7 +76,22 @@ class Trainer:
         self._data = data
         self._eval_data = eval_data
         self._out = local_path(out, "the output folder").absolute()
+        self._out_as_given = os.fspath(out)
+        self._suggestion: str | None = None  # A command that tries the result.
         self._shows_progress = progress
+        self._callbacks = list(callbacks)
+
+    def dry_run(self) -> str:
+        """What the job would do, as text. It checks the data and the model, and writes nothing into `out`."""
+        with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+            if self._has_ray_data():
+                self._launcher(stack)
+            said: list[str] = []
+            job = prepare(self._model, self._data, self._eval_data, Path(folder, "job"), self.settings, said.append)
+            return "\n".join([*said, dry_run(job)])
+
+    def _has_ray_data(self) -> bool:
+        return any(type(data).__module__.startswith("ray.") for data in (self._data, self._eval_data))
 
     def fit(self, *, resume: bool = False, overwrite: bool = False) -> Result:
         """`resume` goes on from the latest checkpoint in `out`. `overwrite` replaces a job or a result there."""
@@ -87,27 +105,31 @@ class Trainer:
             run = self._launcher(stack)
             stack.enter_context(_owning(checkpoints))
             shutil.rmtree(checkpoints.root / "job", ignore_errors=True)
-            job = prepare(
-                self._model, self._data, self._eval_data, checkpoints.root / "job", self.settings, progress.say
-            )
+            start = None if overwrite else checkpoints.latest()
+            version = start.header["version"] if start else VERSION
+            folder = checkpoints.root / "job"
+            job = prepare(self._model, self._data, self._eval_data, folder, self.settings, progress.say, version)
             progress.steps = job.steps
-            progress.say(_describe(job))
+            progress.say(describe(job))
             if overwrite:
                 for folder in checkpoints.root.glob("run-*"):
                     shutil.rmtree(folder)
-            elif (start := checkpoints.latest()) is not None:
+            elif start is not None:
                 start.require_from(job)
             elif any(checkpoints.root.glob("*/step-*/*.json")):
                 raise InvalidArgument(f"every checkpoint in '{self._out}' is damaged. Start again with --overwrite.")
             log = self._out / METRICS_FILE
-            with _catching_interrupts(progress) as stop:
+            write_atomically(self._out / SETTINGS_FILE, job_file(job, self.settings, self._data, self._eval_data))
+            listeners = Listeners(progress, self._callbacks, self._out if self.settings.tensorboard else None)
+            with _catching_interrupts(progress) as stop, contextlib.closing(listeners):
                 try:
-                    run(job, checkpoints, log, progress.show, stop.is_set)
+                    run(job, checkpoints, log, listeners.hear, lambda: stop.is_set() or listeners.is_stopping)
                 except Diverged as error:
                     kept = f"The checkpoint of step {last.step} is intact. " if (last := checkpoints.latest()) else ""
                     raise Fail(f"{error}. {kept}Lower the learning rate, or look for bad values in the data.") from None
             progress.close()
-            return self._finish(job, checkpoints, log)
+            listeners.raise_error()
+            return self._finish(job, checkpoints, log, progress, is_ended=listeners.is_stopping)
 
     def _require_room(self, resume: bool, overwrite: bool) -> None:
         out = self._out
@@ -121,7 +143,7 @@ class Trainer:
             raise InvalidArgument(
                 f"'{out}' holds an unfinished job. Go on with --resume, or start again with --overwrite."
             )
-        taken = [name for name in (*RESULT_FILES, CURVE_FILE) if (out / name).exists()]
+        taken = [name for name in (*result_files(), CURVE_FILE) if (out / name).exists()]
         taken += [METRICS_FILE] if (out / METRICS_FILE).exists() and not (out / STATE_FOLDER).exists() else []
         if taken and not overwrite and not is_unfinished:
             problem = "holds a finished job, so there is nothing to resume" if resume else f"already holds {taken[0]}"
@@ -129,23 +151,24 @@ class Trainer:
 
     def _launcher(self, stack: contextlib.ExitStack) -> Callable[..., None]:
         settings = self.settings
-        is_dataset = any(type(data).__module__.startswith("ray.") for data in (self._data, self._eval_data))
-        if settings.workers == 1 and settings.address is None and not is_dataset:
+        if settings.workers == 1 and settings.address is None and not self._has_ray_data():
             return _run_here
         from ferrule_ep_training.cluster.launch import connect
 
         cluster = stack.enter_context(connect(settings))
         return _run_here if settings.workers == 1 and settings.address is None else cluster.run
 
-    def _finish(self, job: Job, checkpoints: Checkpoints, log: Path) -> Result:
+    def _finish(self, job: Job, checkpoints: Checkpoints, log: Path, progress: Progress, *, is_ended: bool) -> Result:
         last = checkpoints.latest()
         rows = read_metrics(log)
         if last is None:
             raise Fail(f"the workers left no checkpoint in '{checkpoints.root}'")
-        if last.step < job.steps:
+        if not last.ends(job) and not is_ended:
             raise Interrupted(f"Stopped, and saved step {last.step} of {job.steps}. Go on with --resume.")
         best = last.header.get("best")
         final = checkpoints.latest(best["step"]) or last if best else last
+        if last.step < job.steps:
+            progress.say(f"Stopped early, at step {last.step} of {job.steps}")
         network = job.network()
         staged = job.folder / "result"
         try:
@@ -155,7 +178,7 @@ class Trainer:
             )
             write_atomically(staged / CURVE_FILE, loss_curve(rows))
             # The model goes first and comes last, so a folder that has one is whole.
-            for name in RESULT_FILES:
+            for name in result_files():
                 (self._out / name).unlink(missing_ok=True)
             for path in sorted(filter(Path.is_file, staged.rglob("*")), key=lambda path: path.name == MODEL_FILE):
                 target = self._out / path.relative_to(staged)
@@ -164,6 +187,7 @@ class Trainer:
                 path.replace(target)
         except (OSError, safetensors.SafetensorError) as error:
             raise Fail(f"cannot write the result: {error}. Make room, and use --resume.") from None
+        self._suggestion = job.task(network.model).suggestion(self._out_as_given)
         network.model.close()
         shutil.rmtree(checkpoints.root, ignore_errors=True)
         scores = {key[5:]: x for row in rows if row["step"] == final.step for key, x in row.items() if "eval_" in key}
@@ -174,22 +198,6 @@ def _run_here(
     job: Job, checkpoints: Checkpoints, log: Path, show: Callable[[dict[str, Any]], None], stops: Callable[[], bool]
 ) -> None:
     loop.train(job, checkpoints, log, ProcessGroup(show, stops))
-
-
-def _describe(job: Job) -> str:
-    settings = job.settings
-    training, held_out = job.split()
-    network = job.network()
-    job.task(network.model)
-    trained = sum(map(math.prod, network.layout.shapes.values()))
-    what = settings.task
-    if settings.task == "classification":
-        classes = class_names(job.model_config)
-        what = f"{len(classes)} classes ({listing(classes)})"
-    return (
-        f"{what or settings.loss}: {len(training):,} examples to train on, {len(held_out):,} to evaluate on; "
-        f"{trained:,} parameters; {job.steps:,} steps of {settings.batch_size} at the rate {settings.learning_rate:.2g}"
-    )
 
 
 @contextlib.contextmanager

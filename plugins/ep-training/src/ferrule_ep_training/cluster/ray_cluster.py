@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
+import functools
+import json
+import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from pathlib import Path
 from threading import Thread
@@ -12,6 +14,7 @@ from typing import Any
 
 import ray
 import ray.train
+from ray.exceptions import RayError
 from ray.train.collective import barrier
 from ray.train.v2.api.config import FailureConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
@@ -26,6 +29,7 @@ from ferrule_ep_training.settings import Settings
 from ferrule_ep_training.step.worker import Diverged
 
 _POLL_SECONDS = 0.2
+_MOST_BLOCKS = 10_000
 _RELEASE_SECONDS = 5  # How long the resources of a job that has just ended may take to come free.
 
 
@@ -70,6 +74,19 @@ def _work(config: dict[str, Any]) -> None:
     barrier()  # The first worker owns the rendezvous, which the others may still be reading from.
 
 
+class _Mapper:
+    """Ferrule's own errors come back as results, since Ray would bury them in its tracebacks."""
+
+    def __init__(self, make: Callable[[int], Callable[[str], Any]], threads: int) -> None:
+        self._function = functools.cache(functools.partial(make, threads))
+
+    def __call__(self, row: dict[str, Any]) -> dict[str, str]:
+        try:
+            return {"result": json.dumps([self._function()(row["item"]), None])}
+        except FerruleError as error:
+            return {"result": json.dumps([None, str(error)])}
+
+
 class RayCluster:
     def __init__(self, settings: Settings, threads: int) -> None:
         """Fails at once if the cluster cannot hold the workers. With no `threads`, they share out its free cores."""
@@ -99,6 +116,34 @@ class RayCluster:
 
         return min(sum(map(room, nodes)), room(free)) >= self._settings.workers
 
+    def map(self, make: Callable[[int], Callable[[str], Any]], items: Sequence[str]) -> Iterator[Any]:
+        """On Ray Data, in order. Each worker calls `make` once, with its threads. Results are JSON."""
+        import ray.data
+
+        context = ray.data.DataContext.get_current().copy()
+        context.execution_options.preserve_order = True
+        context.enable_progress_bars = False
+        context.print_on_execution_start = False
+        logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+        with ray.data.DataContext.current(context):
+            results = ray.data.from_items(
+                [{"item": item} for item in items], override_num_blocks=min(len(items), _MOST_BLOCKS)
+            ).map(
+                _Mapper,
+                fn_constructor_args=(make, self._threads),
+                compute=ray.data.ActorPoolStrategy(size=min(self._settings.workers, len(items))),
+                num_cpus=self._threads,
+                num_gpus=self._gpus,
+            )
+        try:
+            for row in results.iter_rows():
+                result, error = json.loads(row["result"])
+                if error is not None:
+                    raise Fail(error)
+                yield result
+        except RayError as error:
+            raise Fail(f"Ray Data gave up: {str(error).strip().splitlines()[-1]}") from None
+
     def run(
         self,
         job: Job,
@@ -108,7 +153,7 @@ class RayCluster:
         is_stopping: Callable[[], bool],
     ) -> None:
         settings = self._settings
-        job = dataclasses.replace(job, settings=dataclasses.replace(job.settings, threads=self._threads))
+        job = job.with_settings(threads=self._threads)
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         mailbox: Any = ray.remote(num_cpus=0, label_selector=here)(_Mailbox).remote()
         trainer = DataParallelTrainer(

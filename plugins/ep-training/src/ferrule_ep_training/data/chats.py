@@ -22,12 +22,16 @@ class Transcript:
 
 
 class Chat:
-    def __init__(self, template: ChatTemplate, messages: list[Message], variables: dict[str, Any]) -> None:
+    """The first `given` messages are the prompt, whoever speaks in them."""
+
+    def __init__(
+        self, template: ChatTemplate, messages: list[Message], variables: dict[str, Any], given: int = 1
+    ) -> None:
         self._template = template
         self._messages = messages
         self._variables = variables
         self._answers = [
-            n for n, turn in enumerate(messages) if n and turn["role"] == "assistant" and turn.get("weight", 1)
+            n for n, turn in enumerate(messages) if n >= given and turn["role"] == "assistant" and turn.get("weight", 1)
         ]
         self._whole = self._render(messages)
         self._through = {n: self._render(messages[: n + 1]) for n in self._answers}

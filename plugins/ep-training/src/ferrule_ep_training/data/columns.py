@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import re
 import shlex
@@ -12,49 +13,17 @@ from typing import Any
 
 from ferrule.errors import InvalidArgument
 from ferrule_ep_training.data.cells import is_blank, truth
+from ferrule_ep_training.data.forms import Form, Role
 from ferrule_ep_training.data.tables import UNNAMED
 from ferrule_ep_training.settings import Settings
 
-
-@dataclass(frozen=True)
-class _Role:
-    purpose: str
-    names: str  # The usual ones, best first.
-
-
-_ROLES = {
-    "text": _Role(
-        "the text",
-        "text sentence content review utterance query message comment tweet document body input question "
-        "text1 texta sentence1 sentencea question1 premise",
-    ),
-    "text_pair": _Role("the second text", "textpair text2 textb sentence2 sentenceb question2 hypothesis"),
-    "label": _Role("the class", "label labels category class target intent sentiment topic tag"),
-    "prompt": _Role("the prompt", "prompt instruction question input query"),
-    "context": _Role("the end of the prompt", "input context passage"),
-    "completion": _Role("the answer", "completion response answer output"),
-    "messages": _Role("the chat", "messages conversations conversation chat"),
-    "system": _Role("the system message", "system systemprompt"),
-    "tools": _Role("the tools", "tools"),
-    "documents": _Role("the documents", "documents"),
-    "variables": _Role("the template's variables", "chattemplatekwargs"),
-    "verdict": _Role("the verdict on the answer", "label labels accepted correct iscorrect score rating reward"),
-}
-_BESIDE_ANSWERS = ("system", "tools", "documents", "variables", "verdict")
-# The roles that a row must have, and those that it may have. The first form that fits is taken.
-_FORMS: dict[tuple[str, ...], tuple[str, ...]] = {
-    ("messages",): _BESIDE_ANSWERS,
-    ("prompt", "completion"): ("context", *_BESIDE_ANSWERS),
-    ("text", "text_pair", "label"): (),
-    ("text", "label"): (),
-    ("text",): (),
-}
 _LONGEST_NAME = 200
 _MOST_LISTED = 20
 _MOST_WATCHED = 1000  # Unused columns, and labels for each of them.
 # Three words in a row, or a run of a script that has no spaces (Thai, Japanese, Chinese).
 _PROSE = re.compile(r"\b[^\W\d_]+(?:[\s,'’-]+[^\W\d_]+)(?:\s+[^\W\d_]+)|[\u0e00-\u0e7f\u3040-\u9fff]{6}")  # noqa: RUF001
 _PROSE_WITHIN = 300
+_ABOUT_THE_ROW = ("id", "uuid", "guid", "url")  # Words with hyphens between them, but no prose.
 
 
 @functools.lru_cache(maxsize=4096)
@@ -63,29 +32,14 @@ def _plain(name: object) -> str:
 
 
 def asked_columns(settings: Settings) -> dict[str, str]:
-    """The columns that the user named, by role."""
-    return {role: name for role in _ROLES if (name := getattr(settings, f"{role}_column", None))}
+    """The columns that the user named, by flag."""
+    named = {found.name: getattr(settings, found.name) for found in dataclasses.fields(settings)}
+    del named["ignore_column"]
+    return {key.removesuffix("_column"): name for key, name in named.items() if key.endswith("_column") and name}
 
 
 def is_ignored(name: object, settings: Settings) -> bool:
     return _plain(name) in map(_plain, settings.ignore_column)
-
-
-def _find(role: str, names: Collection[str], settings: Settings) -> str | None:
-    asked = asked_columns(settings)
-    if role in asked and asked[role] in names:
-        return asked[role]
-    if role in asked:
-        wishes = [_plain(asked[role])]
-    else:
-        taken = set(map(_plain, [*asked.values(), *settings.ignore_column]))
-        wishes = [wish for wish in _ROLES[role].names.split() if wish not in taken]
-    spelled = {_plain(name): name for name in reversed(list(names)) if len(str(name)) <= _LONGEST_NAME}
-    return next((spelled[wish] for wish in wishes if wish in spelled), None)
-
-
-def is_header(cells: Sequence[str], settings: Settings) -> bool:
-    return any(_find(role, cells, settings) for form in _FORMS for role in form)
 
 
 def listing(names: Iterable[object]) -> str:
@@ -94,31 +48,91 @@ def listing(names: Iterable[object]) -> str:
     return ", ".join(shown[:_MOST_LISTED]) + more
 
 
-def _choose_form(place: str, names: Sequence[str], settings: Settings) -> tuple[str, ...]:
-    asked = asked_columns(settings)
-    have = f"the columns at {place} are {listing(names)}"
-    for role in sorted(asked):
-        if any(role in form for form in _FORMS) and _find(role, names, settings) is None:
-            raise InvalidArgument(f"there is no column {asked[role]!r}: {have}")
-    kept = [name for name in names if not is_ignored(name, settings) and not str(name).startswith(UNNAMED)]
-    if {"chosen", "rejected"} <= set(map(_plain, kept)):
-        raise InvalidArgument(
-            f"{have}. Training on preferences is not supported. To learn the chosen answers alone, give "
-            "--ignore-column rejected, with --completion-column chosen or --messages-column chosen."
-        )
-    for form, optional in _FORMS.items():
-        task = "classification" if "label" in form else "causal-lm"
-        is_wanted = set(asked) <= {*form, *optional} and settings.task in (None, task)
-        if is_wanted and all(_find(role, names, settings) for role in form):
-            if form == ("text",) and len(kept) > 1 and settings.task is None:
-                raise InvalidArgument(
-                    f"{have}. Give --label-column to classify, or --task causal-lm to model the text."
-                )
-            return form
-    raise InvalidArgument(
-        f"{have}. They must be text and label, prompt and completion, messages, or text alone. "
-        "Add a header, or name them with --text-column, --label-column and the like."
-    )
+def _spelled(wishes: Iterable[str], names: Collection[str]) -> str | None:
+    spelled = {_plain(name): name for name in reversed(list(names)) if len(str(name)) <= _LONGEST_NAME}
+    return next((spelled[wish] for wish in wishes if wish in spelled), None)
+
+
+class Matcher:
+    """Finds the task and the form that a file's columns fit. Of several, the first is taken.
+
+    `known` gives each role's column in the data that a model was trained on.
+    """
+
+    def __init__(
+        self, forms: Sequence[tuple[str, Form]], settings: Settings, known: Mapping[str, str] | None = None
+    ) -> None:
+        self.settings = settings
+        self.asked = asked_columns(settings)
+        self._forms = sorted(forms, key=lambda entry: (entry[1].is_last_resort, entry[1].takes_anything))
+        self._known = known or {}
+
+    def find(self, role: Role, names: Collection[str]) -> str | None:
+        for flag in role.flags:
+            if flag in self.asked:
+                return self.asked[flag] if self.asked[flag] in names else _spelled([_plain(self.asked[flag])], names)
+        taken = set(map(_plain, [*self.asked.values(), *self.settings.ignore_column]))
+        wishes = [_plain(self._known[role.key])] if role.key in self._known else []
+        return _spelled((wish for wish in wishes + role.names.split() if wish not in taken), names)
+
+    def is_header(self, cells: Sequence[str]) -> bool:
+        return any(self.find(role, cells) for _, form in self._forms for role in form.required)
+
+    def _assign(self, form: Form, sample: Mapping[str, list[Any]]) -> dict[Role, list[str]] | None:
+        """The columns of each required role."""
+        if not self.asked.keys() <= {flag for role in form.roles for flag in role.flags}:
+            return None
+        found: dict[Role, list[str]] = {}
+        free = list(sample)
+        for role in form.required:
+            if role.gathers is None:
+                name = self.find(role, free)
+                found[role] = [] if name is None else [name]
+            else:
+                found[role] = [name for name in self._kept(free) if role.gathers(_plain(name), sample[name])]
+            if not found[role]:
+                return None
+            free = [name for name in free if name not in found[role]]
+        return found
+
+    def _kept(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if not is_ignored(name, self.settings) and not str(name).startswith(UNNAMED)]
+
+    def match(self, place: str, records: Sequence[Mapping[str, Any]], *, is_named: bool) -> Columns:
+        """`records` are the first ones. If the task `is_named`, their cells decide nothing."""
+        sample: dict[str, list[Any]] = {}
+        for record in records:
+            for name, value in record.items():
+                sample.setdefault(name, []).extend([] if is_blank(value) else [value])
+        have = f"the columns at {place} are {listing(sample)}"
+        required = {flag for _, form in self._forms for role in form.required for flag in role.flags}
+        optional = {flag for _, form in self._forms for role in form.optional for flag in role.flags}
+        for flag, name in self.asked.items():
+            if flag in required - optional and _spelled([_plain(name)], sample) is None:
+                raise InvalidArgument(f"there is no column {name!r}: {have}")
+        for task, form in self._forms:
+            if (found := self._assign(form, sample)) is None:
+                continue
+            cells = {role.key: [x for name in names for x in sample[name]] for role, names in found.items()}
+            if not is_named and not form.fits(cells | {"columns": [x for names in found.values() for x in names]}):
+                continue
+            if form.takes_anything and len(self._kept(sample)) > 1 and not is_named:
+                raise InvalidArgument(f"{have}. Give --label-column to classify, or --task {task} to use it alone.")
+            return Columns(task, form, found, self)
+        raise InvalidArgument(f"{have}. {self._advice()}")
+
+    def _advice(self) -> str:
+        tasks = dict.fromkeys(task for task, _ in self._forms)
+        if len(tasks) > 1:
+            return (
+                "They fit no task, as text and label, prompt and completion, or messages would. Add a header, name "
+                "them with --text-column, --label-column and the like, or name the --task to see what it reads."
+            )
+        usual = ([role.names.split()[0] for role in form.required if role.names] for _, form in self._forms)
+        layouts = dict.fromkeys(" and ".join(names) for names in usual if len(names) > 1 or len(self._forms) < 3)
+        flags = dict.fromkeys(role.flags[0] for _, form in self._forms for role in form.required if role.flags)
+        named = ", ".join(f"--{flag.replace('_', '-')}-column" for flag in flags)
+        return f"For {next(iter(tasks))} they must be {'; or '.join(layouts)}. Add a header, or name them with {named}."
 
 
 @dataclass
@@ -137,59 +151,81 @@ class _Unused:
             return
         text = str(value)
         self.filled_rows += 1
-        self.prose_rows += bool(_PROSE.search(text, 0, _PROSE_WITHIN))
+        self.prose_rows += not isinstance(value, Mapping) and bool(_PROSE.search(text, 0, _PROSE_WITHIN))
         self.has_false |= truth(value) is False
         if not self.varies and len(self.by_label) < _MOST_WATCHED:
             self.varies = self.by_label.setdefault(label, hash(text)) != hash(text)
 
 
 class Columns:
-    """The first record decides the form. In JSON, any record may bring a column that the first lacks."""
+    """The roles of one file's columns. In JSON, any record may bring a column that the first ones lack."""
 
-    def __init__(self, place: str, names: Sequence[str], settings: Settings) -> None:
-        self.form = _choose_form(place, names, settings)
-        self._settings = settings
-        self._required = {role: str(_find(role, names, settings)) for role in self.form}
-        self._used = {name: role for role, name in self._required.items()}
+    def __init__(self, task: str, form: Form, required: Mapping[Role, list[str]], matcher: Matcher) -> None:
+        self.task = task
+        self.form = form
+        self._matcher = matcher
+        self._required = dict(required)
+        self.used = {name: role for role, names in required.items() for name in names}
+        self._first = {role.key: names[0] for role, names in required.items()}
         self._unused: dict[str, _Unused] = {}
         self._names: Sequence[str] = ()
         self._roles = self._required
+        self._taken = set(self.used)
 
-    def roles(self, place: str, record: Mapping[str, Any]) -> dict[str, str]:
-        """The name of each role's column in this record. It takes note of the other columns."""
+    def roles(self, place: str, record: Mapping[str, Any]) -> dict[Role, list[str]]:
+        """The names of each role's columns in this record. It takes note of the other columns."""
         if list(record) != self._names:
             self._names = list(record)
-            self._roles = dict(self._required)
-            for role in _FORMS[self.form]:
-                free = [name for name in record if name not in self._roles.values()]
-                if (name := _find(role, free, self._settings)) is not None:
-                    self._roles[role] = name
-                    self._used[name] = role
-        label = str(record.get(self._required["label"])) if "label" in self.form else None
-        for name in [name for name in record if name not in self._roles.values()]:
+            self._find_optional(record)
+        label = str(record.get(self._first["label"])) if "label" in self._first else None
+        for name in [name for name in record if name not in self._taken]:
             if name not in self._unused and len(self._unused) < _MOST_WATCHED:
                 self._unused[name] = _Unused(place)
             if name in self._unused and not self._repeats_used_text(record[name], record):
                 self._unused[name].see(record[name], label)
         return self._roles
 
+    def _find_optional(self, record: Mapping[str, Any]) -> None:
+        self._roles = dict(self._required)
+        self._taken = {name for names in self._required.values() for name in names}
+        for role in self.form.optional:
+            free = [name for name in record if name not in self._taken]
+            if role.gathers is None:
+                names = list(filter(None, [self._matcher.find(role, free)]))
+            else:
+                kept = (name for name in free if not is_ignored(name, self._matcher.settings))
+                names = [name for name in kept if role.gathers(_plain(name), [record[name]])]
+            if names:
+                self._roles[role] = names
+                self._taken.update(names)
+                self.used |= dict.fromkeys(names, role)
+
     def _repeats_used_text(self, value: Any, record: Mapping[str, Any]) -> bool:
-        """Public chat data often has its first question in a column of its own as well."""
-        turns = record.get(self._required.get("messages", ""))
-        texts = [turn.get("content") for turn in turns if isinstance(turn, dict)] if isinstance(turns, list) else []
-        texts += [record.get(name) for name in self._required.values()]
-        return isinstance(value, str) and any(isinstance(text, str) and text == value for text in texts)
+        """Public data often has a chat's first question, the whole chat or a sentence's words a second time."""
+        for used in (record.get(name) for name in self._first.values()):
+            items = used if isinstance(used, list) else [used]
+            texts = [item.get("content") if isinstance(item, dict) else item for item in items]
+            texts = [text for text in texts if isinstance(text, str)]
+            if isinstance(value, list) and isinstance(used, list) and value == used:
+                return True
+            if isinstance(value, str) and (value in texts or "".join(value.split()) == "".join(texts)):
+                return True
+        return False
 
     def describe(self) -> str:
-        used = ", ".join(f"{name!r} as {_ROLES[role].purpose}" for name, role in self._used.items())
+        by_role: dict[Role, list[str]] = {}
+        for name, role in self.used.items():
+            by_role.setdefault(role, []).append(name)
+        used = ", ".join(f"{listing(names)} as {role.purpose}" for role, names in by_role.items())
         return f"{used}; not used: {listing(self._unused) or 'none'}"
 
     def check_unused(self, source: str) -> None:
         """Stops at a column that seems to matter, and warns of the others."""
-        for role, name in asked_columns(self._settings).items():
-            if role not in self._used.values():
+        for flag, name in self._matcher.asked.items():
+            if not any(flag in role.flags for role in self.used.values()):
                 raise InvalidArgument(f"there is no column {name!r} in {source}, which has {self.describe()}")
-        doubtful = {name: seen for name, seen in self._unused.items() if not is_ignored(name, self._settings)}
+        settings = self._matcher.settings
+        doubtful = {name: seen for name, seen in self._unused.items() if not is_ignored(name, settings)}
         for name, seen in doubtful.items():
             if objection := self._objection(name, seen):
                 what, remedy = objection
@@ -204,20 +240,19 @@ class Columns:
     def _objection(self, name: str, seen: _Unused) -> tuple[str, str] | None:
         """What the column seems to be, and how to use it."""
         quoted = shlex.quote(str(name))
-        if self.form == ("text",):
-            if self._settings.task is None and not str(name).startswith(UNNAMED):
-                return "is not in the first row", "Give it to every row, or give --task causal-lm to model the text"
+        if self.form.takes_anything:
+            if self._matcher.settings.task is None and not str(name).startswith(UNNAMED):
+                return "is not in the first rows", f"Give it to every row, or give --task {self.task}"
             return None
-        if "label" not in self.form and seen.has_false:
+        if seen.has_false and any(role.key == "verdict" for role in self.form.optional):
             return (
                 "may mark rejected answers",
                 f"To learn only those that it calls true, give --verdict-column {quoted}",
             )
         follows_class = not seen.varies and seen.filled_rows > len(seen.by_label)
-        if follows_class or seen.prose_rows * 2 <= seen.filled_rows:
+        if follows_class or seen.prose_rows * 2 <= seen.filled_rows or _plain(name) in _ABOUT_THE_ROW:
             return None
-        if self.form == ("text", "label"):
-            return "holds text", f"To classify pairs of texts, give --text-pair-column {quoted}"
-        if "prompt" in self.form and "context" not in self._used.values():
-            return "holds text", f"To add it to the prompt, give --context-column {quoted}"
+        has_context = any(role.key == "context" for role in self.used.values())
+        if self.form.second_text and not has_context:
+            return "holds text", f"{self.form.second_text} {quoted}"
         return "holds text", "Join it to a column that is used"

@@ -18,7 +18,7 @@ IsHeader: TypeAlias = Callable[[Sequence[str]], bool]
 
 MAX_RECORD = 1 << 26  # Characters in a cell or a JSON value.
 CHUNK = 1 << 16
-_TITLE_LINES = 30  # How far down a table's header may be.
+TITLE_LINES = 30  # How far down a table's header may be.
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
 
 
@@ -32,7 +32,7 @@ class DecodedFile:
             raise InvalidArgument(f"{encoding!r} is not a text encoding. Try utf-8 or cp1252.") from None
         self.path = path
         self._line = 1
-        self.head = list(itertools.islice(self._more(), _TITLE_LINES))
+        self.head = list(itertools.islice(self._more(), TITLE_LINES))
 
     def _more(self) -> Iterator[str]:
         while piece := self._file.readline(CHUNK):

@@ -32,9 +32,29 @@ def read_json(text: DecodedFile, is_header: IsHeader) -> Iterator[Record]:
         if isinstance(value, InvalidArgument):
             yield place, value
         elif rows is None:
-            yield _as_record(place, value)
+            yield from _as_records(place, value)
         else:
-            yield from (_as_record(f"{place}, record {n}", row) for n, row in enumerate(rows, 1))
+            for number, row in enumerate(rows, 1):
+                yield from _as_records(f"{place}, record {number}", row)
+
+
+def _as_records(place: str, value: Any) -> Iterator[Record]:
+    """An article in SQuAD's layout gives a record for each question."""
+    paragraphs = value.get("paragraphs") if isinstance(value, dict) else None
+    if not isinstance(paragraphs, list) or not any(isinstance(item, dict) and "qas" in item for item in paragraphs):
+        yield _as_record(place, value)
+        return
+    for number, paragraph in enumerate(paragraphs, 1):
+        questions = paragraph.get("qas") if isinstance(paragraph, dict) else None
+        if not isinstance(questions, list) or not all(isinstance(question, dict) for question in questions):
+            yield place, InvalidArgument(f"{place}, paragraph {number} has no list of questions under 'qas'")
+            continue
+        for count, question in enumerate(questions, 1):
+            record = {key: question[key] for key in ("id", "question") if key in question}
+            record["context"] = paragraph.get("context")
+            if "answers" in question:
+                record["answers"] = [] if question.get("is_impossible") is True else question["answers"]
+            yield f"{place}, paragraph {number}, question {count}", record
 
 
 def _as_record(place: str, value: Any) -> Record:
@@ -67,7 +87,7 @@ def _rows_of_columns(value: dict[str, Any]) -> list[Any] | None:
     if columns and all(isinstance(column, dict) and column.keys() == columns[0].keys() for column in columns):
         return [{name: column[key] for name, column in value.items()} for key in columns[0]]
     is_table = all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns)
-    if is_table and any(column and isinstance(column[0], str) for column in columns):
+    if is_table and "tokens" not in value and any(column and isinstance(column[0], str) for column in columns):
         return [dict(zip(value, row, strict=True)) for row in zip(*columns, strict=True)]
     return None
 

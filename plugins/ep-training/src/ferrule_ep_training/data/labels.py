@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Collection
 
 from ferrule.errors import InvalidArgument
+from ferrule_ep_training.data.cells import ClassName
 from ferrule_ep_training.data.columns import listing
 
 MAX_LABELS = 100_000
@@ -29,10 +30,23 @@ class LabelCounts:
     def __init__(self) -> None:
         self._counts = Counter[str]()
         self._places: dict[str, str] = {}
+        self._order: tuple[str, ...] = ()
+
+    def __getitem__(self, label: str) -> int:
+        return self._counts[label]
+
+    def ordered(self, labels: Collection[str] | None = None) -> list[str]:
+        """As the data set lists them, or else sorted."""
+        labels = self._counts if labels is None else labels
+        if self._order and set(labels) <= set(self._order):
+            return list(self._order)
+        return sorted(labels, key=int) if all(map(_INTEGER.fullmatch, labels)) else sorted(labels)
 
     def add(self, label: str, place: str) -> None:
         self._counts[label] += 1
         self._places.setdefault(label, place)
+        if isinstance(label, ClassName):
+            self._order = label.order
         if len(self._counts) > MAX_LABELS:
             raise InvalidArgument(f"{place} brings the labels to over {MAX_LABELS}. Is that the right column?")
 
@@ -41,6 +55,7 @@ class LabelCounts:
         labels = list(self._counts)
         if not is_literal:
             labels = _without_marks(labels)
+        if not is_literal and not self._order:
             self._refuse_scores(labels)
             self._refuse_sets(labels)
             self._warn_of_doubts(labels)
@@ -48,7 +63,7 @@ class LabelCounts:
             found = f"the label {labels[0]!r}" if labels else "a mark for no label"
             others = " or none" if labels and len(self._counts) > 1 else ""
             raise InvalidArgument(f"every row has {found}{others}, but there must be two classes or more")
-        return sorted(labels, key=int) if all(map(_INTEGER.fullmatch, labels)) else sorted(labels)
+        return self.ordered(labels)
 
     def _refuse_scores(self, labels: list[str]) -> None:
         scores = [label for label in labels if _SCORE.fullmatch(label)]
@@ -57,7 +72,7 @@ class LabelCounts:
             self._refuse_sets([x for x in labels if _INTEGER.fullmatch(x) or _is_set_of(x, self._counts)])
             raise InvalidArgument(
                 f"the labels look like scores, such as {scores[0]!r} at {self._places[scores[0]]}. "
-                f"Regression is not supported, so group them into classes. {LITERAL_ADVICE}"
+                f"To predict the number, give --task regression. {LITERAL_ADVICE}"
             )
 
     def _refuse_sets(self, labels: list[str]) -> None:
@@ -71,7 +86,7 @@ class LabelCounts:
             if is_list or is_joined or shares_member or _is_set_of(label, members):
                 raise InvalidArgument(
                     f"rows seem to have several labels, such as {label!r} at {self._places[label]}. "
-                    f"Multi-label training is not supported, so keep one for each row. {LITERAL_ADVICE}"
+                    f"If so, give --task multi-label. {LITERAL_ADVICE}"
                 )
 
     def _warn_of_doubts(self, labels: list[str]) -> None:

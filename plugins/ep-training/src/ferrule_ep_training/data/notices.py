@@ -30,9 +30,28 @@ class Notices:
         self._counts[what] += 1
         self._details.setdefault(what, f"first at {place}. {advice}".rstrip())
 
+    def note_cut(self, place: str, max_length: int) -> None:
+        self.count(f"examples cut to {max_length} tokens", place, "Raise --max-length if the model allows it.")
+
     def report(self) -> None:
         if self._bad_count:
             lines = [f"bad rows left out: {self._bad_count}. The first:", *self._first_bad]
             warnings.warn("\n  ".join(lines), stacklevel=2)
         for what, count in self._counts.items():
             warnings.warn(f"{what}: {count}, {self._details[what]}", stacklevel=2)
+        self.take()
+
+    def take(self) -> list[tuple[str, int, str]]:
+        """What was counted, how often and where first. It is then forgotten, as are the bad rows."""
+        counted = [(what, count, self._details[what]) for what, count in self._counts.items()]
+        self._bad_count = 0
+        self._first_bad = []
+        self._counts = Counter[str]()
+        self._details = {}
+        return counted
+
+    def add(self, counted: list[tuple[str, int, str]]) -> None:
+        """What another has taken."""
+        for what, count, details in counted:
+            self._counts[what] += count
+            self._details.setdefault(what, details)

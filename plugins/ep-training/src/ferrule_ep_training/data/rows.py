@@ -1,139 +1,166 @@
-"""Reads the user's data as checked rows."""
+"""Reads the user's data as checked rows, and finds its task."""
 
 from __future__ import annotations
 
-import os
+import itertools
 import shlex
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ferrule.errors import InvalidArgument
 from ferrule_ep_training.data import cells
-from ferrule_ep_training.data.columns import Columns, asked_columns, is_header
+from ferrule_ep_training.data.columns import Columns, Matcher
 from ferrule_ep_training.data.decoded_file import Record
-from ferrule_ep_training.data.files import read_records
+from ferrule_ep_training.data.folders import TRAINING
+from ferrule_ep_training.data.forms import Form, Role, Row
 from ferrule_ep_training.data.notices import Notices
-from ferrule_ep_training.paths import local_path
+from ferrule_ep_training.data.records import records, source_name, sources_of
 from ferrule_ep_training.settings import Settings
+from ferrule_ep_training.tasks import TASKS, task_class
 
-_CHECKS: dict[str, Callable[[Any], Any]] = {
-    "text": cells.text,
-    "text_pair": cells.text,
-    "prompt": cells.text,
-    "context": cells.text,
-    "completion": cells.text,
-    "system": cells.text,
-    "label": cells.label,
-    "messages": cells.messages,
-    "tools": cells.objects,
-    "documents": cells.objects,
-    "variables": cells.variables,
-    "verdict": cells.verdict,
-}
+# The first records decide the task: so many, or as many as have so many characters.
+_SAMPLE_RECORDS = 1000
+_SAMPLE_CHARACTERS = 1 << 20
 
 
-def sources_of(data: Any) -> list[Any]:
-    """A list of paths is several files. Anything else is one source."""
-    is_paths = isinstance(data, list | tuple) and data and all(isinstance(item, str | os.PathLike) for item in data)
-    sources = data if is_paths else [data]
-    return [local_path(source, "the data") if isinstance(source, str | os.PathLike) else source for source in sources]
+class RowReader:
+    """Reads the files of one job. The first decides the task, unless the settings name it.
 
+    `config` is the model's, which rules some tasks out. `known` is as for `Matcher`.
+    """
 
-def source_name(source: Any) -> str:
-    return f"'{source}'" if isinstance(source, Path) else "the data"
+    def __init__(
+        self,
+        settings: Settings,
+        config: Mapping[str, Any] | None = None,
+        say: Callable[[str], None] = lambda _: None,
+        *,
+        known: Mapping[str, str] | None = None,
+        names_classes: bool = True,
+    ) -> None:
+        self.task = settings.task
+        self.kind: str | None = None
+        self.columns = dict(known or {})  # By role, as the first file names them.
+        self._first_place = ""
+        self._settings = settings
+        self._config = config or {}
+        self._say = say
+        self._names_classes = names_classes and not settings.literal_labels
 
+    def _forms(self) -> list[tuple[str, Form]]:
+        names = [self.task] if self.task else [name for name in TASKS if task_class(name).suits(self._config)]
+        return [(name, form) for name in names for form in task_class(name).forms_for(self._settings)]
 
-def records(source: Any, settings: Settings) -> Iterator[Record]:
-    """`source` is a path, a Ray Data dataset, a pandas frame, a dict of columns or an iterable of dicts."""
-    if isinstance(source, Path):
-        return read_records(source, settings, lambda names: is_header(names, settings))
-    if hasattr(source, "iter_batches") and hasattr(source, "context"):
-        source = source.copy(source, _deep_copy=True)
-        source.context.execution_options.preserve_order = True  # Or no checkpoint would fit a second reading.
-        source = source.iter_rows()
-    elif isinstance(source, Mapping) or hasattr(source, "itertuples"):
-        source = _rows_of_columns(source)
-    if not isinstance(source, Iterable):
-        raise InvalidArgument(f"the data must be a path, a dataset, columns or rows, not {type(source).__name__}")
-    return (
-        (f"row {n}", dict(row) if isinstance(row, Mapping) else InvalidArgument(f"row {n} is not a dict"))
-        for n, row in enumerate(source, 1)
-    )
+    def read(self, data: Any, split: Sequence[str] = TRAINING) -> Iterator[Row]:
+        """A piece of a plain text has the role "piece"."""
+        for source in sources_of(data, split):
+            yield from self._read_source(source)
 
-
-def _rows_of_columns(table: Any) -> Iterator[dict[str, Any]]:
-    names = list(table.keys())
-    for name in names:
-        if names.count(name) > 1:
-            raise InvalidArgument(f"the data names the column {name!r} twice. Rename one of them.")
-        if isinstance(table[name], str | Mapping) or not hasattr(table[name], "__len__"):
-            raise InvalidArgument(f"the column {name!r} is a {type(table[name]).__name__}, but must be a list")
-    lengths = {name: len(table[name]) for name in names}
-    if len(set(lengths.values())) > 1:
-        raise InvalidArgument(f"the columns differ in length: {lengths}")
-    return (dict(zip(names, row, strict=True)) for row in zip(*(table[name] for name in names), strict=True))
-
-
-def read_rows(data: Any, settings: Settings, say: Callable[[str], None] = lambda _: None) -> Iterator[dict[str, Any]]:
-    """Checked rows, keyed by role, with their "place". A piece of a plain text has the role "piece"."""
-    for source in sources_of(data):
-        yield from _read_source(source, settings, say)
-
-
-def _read_source(source: Any, settings: Settings, say: Callable[[str], None]) -> Iterator[dict[str, Any]]:
-    name = source_name(source)
-    notices = Notices(skips_bad_rows=settings.skip_bad_rows)
-    has_labels_or_columns = settings.task == "classification" or asked_columns(settings)
-    columns: Columns | None = None
-    count = 0
-    for place, record in records(source, settings):
-        if isinstance(record, InvalidArgument):
-            notices.bad_row(record)
-        elif isinstance(record, str):
-            if has_labels_or_columns:
-                raise InvalidArgument(
-                    f"{place} is plain text, which has no labels or other columns. A table's name must end in .csv."
-                )
-            count += 1
-            yield {"place": place, "piece": record}
-        else:
-            columns = columns or Columns(place, list(record), settings)
-            if row := _checked_row(place, record, columns, settings, notices):
+    def _read_source(self, source: Any) -> Iterator[Row]:
+        name = source_name(source)
+        notices = Notices(skips_bad_rows=self._settings.skip_bad_rows)
+        matcher = Matcher(self._forms(), self._settings, self.columns)
+        found = records(source, self._settings, matcher.is_header, names_classes=self._names_classes)
+        first = first_records(found, notices)
+        if not first:
+            notices.report()
+            raise InvalidArgument(f"{name} has no rows to learn from")
+        columns = self._match(first, matcher)
+        count = 0
+        for place, record in itertools.chain(first, found):
+            if isinstance(record, InvalidArgument):
+                notices.bad_row(record)
+                continue
+            if isinstance(record, str):
+                row: Row | None = {"place": place, "piece": record}
+            else:
+                row = self._checked(place, record, columns, source, notices)
+            if row:
                 count += 1
                 yield row
-    notices.report()
-    if not count:
-        raise InvalidArgument(f"{name} has no rows to learn from")
-    if columns is None:
-        say(f"Read {name} as plain text")
-    else:
-        columns.check_unused(name)
-        say(f"Read {count:,} rows of {name}: {columns.describe()}")
+        notices.report()
+        if not count:
+            raise InvalidArgument(f"{name} has no rows to learn from")
+        if isinstance(first[0][1], str):
+            self._say(f"Read {name} as plain text")
+        else:
+            columns.check_unused(name)
+            self._say(f"Read {count:,} rows of {name}: {columns.describe()}")
 
-
-def _checked_row(
-    place: str, record: dict[str, Any], columns: Columns, settings: Settings, notices: Notices
-) -> dict[str, Any] | None:
-    """None for one that is left out."""
-    row: dict[str, Any] = {"place": place}
-    roles = columns.roles(place, record)
-    for role, name in roles.items():
-        value = record.get(name)
-        if role not in columns.form and cells.is_blank(value):
-            continue
-        if role == "verdict" and not settings.verdict_column:
-            _require_plain_verdict(place, name, value)
+    def _match(self, first: list[Record], matcher: Matcher) -> Columns:
+        place, record = first[0]
         try:
-            row[role] = _CHECKS[role](value)
-        except ValueError as error:
-            notices.bad_row(InvalidArgument(f"{place}: {name!r} {error if name in record else 'is missing'}"))
+            sample = [{"text": record}] if isinstance(record, str) else [x for _, x in first if isinstance(x, dict)]
+            columns = matcher.match(place, sample, is_named=self.task is not None)
+        except InvalidArgument:
+            if not isinstance(record, str):
+                raise
+            raise InvalidArgument(
+                f"{place} is plain text, which has no labels or other columns. A table's name must end in .csv."
+            ) from None
+        if self.kind is None:
+            self.task = columns.task
+            self.kind = columns.form.kind
+            self._first_place = place
+            self.columns |= {role.key: str(name) for name, role in columns.used.items() if role.gathers is None}
+        elif columns.form.kind != self.kind:
+            before = f"{self._first_place} has" if self._first_place else "the model was trained on"
+            raise InvalidArgument(
+                f"{place} has {columns.form.kind}, but {before} {self.kind}. "
+                "All files must be for one task: give them the same columns, or use --ignore-column."
+            )
+        return columns
+
+    def _checked(
+        self, place: str, record: dict[str, Any], columns: Columns, source: Any, notices: Notices
+    ) -> Row | None:
+        """None for one that is left out."""
+        roles = columns.roles(place, record)
+        verdict = next((names[0] for role, names in roles.items() if role.key == "verdict"), None)
+        if verdict and not self._settings.verdict_column and not cells.is_blank(record[verdict]):
+            _require_plain_verdict(place, verdict, record[verdict])
+        try:
+            row = checked_row(place, record, roles, columns.form, source)
+        except InvalidArgument as error:
+            notices.bad_row(error)
             return None
-    if "verdict" in roles and "verdict" not in row:
-        notices.count(f"rows that are learnt although {roles['verdict']!r} is empty", place)
-    if not row.pop("verdict", True):
-        notices.count(f"rows left out because {roles['verdict']!r} rejects their answer", place)
-        return None
+        if verdict and "verdict" not in row:
+            notices.count(f"rows that are learnt although {verdict!r} is empty", place)
+        if not row.pop("verdict", True):
+            notices.count(f"rows left out because {verdict!r} rejects their answer", place)
+            return None
+        return row
+
+
+def first_records(found: Iterator[Record], notices: Notices) -> list[Record]:
+    """Takes those that show what the columns are for."""
+    first: list[Record] = []
+    size = 0
+    for place, record in found:
+        if isinstance(record, InvalidArgument):
+            notices.bad_row(record)
+            continue
+        first.append((place, record))
+        size += len(str(record))
+        if len(first) == _SAMPLE_RECORDS or size > _SAMPLE_CHARACTERS:
+            break
+    return first
+
+
+def checked_row(place: str, record: Mapping[str, Any], roles: Mapping[Role, list[str]], form: Form, source: Any) -> Row:
+    row: Row = {"place": place}
+    for role, names in roles.items():
+        value = {name: record.get(name) for name in names} if role.gathers else record.get(names[0])
+        if cells.is_blank(value) and role in form.optional:
+            continue
+        if role.is_path and isinstance(value, str) and value.strip() and isinstance(source, Path):
+            value = (source if source.is_dir() else source.parent) / value.strip().replace("\\", "/")
+        try:
+            row[role.key] = role.check(value)
+        except ValueError as error:
+            what = f"{names[0]!r} {error if names[0] in record else 'is missing'}"
+            raise InvalidArgument(f"{place}: {error if role.gathers else what}") from None
     return row
 
 

@@ -7,7 +7,7 @@ import itertools
 import re
 import warnings
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from ferrule.errors import InvalidArgument
 from ferrule_ep_training.data.decoded_file import MAX_RECORD, DecodedFile, IsHeader, Record
@@ -24,8 +24,18 @@ def read_table(text: DecodedFile, is_header: IsHeader, suffix: str, quoting: str
     if any(line.strip(_BLANK) and not line.lower().startswith("sep=") for line in text.head[:skipped]):
         warnings.warn(f"the header is at {text.place(skipped + 1)}; the lines above it are left out", stacklevel=2)
     splitter = _Splitter(text, skipped, mark, quoting)
-    for place, cells in splitter.rows():
-        header = splitter.header
+    return named_cells(splitter.rows(), splitter.header, f"A cell that holds {mark!r} or a line break needs quotes.")
+
+
+def _fits(cells: list[str], header: list[str]) -> bool:
+    return not any(cell.strip() for cell in cells[len(header) :]) and not any(header[len(cells) :])
+
+
+def named_cells(
+    rows: Iterable[tuple[str, list[str] | InvalidArgument]], header: list[str], advice: str = ""
+) -> Iterator[Record]:
+    """The first row that is not blank fills `header`. `advice` is for a row of another length."""
+    for place, cells in rows:
         if isinstance(cells, InvalidArgument):
             yield place, cells
         elif not any(cell.strip() for cell in cells):
@@ -34,9 +44,9 @@ def read_table(text: DecodedFile, is_header: IsHeader, suffix: str, quoting: str
             header += [cell.strip() for cell in cells]
             if twice := next((name for name in header if name and header.count(name) > 1), None):
                 raise InvalidArgument(f"{place} names the column {twice!r} twice. Rename one of them.")
-        elif not splitter.fits(cells):
+        elif not _fits(cells, header):
             problem = f"{place} has {len(cells)} cells, but the header has {len(header)}"
-            yield place, InvalidArgument(f"{problem}. A cell that holds {mark!r} or a line break needs quotes.")
+            yield place, InvalidArgument(f"{problem}. {advice}")
         elif [cell.strip() for cell in cells[: len(header)]] == header:
             warnings.warn(f"{place} repeats the header, and is left out", stacklevel=2)
         else:
@@ -52,9 +62,19 @@ def _find_header(head: list[str], is_header: IsHeader, suffix: str) -> tuple[int
         if line.strip(_BLANK) and not re.fullmatch(r'"?sep=."?\s*', line, re.IGNORECASE):
             splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for mark in marks}
             mark = max(marks, key=lambda mark: (is_header(splits[mark]), len(splits[mark])))
-            widest.append((is_header(splits[mark]), number, mark))
-    _, number, mark = max(widest, key=lambda found: found[0], default=(False, len(head), ","))
-    return number, mark
+            widest.append((number, mark, splits[mark]))
+    if not widest:
+        return len(head), ","
+    return widest[header_position([cells for _, _, cells in widest], is_header)][:2]
+
+
+def header_position(rows: Sequence[list[str]], is_header: IsHeader) -> int:
+    """The first row with a known column. A title may be such a word, as "Summary" is, but stands alone."""
+    known = [sum(is_header([cell]) for cell in cells if cell.strip()) for cells in rows]
+    first = next((n for n, count in enumerate(known) if count), 0)
+    if rows and sum(bool(cell.strip()) for cell in rows[first]) == 1:
+        return next((n for n, count in enumerate(known) if count > 1), first)
+    return first
 
 
 class _Splitter:
@@ -73,7 +93,7 @@ class _Splitter:
         self._cells_swallowed: dict[tuple[int, str], str] = {}
 
     def fits(self, cells: list[str]) -> bool:
-        return not any(cell.strip() for cell in cells[len(self.header) :]) and not any(self.header[len(cells) :])
+        return _fits(cells, self.header)
 
     def rows(self) -> Iterator[tuple[str, list[str] | InvalidArgument]]:
         reader = csv.reader(

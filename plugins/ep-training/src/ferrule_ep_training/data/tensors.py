@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,43 +13,44 @@ from ferrule.formats import Declaration, Model
 from ferrule.graph import Array
 from ferrule_ep_training.data import cells
 from ferrule_ep_training.data.columns import is_ignored, listing
-from ferrule_ep_training.data.examples import ExampleWriter
+from ferrule_ep_training.data.examples import Example
 from ferrule_ep_training.data.notices import Notices
-from ferrule_ep_training.data.rows import records, source_name, sources_of
+from ferrule_ep_training.data.records import records, source_name, sources_of
 from ferrule_ep_training.settings import Settings
 
 
 class TensorEncoder:
     """Each record holds one sample of each of the model's inputs."""
 
-    def __init__(self, model: Model, writer: ExampleWriter, settings: Settings) -> None:
+    def __init__(self, model: Model, settings: Settings, notices: Notices) -> None:
         self._inputs = {found.name: found for found in model.inputs}
-        self._writer = writer
         self._settings = settings
+        self._notices = notices
         self._shapes: dict[str, tuple[int, ...]] = {}  # Of the first sample.
 
-    def encode(self, data: Any, say: Callable[[str], None]) -> None:
-        for source in sources_of(data):
-            notices = Notices(skips_bad_rows=self._settings.skip_bad_rows)
+    def encode(self, data: Any, split: Sequence[str], say: Callable[[str], None]) -> Iterator[Example]:
+        for source in sources_of(data, split):
             unused: dict[str, None] = {}
-            for place, record in records(source, self._settings):
+            for place, record in records(source, self._settings, self._is_header, names_classes=False):
                 if isinstance(record, str):
                     raise InvalidArgument(f"{place} is plain text, but must have the columns {listing(self._inputs)}")
                 if isinstance(record, InvalidArgument):
-                    notices.bad_row(record)
+                    self._notices.bad_row(record)
                     continue
                 unused |= dict.fromkeys(name for name in record if name not in self._inputs)
                 try:
                     columns = {name: self._sample(place, record, found) for name, found in self._inputs.items()}
                 except InvalidArgument as error:
-                    notices.bad_row(error)
+                    self._notices.bad_row(error)
                 else:
-                    self._writer.add(1, 1, columns)
-            notices.report()
+                    yield Example(1, 1, columns)
             name = source_name(source)
             if doubtful := [column for column in unused if not is_ignored(column, self._settings)]:
                 warnings.warn(f"columns of {name} that are no inputs of the model: {listing(doubtful)}", stacklevel=2)
             say(f"Read {name}: {listing(self._inputs)} as the model's inputs; not used: {listing(unused) or 'none'}")
+
+    def _is_header(self, cells: Sequence[str]) -> bool:
+        return any(cell.strip() in self._inputs for cell in cells)
 
     def _sample(self, place: str, record: dict[str, Any], found: Declaration) -> Array:
         if found.name not in record:

@@ -16,10 +16,18 @@ from ferrule_ep_training.step.state import Layout
 
 
 class Network:
-    """`weights` are the initializers that may be trained. Those of the `head` are trained whole, even with LoRA."""
+    """A model as it is, with nothing to train."""
 
-    def __init__(self, model: Model, weights: Sequence[str], head: Sequence[str], settings: Settings) -> None:
+    def __init__(self, model: Model) -> None:
         self.model = model
+        self.adapters: dict[str, Adapter] = {}
+        self.parameters: dict[str, Constant] = {}
+        self.layout = Layout({}, ())
+
+    @classmethod
+    def trainable(cls, model: Model, weights: Sequence[str], head: Sequence[str], settings: Settings) -> Network:
+        """`weights` are the initializers that may be trained. Those of the `head` are trained whole, even with LoRA."""
+        network = cls(model)
         initializers = model.initializers
         if not weights:
             raise InvalidArgument(
@@ -27,34 +35,44 @@ class Network:
             )
         frozen = matching(model, weights, settings.freeze, "the pattern to freeze")
         free = [name for name in weights if name not in frozen]
-        self.adapters = _adapters(model, [name for name in free if name not in head], settings) if settings.lora else {}
-        self._whole = [name for name in free if name in head or not settings.lora]
-        self.parameters = {name: initializers[name] for name in self._whole}
+        if settings.lora:
+            network.adapters = _adapters(model, [name for name in free if name not in head], settings)
+        whole = [name for name in free if name in head or not settings.lora]
+        network.parameters = {name: initializers[name] for name in whole}
         rng = np.random.default_rng(settings.seed)
-        for adapter in self.adapters.values():
-            self.parameters |= adapter.initial(settings.lora, rng)
-        if not self.parameters:
+        for adapter in network.adapters.values():
+            network.parameters |= adapter.initial(settings.lora, rng)
+        if not network.parameters:
             raise InvalidArgument("every weight is frozen, so there is nothing to train")
-        shapes = {name: constant.shape for name, constant in self.parameters.items()}
+        shapes = {name: constant.shape for name, constant in network.parameters.items()}
         # Biases and the scales of normalisations are vectors, however an exporter has shaped them.
-        vectors = {name for name in self._whole if len(shapes[name]) != 2 and sum(n > 1 for n in shapes[name]) < 2}
-        self.layout = Layout(shapes, shapes.keys() - vectors)
+        vectors = {name for name in whole if len(shapes[name]) != 2 and sum(n > 1 for n in shapes[name]) < 2}
+        network.layout = Layout(shapes, shapes.keys() - vectors)
+        return network
 
     def graph(
-        self, output: str, types: Mapping[str, Type] | None = None, fixed: Mapping[str, Constant] | None = None
+        self,
+        outputs: Sequence[str],
+        types: Mapping[str, Type] | None = None,
+        fixed: Mapping[str, Constant] | None = None,
+        model: Model | None = None,
     ) -> Graph:
-        """A new untyped graph that takes the model's inputs, but for those in `fixed`, and then the parameters."""
-        model = self.model
+        """A new untyped graph that takes the model's inputs, but for those in `fixed`, and then the parameters.
+
+        Another `model` may stand in, which has the same weights under the same names.
+        """
+        model = model or self.model
         types = types or {}
         fixed = fixed or {}
         inputs = [value for value in model.graph.inputs if value.name not in fixed]
-        inputs += map(model.value, self._whole)
+        inputs += [model.values[name] for name in self.parameters if name in model.values]
         changes = {value: Value(value.name, types.get(value.name, value.type)) for value in inputs}
         changes |= {model.value(name): Value.of(constant, name) for name, constant in fixed.items()}
-        graph = model.graph.copy(inputs, [model.value(output)], changes)
-        added = {name: Value(name, x.type) for name, x in self.parameters.items() if name not in model.values}
-        graph.inputs += added.values()
-        attach(graph, self.adapters, added)
+        graph = model.graph.copy(inputs, list(map(model.value, outputs)), changes)
+        copied = {value.name: value for value in graph.inputs}
+        parameters = {name: copied.get(name) or Value(name, x.type) for name, x in self.parameters.items()}
+        graph.inputs = [*(value for value in graph.inputs if value.name not in parameters), *parameters.values()]
+        attach(graph, self.adapters, parameters)
         return graph
 
     def initializer(self, name: str, trained: Mapping[str, Array]) -> Array:

@@ -10,20 +10,36 @@ _MOST_CUTS = 256  # Candidates for a micro-batch's end, which bounds the time to
 
 
 class Order:
-    def __init__(self, samples: Array, batch_size: int, seed: int) -> None:
-        self._samples = samples
+    """With `packs`, which say where each starts among the samples, a batch holds so many packs."""
+
+    def __init__(self, samples: Array, batch_size: int, seed: int, packs: Array | None = None) -> None:
+        self._packs = None if packs is None else np.split(samples, packs[1:])
+        self._samples = samples if packs is None else np.arange(len(packs))
         self._batch_size = batch_size
         self._seed = seed
-        self.steps_per_epoch = -(-len(samples) // batch_size)
+        self.steps_per_epoch = -(-len(self._samples) // batch_size)
         self._epoch = -1
-        self._shuffled = samples
+        self._shuffled = self._samples
 
     def batch(self, step: int) -> Array:
         epoch, position = divmod(step - 1, self.steps_per_epoch)
         if epoch != self._epoch:
             self._epoch = epoch
             self._shuffled = shuffled(self._samples, self._seed, epoch + 1)
-        return self._shuffled[position * self._batch_size :][: self._batch_size]
+        chosen = self._shuffled[position * self._batch_size :][: self._batch_size]
+        return chosen if self._packs is None else np.concatenate([self._packs[pack] for pack in chosen])
+
+
+def packed(lengths: Array, most_tokens: int) -> Array:
+    """Where each pack of neighbours starts. Its examples still run as rows of their own, so none sees another."""
+    starts = []
+    room = 0
+    for position, length in enumerate(lengths.tolist()):
+        if length > room:
+            starts.append(position)
+            room = most_tokens
+        room -= length
+    return np.array(starts)
 
 
 def shuffled(samples: Array, *seeds: int) -> Array:

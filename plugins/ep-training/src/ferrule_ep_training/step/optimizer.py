@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from ferrule.graph import Builder, DType, Graph, TensorType, Value, dims
 from ferrule.ops import full
 from ferrule.providers import move
 from ferrule.runtime import Function, Runtime
+from ferrule_ep_training.settings import Settings
 from ferrule_ep_training.step.state import ROW, TrainingState
 
 BETAS = (0.9, 0.999)
@@ -59,14 +60,32 @@ def _compile(runtime: Runtime, types: Sequence[TensorType], build: Callable[...,
     return runtime.compile(graph)
 
 
-class Optimizer:
-    """Weight decay is decoupled in both: it shrinks the weights, and does not enter the moments."""
+def _runs(state: TrainingState, settings: Settings, head: Collection[str]) -> list[tuple[int, int, float, float]]:
+    """The stretches of this worker's shard that have one weight decay, and one factor on the learning rate."""
+    layout = state.layout
+    factor = 1.0
+    if settings.head_learning_rate is not None and settings.learning_rate:
+        factor = settings.head_learning_rate / settings.learning_rate
+    changes: list[tuple[int, tuple[float, float]]] = []
+    for name, start in layout.starts.items():
+        kind = (settings.weight_decay if start < layout.decayed_size else 0, factor if name in head else 1)
+        if not changes or changes[-1][1] != kind:
+            changes.append((min(max(start - state.shard_start, 0), state.shard_size), kind))
+    ends = [*(start for start, _ in changes[1:]), state.shard_size]
+    return [(start, end, *kind) for (start, kind), end in zip(changes, ends, strict=True) if start < end]
 
-    def __init__(self, runtime: Runtime, state: TrainingState, name: str, weight_decay: float) -> None:
+
+class Optimizer:
+    """Weight decay is decoupled in both: it shrinks the weights, and does not enter the moments.
+
+    A head with a rate of its own still shrinks at the body's.
+    """
+
+    def __init__(self, runtime: Runtime, state: TrainingState, settings: Settings, head: Collection[str]) -> None:
         self._state = state
-        self._name = name
-        self._weight_decay = weight_decay
-        update, moments = OPTIMIZERS[name]
+        self._name = settings.optimizer
+        self._runs = _runs(state, settings, head)
+        update, moments = OPTIMIZERS[settings.optimizer]
         vector = TensorType(DType.FLOAT, [dims.symbol("n")])
         scalar = TensorType(DType.FLOAT, [])
         rows = TensorType(DType.FLOAT, [dims.symbol("n"), ROW])
@@ -88,13 +107,10 @@ class Optimizer:
     def update(self, step: int, rate: float, scale: float) -> None:
         """Move this worker's shard of the parameters along `scale` times its gradients."""
         state = self._state
-        border = min(max(state.layout.decayed_size - state.shard_start, 0), state.shard_size)
         corrected = rate / (1 - BETAS[0] ** step) if self._name == "adamw" else rate
-        for start, end, decay in ((0, border, self._weight_decay), (border, state.shard_size, 0)):
-            if start == end:
-                continue
+        for start, end, decay, factor in self._runs:
             gradient = state.view(state.gradients, state.shard_start + start, (end - start,))
             weight = state.view(state.parameters, state.shard_start + start, (end - start,))
             kept = [weight, *(state.view(moment, start, (end - start,)) for moment in state.moments)]
-            numbers = (scale, 1 - rate * decay, corrected, (1 - BETAS[1] ** step) ** -0.5)
+            numbers = (scale, 1 - rate * decay, corrected * factor, (1 - BETAS[1] ** step) ** -0.5)
             self._update([gradient, *kept, *(np.array(n, np.float32) for n in numbers)], kept)

@@ -1,28 +1,39 @@
-"""The graphs that a micro-batch runs: one adds to the gradients, the other evaluates."""
+"""The graphs that a micro-batch runs: one adds to the gradients, the others evaluate."""
 
 from __future__ import annotations
 
+import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from tqdm import tqdm  # type: ignore[import-untyped]
 
 import ferrule
 from ferrule import passes
 from ferrule.cli.common import parse_provider
 from ferrule.errors import InvalidArgument
+from ferrule.formats import Declaration, read_model
 from ferrule.graph import Array, Builder, DType, Graph, Node, TensorType, Value, dims
-from ferrule.runtime import Runtime
+from ferrule.providers import move
+from ferrule.runtime import Function, Runtime
 from ferrule_ep_training.gradients import differentiate
+from ferrule_ep_training.models.config import MODEL_FILE
 from ferrule_ep_training.models.network import Network
 from ferrule_ep_training.settings import Settings
+from ferrule_ep_training.step.batches import micro_batches, worker_share
 from ferrule_ep_training.step.dropout import dropout_keys, hash_dropouts, switch_dropouts
+from ferrule_ep_training.step.memory import peak_bytes
+from ferrule_ep_training.step.process_group import ProcessGroup
 from ferrule_ep_training.step.recompute import recompute
 from ferrule_ep_training.step.state import TrainingState
-from ferrule_ep_training.tasks import Task
+from ferrule_ep_training.tasks.base import Task
 
 _SCALAR = TensorType(DType.FLOAT, [])
+# What one more pass costs, in tokens. A CPU reads the weights and gradients again; a GPU also wants large launches.
+_HOST_OVERHEAD = 64
+_DEVICE_OVERHEAD = 1024
 
 half_products = passes.Rewrites("mixed precision")
 
@@ -47,51 +58,113 @@ def open_runtime(settings: Settings) -> tuple[Runtime, bool]:
 
 
 class Passes:
-    """Both graphs take a micro-batch and the parameters. Training also takes keys, a scale and the gradients."""
+    """Runs a task's graphs, alone or as one of a group. Each takes a micro-batch, and then the parameters.
+
+    With no `state` the model is only evaluated. `start` is the model as it was before training.
+    """
 
     def __init__(
         self,
         runtime: Runtime,
         network: Network,
         task: Task,
-        state: TrainingState,
         settings: Settings,
+        group: ProcessGroup | None = None,
+        state: TrainingState | None = None,
+        start: Network | None = None,
         *,
         casts: bool = False,
     ) -> None:
+        self._runtime = runtime
+        self._network = network
         self._task = task
-        self._state = state
         self._settings = settings
+        self._group = group or ProcessGroup(print, bool)
+        self._parameters = list(state.parameter_views.values()) if state else []
+        self._gradients = list(state.gradient_views.values()) if state else []
+        self._start = start
         self._casts = casts
-        training = task.graph(network)
-        evaluation = task.graph(network)
-        self._sites = switch_dropouts(training, settings.dropout, is_training=True)
-        switch_dropouts(evaluation, None, is_training=False)
-        self._fed = len(training.inputs) - len(state.parameter_views)
-        training.inputs += [
-            Value("dropout keys", TensorType(DType.UINT32, [self._sites, dims.symbol("keys")])),
-            Value("loss scale", _SCALAR),
-            *(Value(f"{value.name}.gradient", value.type) for value in training.inputs[self._fed :]),
-        ]
-        self._train = runtime.compile(training, self._add_backward)
-        self._evaluate = runtime.compile(evaluation, self._add_totals)
+        self._sites = sum(node.op == "Dropout" for node in network.model.graph.nodes)
+        self._parts: dict[str, tuple[Function, list[Declaration], list[str]]] = {}
+        self.workers = self._group.size
+        self.shows_progress = False
+        self.has_reference = start is not None
 
-    def _add_totals(self, graph: Graph) -> None:
+    def pieces(self, lengths: Array) -> Iterable[Array]:
+        """The positions in `lengths` of each of this worker's micro-batches."""
+        mine = worker_share(lengths, self._group.rank, self.workers) if len(lengths) else lengths
+        overhead = _HOST_OVERHEAD if self._runtime.device is None else _DEVICE_OVERHEAD
+        cuts = micro_batches(lengths[mine], self._settings.micro_batch_tokens, overhead, may_pad=self._task.may_pad)
+        pieces = [mine[cut] for cut in cuts]
+        return tqdm(pieces, unit=" passes", leave=False, disable=None) if self.shows_progress else pieces
+
+    def gather(self, item: Any) -> list[Any]:
+        return self._group.gather(item)
+
+    def gather_in_order(self, mine: dict[int, Any]) -> list[Any]:
+        """All workers' items, each of which has its position."""
+        found = {position: item for part in self.gather(mine) for position, item in part.items()}
+        return [found[position] for position in range(len(found))]
+
+    def _compile_forward(self, network: Network, *, has_dropout: bool = False) -> Function:
+        graph = self._task.graph(network)
+        fed = len(graph.inputs) - len(network.parameters)
+        self._switch_dropouts(graph, is_training=has_dropout)
+
+        def finish(typed: Graph) -> None:
+            if has_dropout:
+                _hash_dropouts(typed, typed.inputs[-1])
+            self._add_loss(typed, fed, with_readout=True)
+            if has_dropout and self._casts:
+                _round_products(typed)
+
+        return self._runtime.compile(graph, finish)
+
+    def _switch_dropouts(self, graph: Graph, *, is_training: bool) -> None:
+        switch_dropouts(graph, self._settings.dropout if is_training else None, is_training=is_training)
+        if is_training:
+            graph.inputs.append(Value("dropout keys", TensorType(DType.UINT32, [self._sites, dims.symbol("keys")])))
+
+    def _add_loss(self, graph: Graph, fed: int, *, with_readout: bool = False) -> None:
         with Builder(graph) as g:
-            totals = self._task.totals(g, graph.outputs[0], graph.inputs[: self._fed])
+            results = [self._task.loss(g, graph.outputs, graph.inputs[:fed])]
+            results += self._task.readout(g, graph.outputs, graph.inputs[:fed]) if with_readout else []
         graph.nodes += g.nodes
-        graph.set_outputs(totals)
+        graph.set_outputs(results)
+        graph.remove_dead_nodes()
+
+    @functools.cached_property
+    def _evaluate(self) -> Function:
+        return self._compile_forward(self._network)
+
+    @functools.cached_property
+    def _rehearse(self) -> Function:
+        return self._compile_forward(self._network, has_dropout=True)
+
+    @functools.cached_property
+    def _evaluate_start(self) -> Function:
+        assert self._start is not None
+        return self._compile_forward(self._start)
+
+    @functools.cached_property
+    def _train(self) -> Function:
+        return self._runtime.compile(self._training_graph(), self._add_backward)
+
+    def _training_graph(self) -> Graph:
+        """It also takes keys, a scale and the gradients."""
+        graph = self._task.graph(self._network)
+        sums = [Value(f"{value.name}.gradient", value.type) for value in graph.inputs[-len(self._parameters) :]]
+        self._switch_dropouts(graph, is_training=True)
+        graph.inputs += [Value("loss scale", _SCALAR), *sums]
+        return graph
 
     def _add_backward(self, graph: Graph) -> None:
-        count = len(self._state.parameter_views)
-        parameters = graph.inputs[self._fed :][:count]
-        keys, scale, *sums = graph.inputs[self._fed + count :]
-        Builder(graph).check.equal(keys.shape[1], graph.inputs[0].shape[0] + 1, "each sample needs a key")
-        graph.refresh_types()
-        hash_dropouts(graph, keys)
-        self._add_totals(graph)
-        graph.set_outputs(graph.outputs[:1])
-        graph.remove_dead_nodes()
+        count = len(self._parameters)
+        fed = len(graph.inputs) - 2 * count - 2
+        parameters = graph.inputs[fed:][:count]
+        keys, scale, *sums = graph.inputs[fed + count :]
+        _hash_dropouts(graph, keys)
+        self._add_loss(graph, fed)
         passes.optimize(graph, 2)  # Fused operators have the better gradients.
         (loss,) = graph.outputs
         forward_count = len(graph.nodes)
@@ -102,15 +175,70 @@ class Passes:
         if self._settings.recompute:
             recompute(graph, forward_count)
         if self._casts:
-            passes.decompose(graph, lambda node: node.op == "Gemm")
-            passes.apply(graph, half_products)
+            _round_products(graph)
 
-    def accumulate(self, batch: Sequence[Array], samples: Array, step: int, scale: float) -> Any:
+    def _training_inputs(self, batch: Sequence[Array], rows: Array, step: int, scale: float) -> list[Any]:
+        keys = dropout_keys(self._settings.seed, step, rows, self._sites)
+        return [*batch, *self._parameters, keys, np.array(scale, np.float32), *self._gradients]
+
+    def accumulate(self, batch: Sequence[Array], rows: Array, step: int, scale: float) -> Any:
         """Add `scale` times the gradients of the summed loss, and return that sum, which may lie on the device."""
-        keys = dropout_keys(self._settings.seed, step, samples, self._sites)
-        sums = self._state.gradient_views.values()
-        numbers = [keys, np.array(scale, np.float32)]
-        return self._train([*batch, *self._state.parameter_views.values(), *numbers, *sums], list(sums))[-1]
+        return self._train(self._training_inputs(batch, rows, step, scale), self._gradients)[-1]
 
-    def evaluate(self, batch: Sequence[Array]) -> list[Any]:
-        return self._evaluate([*batch, *self._state.parameter_views.values()])
+    def forward(self, batch: Sequence[Array]) -> list[Array]:
+        """The summed loss, and then the task's readout."""
+        return _on_host(self._evaluate([*batch, *self._parameters]))
+
+    def rehearse(self, batch: Sequence[Array], rows: Array, step: int) -> list[Array]:
+        """As `forward`, with the dropout that `accumulate` will have."""
+        keys = dropout_keys(self._settings.seed, step, rows, self._sites)
+        return _on_host(self._rehearse([*batch, *self._parameters, keys]))
+
+    def reference(self, batch: Sequence[Array]) -> list[Array]:
+        """As `forward`, for the model before training."""
+        return _on_host(self._evaluate_start(batch))
+
+    def call(self, file: str, feed: Mapping[str, Array]) -> dict[str, Array]:
+        """Run a graph that lies beside the model, with the weights as they are now."""
+        if file not in self._parts:
+            model = self._network.model if file == MODEL_FILE else read_model(self._task.path.with_name(file))
+            outputs = [found.name for found in model.outputs]
+            graph = self._network.graph(outputs, model=model)
+            switch_dropouts(graph, None, is_training=False)
+            self._parts[file] = self._runtime.compile(graph), model.inputs, outputs
+        function, inputs, outputs = self._parts[file]
+        arrays = [np.ascontiguousarray(feed[found.name]) for found in inputs]
+        return dict(zip(outputs, _on_host(function([*arrays, *self._parameters])), strict=True))
+
+    def activation_bytes(self, batch: Sequence[Array]) -> int:
+        """About how much a training pass on this micro-batch needs. Nothing is compiled or run."""
+        inputs = self._training_inputs(batch, np.arange(len(batch[0])), 1, 1)
+
+        def measure(graph: Graph) -> None:
+            self._add_backward(graph)
+            raise _Measured(peak_bytes(graph, [x.shape for x in inputs]))
+
+        try:
+            self._runtime.compile(self._training_graph(), measure)(inputs)
+        except _Measured as found:
+            return int(found.args[0])
+        raise AssertionError("the graph was not typed")
+
+
+class _Measured(BaseException):
+    """Leaves the compiler with the figure, past its handlers for errors."""
+
+
+def _on_host(results: Sequence[Any]) -> list[Array]:
+    return [move(result, None) for result in results]
+
+
+def _hash_dropouts(graph: Graph, keys: Value) -> None:
+    Builder(graph).check.equal(keys.shape[1], graph.inputs[0].shape[0] + 1, "each sample needs a key")
+    graph.refresh_types()
+    hash_dropouts(graph, keys)
+
+
+def _round_products(graph: Graph) -> None:
+    passes.decompose(graph, lambda node: node.op == "Gemm")
+    passes.apply(graph, half_products)

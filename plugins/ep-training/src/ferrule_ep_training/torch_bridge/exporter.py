@@ -7,7 +7,6 @@ import inspect
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,20 +17,11 @@ from torch.utils._pytree import tree_leaves
 import ferrule
 from ferrule.errors import Fail, InvalidArgument
 from ferrule_ep_training.paths import local_path
+from ferrule_ep_training.torch_bridge.caches import Tracing, decoder_tracing
 from ferrule_ep_training.torch_bridge.pretrained import find_file, load_pretrained
 
 TOLERANCE = 1e-3  # Of an output's largest magnitude.
 _SINGLE_FILE_BYTES = 1 << 30
-
-
-@dataclass
-class _Job:
-    module: torch.nn.Module
-    inputs: dict[str, torch.Tensor]
-    axes: dict[str, dict[int, str]]
-    output_names: list[str] | None = None
-    second: dict[str, torch.Tensor] | None = None  # Inputs of another shape, where growing the first will not do.
-    companions: Sequence[Any] = ()  # Each has a `save_pretrained`.
 
 
 def export(
@@ -86,7 +76,7 @@ class _ByName(torch.nn.Module):
         return self.model(**dict(zip(self.names, values, strict=True)))
 
 
-def _from_module(model: torch.nn.Module, inputs: Any, axes: Mapping[str, Mapping[int, str]] | None) -> _Job:
+def _from_module(model: torch.nn.Module, inputs: Any, axes: Mapping[str, Mapping[int, str]] | None) -> Tracing:
     if inputs is None:
         raise InvalidArgument("to export a module, give example inputs: a tensor, a tuple of them, or a dict by name")
     names = list(inputs) if isinstance(inputs, Mapping) else []
@@ -98,7 +88,7 @@ def _from_module(model: torch.nn.Module, inputs: Any, axes: Mapping[str, Mapping
         if not isinstance(x, torch.Tensor):
             raise InvalidArgument(f"the example input '{name}' is a {type(x).__name__}, but must be a tensor")
     free = {name: dict(axes.get(name, {})) if axes is not None else _usual_axes(x) for name, x in inputs.items()}
-    job = _Job(_ByName(model, names), dict(inputs), free)
+    job = Tracing(_ByName(model, names), dict(inputs), free)
     if any(inputs[name].shape[axis] < 2 for name, found in free.items() for axis in found):
         job.inputs = _grown(job)  # PyTorch takes a size of 1 to be fixed.
     return job
@@ -108,7 +98,7 @@ def _usual_axes(x: torch.Tensor) -> dict[int, str]:
     return dict(enumerate(["batch", "sequence"][: min(x.dim(), 1 if x.is_floating_point() else 2)]))
 
 
-def _grown(job: _Job) -> dict[str, torch.Tensor]:
+def _grown(job: Tracing) -> dict[str, torch.Tensor]:
     """The inputs with one more along each free axis."""
     grown = dict(job.inputs)
     for name, found in job.axes.items():
@@ -117,24 +107,7 @@ def _grown(job: _Job) -> dict[str, torch.Tensor]:
     return grown
 
 
-class _WithCache(torch.nn.Module):
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, *values: torch.Tensor) -> Any:
-        import transformers
-
-        input_ids, attention_mask, position_ids, *past = values
-        cache = transformers.DynamicCache()
-        for layer in range(len(past) // 2):
-            cache.update(past[2 * layer], past[2 * layer + 1], layer)
-        inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
-        logits = self.model(**inputs, past_key_values=cache, use_cache=True).logits
-        return logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
-
-
-def _from_hub(source: str) -> _Job:
+def _from_hub(source: str) -> Tracing:
     import transformers
 
     try:
@@ -160,7 +133,7 @@ def _from_hub(source: str) -> _Job:
         tokens = torch.randint(3, config.vocab_size, (2, 5), generator=torch.Generator().manual_seed(0))
         inputs = {"input_ids": tokens, "attention_mask": torch.tensor([[1] * 5, [1, 1, 1, 0, 0]])}
         if model.can_generate():
-            job = _decoder(model, tokens)
+            job = decoder_tracing(model, tokens)
             companions.append(model.generation_config)
         else:
             types = {"token_type_ids": 0 * tokens} if getattr(config, "type_vocab_size", 0) > 1 else {}
@@ -171,26 +144,7 @@ def _from_hub(source: str) -> _Job:
     return job
 
 
-def _decoder(model: Any, tokens: torch.Tensor) -> _Job:
-    layers = model.eval()(input_ids=tokens, use_cache=True).past_key_values.layers
-    caches = {
-        f"{n}.{kind}": x for n, layer in enumerate(layers) for kind, x in (("key", layer.keys), ("value", layer.values))
-    }
-
-    def inputs(batch: int, past: int, new: int) -> dict[str, torch.Tensor]:
-        given = {"input_ids": tokens[:batch, :new], "attention_mask": torch.ones(batch, past + new, dtype=torch.int64)}
-        given["position_ids"] = torch.arange(past, past + new).repeat(batch, 1)
-        given |= {f"past_key_values.{name}": x.detach()[:batch, :, :past] for name, x in caches.items()}
-        return {name: x.clone(memory_format=torch.contiguous_format) for name, x in given.items()}
-
-    axes = {name: {0: "batch", 2: "past"} if "." in name else {0: "batch", 1: "sequence"} for name in inputs(2, 4, 3)}
-    axes["attention_mask"][1] = "total"
-    return _Job(
-        _WithCache(model), inputs(2, 4, 3), axes, ["logits", *(f"present.{name}" for name in caches)], inputs(1, 5, 1)
-    )
-
-
-def _write(job: _Job, path: Path) -> None:
+def _write(job: Tracing, path: Path) -> None:
     try:
         program = torch.onnx.export(
             job.module,
@@ -210,7 +164,7 @@ def _write(job: _Job, path: Path) -> None:
     program.save(path, external_data=sum(x.nbytes for x in job.module.state_dict().values()) > _SINGLE_FILE_BYTES)
 
 
-def _error(job: _Job, path: Path, inputs: Mapping[str, torch.Tensor]) -> float:
+def _error(job: Tracing, path: Path, inputs: Mapping[str, torch.Tensor]) -> float:
     session = ferrule.InferenceSession(path, providers=["cpu"])
     try:
         found = session.run(None, {x.name: inputs[x.name].detach().cpu().numpy() for x in session.get_inputs()})

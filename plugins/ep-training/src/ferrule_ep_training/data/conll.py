@@ -1,0 +1,70 @@
+"""Reads CoNLL: a word and its tag on each line, and an empty line after each sentence."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+
+from ferrule.errors import InvalidArgument
+from ferrule_ep_training.data.decoded_file import DecodedFile, Record
+
+CONLL_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
+_ENTITY_TAG = re.compile(r"O|[BIESLU]-\S+")
+_COMMENT = re.compile(r"# ?[\w.]+ ?=|# (id|newdoc|newpar)\b")
+_UNIVERSAL_COLUMNS = 10
+_FEWEST_LINES = 3  # From which to tell the format.
+_MOST_WORDS = 1 << 20
+
+
+def _cells(line: str) -> list[str]:
+    """Only tabs and spaces separate: a word may be a no-break space."""
+    line = line.strip(" \t\n")
+    return [cell.strip(" ") for cell in line.split("\t")] if "\t" in line else list(filter(None, line.split(" ")))
+
+
+def _is_note(line: str) -> bool:
+    return line.startswith("-DOCSTART-") or bool(_COMMENT.match(line))
+
+
+def looks_like_conll(head: Sequence[str]) -> bool:
+    """For a file whose name does not say so, as CoNLL-2003's train.txt."""
+    rows = [_cells(line) for line in head if line.strip() and not _is_note(line)]
+    is_tagged = all(len(row) == len(rows[0]) > 1 and _ENTITY_TAG.fullmatch(row[-1]) for row in rows)
+    return len(rows) >= _FEWEST_LINES and is_tagged and not any(" " in row[0] for row in rows)
+
+
+def read_conll(text: DecodedFile, *, is_universal: bool) -> Iterator[Record]:
+    """The tag is the last column. In Universal Dependencies' ten columns, it is the part of speech."""
+    lines = ((number, line) for number, line in enumerate(text.lines(), 1) if not _is_note(line))
+    width = _UNIVERSAL_COLUMNS if is_universal else None
+    for has_words, group in itertools.groupby(lines, lambda entry: bool(entry[1].strip(" \t\n"))):
+        if not has_words:
+            continue
+        rows = [(number, _cells(line)) for number, line in itertools.islice(group, _MOST_WORDS + 1)]
+        place = text.place(rows[0][0])
+        if len(rows) > _MOST_WORDS:
+            raise InvalidArgument(f"the sentence at {place} has over {_MOST_WORDS} words. An empty line ends one.")
+        # A comment may stand before a sentence, but "#" is a word too.
+        while rows and rows[0][1][0].startswith("#") and len(rows[0][1]) != (width or len(rows[-1][1])):
+            del rows[0]
+        if rows:
+            width = width or len(rows[0][1])
+            yield place, _sentence(text, rows, width, is_universal=is_universal)
+
+
+def _sentence(
+    text: DecodedFile, rows: list[tuple[int, list[str]]], width: int, *, is_universal: bool
+) -> dict[str, list[str]] | InvalidArgument:
+    for number, cells in rows:
+        if len(cells) != width:
+            return InvalidArgument(
+                f"{text.place(number)} has {len(cells)} columns, but others have {width}: a word, and its tag last"
+            )
+    table = [cells for _, cells in rows]
+    if is_universal:  # Lines numbered 3-4 or 5.1 are contractions and empty nodes.
+        table = [[cells[1], cells[3]] for cells in table if cells[0].isdecimal()]
+    elif width > 2 and [cells[0] for cells in table] == [str(n + 1) for n in range(len(table))]:
+        table = [cells[1:] for cells in table]
+    words = {"tokens": [cells[0] for cells in table]}
+    return words if width == 1 else words | {"tags": [cells[-1] for cells in table]}
