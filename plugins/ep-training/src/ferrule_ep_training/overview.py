@@ -31,9 +31,10 @@ def _describe(job: Job, network: Network, task: Task) -> str:
     rates = f"{settings.learning_rate:.2g}"
     if settings.head_learning_rate is not None:
         rates += f" ({settings.head_learning_rate:.2g} for the head)"
+    unit = " packs" if settings.pack else ""
     return (
         f"{task.describe()}: {len(training):,} examples to train on, {len(held_out):,} to evaluate on; "
-        f"{trained:,} parameters; {job.steps:,} steps of {settings.batch_size}{' packs' * settings.pack} at the rate {rates}"
+        f"{trained:,} parameters; {job.steps:,} steps of {settings.batch_size}{unit} at the rate {rates}"
     )
 
 

@@ -1,6 +1,6 @@
 """Adds a fine-tuned model's predictions to a table.
 
-The table is read whole before the model runs, so a fault in its last line costs no waiting. It waits on disk, in chunks.
+The table is read whole before the model runs, so a fault in its last line shows at once. It waits on disk, in chunks.
 """
 
 from __future__ import annotations

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 import string
@@ -115,7 +116,7 @@ def rouge(reference: str, found: str) -> dict[str, float]:
     a, b = (_WORD.findall(text.lower()) for text in (reference, found))
     return {
         "rouge1": _shared_f1(a, b),
-        "rouge2": _shared_f1(list(zip(a, a[1:], strict=False)), list(zip(b, b[1:], strict=False))),
+        "rouge2": _shared_f1(list(itertools.pairwise(a)), list(itertools.pairwise(b))),
         "rougeL": _rates(_common_subsequence(a, b), len(b), len(a))["f1"],
     }
 

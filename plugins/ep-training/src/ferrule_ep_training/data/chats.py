@@ -61,11 +61,11 @@ class Chat:
             return len(prompt)
         # The prompt opens a thought, or is laid out apart. The answer starts where other answers would differ.
         others = [self._render([*self._messages[:n], {"role": "assistant", "content": other}]) for other in "ab"]
-        start = _shared_length(through, *others)
-        if start == _shared_length(*others):
+        start = shared_length(through, *others)
+        if start == shared_length(*others):
             return start
         # This turn is written unlike a plain answer, as a call is, and that may even change earlier turns.
-        return max(start, _shared_length(through, prompt))
+        return max(start, shared_length(through, prompt))
 
     def unrendered(self) -> Iterator[tuple[str, str]]:
         """What the template leaves out: a field with its message's role, or a variable with an empty one."""
@@ -97,6 +97,6 @@ class Chat:
             return False
 
 
-def _shared_length(*texts: str) -> int:
+def shared_length(*texts: str) -> int:
     differences = (n for n, characters in enumerate(zip(*texts, strict=False)) if len(set(characters)) > 1)
     return next(differences, min(map(len, texts)))

@@ -66,7 +66,7 @@ class Report:
 
 
 class Task(abc.ABC):
-    """The class methods serve before there is a model. `path` is the model's file, which has its tokenizer beside it."""
+    """The class methods serve before there is a model. `path` is the model's file, with its tokenizer beside it."""
 
     forms: ClassVar[tuple[Form, ...]] = ()
     head: ClassVar[Head]

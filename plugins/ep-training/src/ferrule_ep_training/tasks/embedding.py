@@ -1,8 +1,8 @@
 """A vector for each text, so that texts which belong together lie close.
 
 The loss compares every text of a batch with all others, whichever worker or micro-batch they are in. So a step first
-embeds all, then finds the loss's gradient for each vector, and then runs each micro-batch again to take that back to the
-weights (Gao et al., 2021). Dropout draws the same masks both times.
+embeds all, then finds the loss's gradient for each vector, and then runs each micro-batch again to take that back to
+the weights (Gao et al., 2021). Dropout draws the same masks both times.
 """
 
 from __future__ import annotations

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -15,6 +14,7 @@ from ferrule.formats import Model
 from ferrule.graph import Array, Builder, DType, TensorType, Value, dims
 from ferrule_ep_training.data import cells
 from ferrule_ep_training.data.answers import CONTEXT, PROMPT, TEMPLATE_ROLES, as_turns
+from ferrule_ep_training.data.chats import shared_length
 from ferrule_ep_training.data.examples import Example, Examples
 from ferrule_ep_training.data.forms import Form, Role, Row
 from ferrule_ep_training.settings import Settings
@@ -38,7 +38,7 @@ def _apart(row: Row) -> Row:
     if isinstance(chosen, str) and isinstance(rejected, str):
         if "prompt" in row:
             return row
-        shared = len(os.path.commonprefix([chosen, rejected]))
+        shared = shared_length(chosen, rejected)
         shared -= chosen[:shared].endswith(" ")  # A space belongs to the word after it.
     else:
         chosen, rejected = as_turns(chosen, "assistant"), as_turns(rejected, "assistant")

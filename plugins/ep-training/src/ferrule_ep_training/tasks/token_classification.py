@@ -137,7 +137,7 @@ class TokenClassification(TextTask):
         return self.classes.total_weight(examples.rows("targets", samples)) or 1
 
     def _sentences(self, examples: Examples, samples: Array, readouts: list[tuple[Array, ...]]) -> Iterator[Array]:
-        """For each, the tags of its words [2, words]: the right ones and those found. A word with no piece is outside."""
+        """For each, its words' tags [2, words]: the right ones and those found. A word with no piece is outside."""
         outside = self.classes.number(_OUTSIDE) if _OUTSIDE in self.classes else 0
         for positions in examples.by_row(samples):
             places = examples.cells("places", samples[positions])
