@@ -1,97 +1,79 @@
-"""Small Hugging Face models with random weights, against PyTorch, transformers and peft."""
+"""Small Hugging Face models with random weights, against PyTorch, transformers, peft and sentence-transformers."""
 
-import dataclasses
 import json
-import shutil
 
 import numpy as np
 import onnxruntime
 import pytest
+from safetensors.numpy import load_file
 
-from ferrule_ep_training import Settings, Trainer, export
+from ferrule_ep_training import Settings, Trainer, export, predict
 from ferrule_ep_training.data.examples import IGNORED
-from ferrule_ep_training.models import huggingface, sources
 from ferrule_ep_training.preparation import prepare
 from ferrule_ep_training.step.optimizer import learning_rate
-from ferrule_ep_training.step.process_group import ProcessGroup
-from ferrule_ep_training.step.worker import Worker
-from training import tiny
+from ferrule_ep_training.tasks import task_class
+from training import task_data, tiny
 
 pytestmark = pytest.mark.heavy
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-pytest.importorskip("onnxscript")
 
-SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 32}
-TOKENS = {"vocab_size": tiny.VOCABULARY, "pad_token_id": 1, "bos_token_id": 2, "eos_token_id": 3}
-ARCHITECTURES = {
-    "bert": {"intermediate_size": 48},
-    "distilbert": {"hidden_dim": 48},
-    "roberta": {"intermediate_size": 48},
-    "gpt2": {},
-    "llama": {"intermediate_size": 48, "num_key_value_heads": 2, "tie_word_embeddings": False},
-}
 DECODERS = ("gpt2", "llama")
+SHORT = {"steps": 5, "learning_rate": 0.01, "eval_share": 0, "progress": False}
 
 
 def data_for(name):
-    rows = tiny.labelled()
-    return (
-        [{"prompt": row["text"], "completion": row["text"][-11:].partition(" ")[2]} for row in rows]
-        if name in DECODERS
-        else rows
-    )
+    return task_data.completions(97) if name in DECODERS else tiny.labelled()
 
 
 def auto_class(name):
     return transformers.AutoModelForCausalLM if name in DECODERS else transformers.AutoModelForSequenceClassification
 
 
-@pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    root = tmp_path_factory.mktemp("pretrained")
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tiny.word_tokenizer(), eos_token="</s>", pad_token="<pad>"
-    )
-    for name, extra in ARCHITECTURES.items():
-        torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(name, **SIZES, **TOKENS, **extra, initializer_range=0.15)
-        (auto_class(name) if name in DECODERS else transformers.AutoModel).from_config(config).save_pretrained(
-            root / name
-        )
-        tokenizer.save_pretrained(root / name)
-    return root
+def load(result, base):
+    """As the manual says."""
+    folder = result.model.parent
+    kind = getattr(transformers, task_class(result.task).head.auto_class)
+    if (folder / "adapter_config.json").exists():
+        config = transformers.AutoConfig.from_pretrained(folder)
+        model = kind.from_pretrained(base, config=config, ignore_mismatched_sizes=True)
+        return pytest.importorskip("peft").PeftModel.from_pretrained(model, folder).eval()
+    model, report = kind.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    return model.eval()
 
 
-@pytest.fixture(autouse=True)
-def export_each_once(monkeypatch, folders, request):
-    """In this process, which has PyTorch loaded already. RoBERTa takes the usual way, in a process of its own."""
-    usual = sources.from_hugging_face
+def in_onnxruntime(path, feed):
+    """A decoder starts with an empty cache."""
+    session = onnxruntime.InferenceSession(path)
+    given = {name: np.asarray(x) for name, x in feed.items()}
+    for found in session.get_inputs():
+        batch, *rest = next(iter(given.values())).shape
+        if found.name == "position_ids":
+            given.setdefault(found.name, np.indices((batch, *rest))[1])
+        elif found.name.startswith("past"):
+            given.setdefault(found.name, np.zeros((batch, found.shape[1], 0, found.shape[3]), np.float32))
+    return dict(zip([found.name for found in session.get_outputs()], session.run(None, given), strict=True))
 
-    def export_once(model, folder, labels, seed, has_pairs):
-        if not (kept := folders / f"{model}.{'pairs' if has_pairs else 'exported'}").exists():
-            kept.mkdir()
-            (usual if model.endswith("roberta") else huggingface.export)(model, kept, labels, seed, has_pairs)
-        shutil.copytree(kept, folder, dirs_exist_ok=True)
-        return sources.SourceWeights(**json.loads((folder / huggingface.WEIGHTS_FILE).read_text()))
 
-    monkeypatch.setattr(sources, "from_hugging_face", export_once)
+def predictions(folder, rows, **options):
+    predict(folder, rows, folder / "found.jsonl", progress=False, **options)
+    return [json.loads(line) for line in (folder / "found.jsonl").read_text().splitlines()]
 
 
 def torch_loss(model, examples, samples):
-    tokens, mask = map(torch.from_numpy, examples.padded("tokens", samples, examples.pad_token))
+    tokens, mask = map(torch.from_numpy, examples.padded("tokens", samples, 1))
     logits = model(input_ids=tokens, attention_mask=mask.long()).logits
     labels = examples.rows("labels", samples) if logits.ndim == 2 else examples.padded("targets", samples, IGNORED)[0]
     return torch.nn.functional.cross_entropy(logits.flatten(0, -2), torch.from_numpy(labels).flatten())
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", ["bert", "distilbert", "roberta", *DECODERS])
 def test_gradients_and_fifty_steps_match_pytorch(name, folders, tmp_path):
-    job = prepare(str(folders / name), data_for(name), None, tmp_path / "job", Settings(dropout=0, batch_size=12))
+    settings = Settings(dropout=0, batch_size=12, weight_decay=0.1)
+    job = prepare(str(folders[name]), data_for(name), None, tmp_path / "job", settings)
     network, examples, order = job.network(), job.examples(), job.order()
-    worker = Worker(
-        network, job.task(network.model), dataclasses.replace(job.settings, weight_decay=0.1), ProcessGroup(print, bool)
-    )
-    model = auto_class(name).from_pretrained(folders / name, **({} if name in DECODERS else {"num_labels": 3})).eval()
+    worker = job.worker()
+    model = auto_class(name).from_pretrained(folders[name], **({} if name in DECODERS else {"num_labels": 3})).eval()
     theirs = dict(model.named_parameters())
     assert theirs.keys() == network.parameters.keys()
     model.load_state_dict({key: torch.tensor(network.parameters[key].read()) for key in job.source.head}, strict=False)
@@ -121,51 +103,112 @@ def test_gradients_and_fifty_steps_match_pytorch(name, folders, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "lora"), [("bert", 0), ("gpt2", 0), ("distilbert", 4), ("roberta", 4), ("gpt2", 4), ("llama", 4)]
+    ("name", "make", "settings"),
+    [
+        ("bert", tiny.labelled, {}),
+        ("roberta", tiny.labelled, {"lora": 4}),
+        ("distilbert", task_data.multi_label, {"lora": 4, "merge": True}),
+        ("distilbert", task_data.regression, {"lora": 4}),
+        ("distilbert", task_data.tagged, {"lora": 4}),
+        ("bert", task_data.questions, {"lora": 4}),
+        ("gpt2", task_data.completions, {}),
+        ("gpt2", task_data.completions, {"lora": 4}),
+        ("llama", task_data.preferences, {"lora": 4}),
+        ("t5", task_data.translations, {"lora": 4}),
+        ("bart", task_data.translations, {}),
+    ],
+    ids=lambda value: getattr(value, "__name__", str(value)),
 )
-def test_transformers_or_peft_load_the_result(name, lora, folders, tmp_path):
-    result = Trainer(folders / name, data_for(name), tmp_path, lora=lora, steps=5, learning_rate=0.01).fit()
-    if lora:
-        base = auto_class(name).from_pretrained(
-            folders / name, config=transformers.AutoConfig.from_pretrained(tmp_path)
-        )
-        model = pytest.importorskip("peft").PeftModel.from_pretrained(base, tmp_path)
-    else:
-        model, report = auto_class(name).from_pretrained(tmp_path, output_loading_info=True)
-        assert not any(report.values())
-    feed = transformers.AutoTokenizer.from_pretrained(tmp_path)(
-        ["w1 w2 w3 w9", "w4"], padding=True, return_tensors="pt"
-    )
-    feed = {key: feed[key] for key in ("input_ids", "attention_mask")}
-    (logits,) = onnxruntime.InferenceSession(result.model).run(None, {key: x.numpy() for key, x in feed.items()})
-    np.testing.assert_allclose(logits, model.eval()(**feed).logits.detach(), atol=1e-4)
-    if name not in DECODERS:
+def test_transformers_or_peft_load_the_result(name, make, settings, folders, tmp_path):
+    result = Trainer(folders[name], make(), tmp_path, **SHORT, **settings).fit()
+    assert (tmp_path / "adapter_config.json").exists() == (settings.keys() == {"lora"})
+    model = load(result, folders[name])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    feed = dict(tokenizer(["w1 w2 w3 w9", "w4"], padding=True, return_tensors="pt"))
+    if result.task != "question-answering":
+        feed.pop("token_type_ids", None)
+    if result.task == "seq2seq":
+        feed["decoder_input_ids"] = torch.tensor([[1, 9, 10], [1, 11, 12]])
+    ours, theirs = in_onnxruntime(result.model, feed), model(**feed)
+    for output in task_class(result.task).head.outputs:
+        np.testing.assert_allclose(ours[output], theirs[output].detach(), atol=1e-4)
+    if make is tiny.labelled:
         assert model.config.id2label == {0: "blue", 1: "green", 2: "red"}
-    untrained = tiny.initializers(folders / f"{name}.exported" / "model.onnx")
-    changed = [key for key, x in tiny.initializers(result.model).items() if (x != untrained[key]).any()]
+    before = {key.rpartition("model.")[2]: x for key, x in load_file(folders[name] / "model.safetensors").items()}
+    after = {key.rpartition("model.")[2].removeprefix(f"{name}."): x for key, x in tiny.initializers(result.model).items()}
+    changed = [key for key in before.keys() & after.keys() if (before[key] != after[key]).any()]
     assert any(".0." in key for key in changed)
-    assert any("embed" in key or "wte" in key for key in changed) == (not lora)
+    assert any("embed" in key or "wte" in key for key in changed) == ("lora" not in settings)
+
+
+@pytest.mark.parametrize(("name", "lora"), [("vit", 4), ("resnet", 0)])
+def test_an_image_gets_the_class_that_transformers_gives_it(name, lora, folders, tmp_path):
+    from PIL import Image
+
+    rows = task_data.images(tmp_path / "images", 12)
+    result = Trainer(folders[name], tmp_path / "images", tmp_path / "out", **SHORT, lora=lora).fit()
+    processor = transformers.AutoImageProcessor.from_pretrained(tmp_path / "out", backend="pil")
+    feed = processor([Image.open(row["image"]) for row in rows], return_tensors="pt")
+    logits = load(result, folders[name])(**feed).logits.detach()
+    np.testing.assert_allclose(in_onnxruntime(result.model, feed)["logits"], logits, atol=1e-4)
+    found = predictions(tmp_path / "out", rows)
+    assert [row["prediction"] for row in found] == [sorted(task_data.COLOURS)[n] for n in logits.argmax(1)]
+    np.testing.assert_allclose([row["confidence"] for row in found], logits.softmax(1).amax(1), atol=1e-4)
+
+
+@pytest.mark.parametrize("settings", [{}, {"lora": 4}], ids=str)
+def test_sentence_transformers_loads_an_embedding_model(settings, folders, tmp_path):
+    result = Trainer(folders["distilbert"], task_data.matches(), tmp_path, **SHORT, **settings).fit()
+    texts = ["w1 w2 w3 w9", "w4"]
+    model = pytest.importorskip("sentence_transformers").SentenceTransformer(str(tmp_path), local_files_only=True)
+    theirs = model.encode(texts)
+    feed = transformers.AutoTokenizer.from_pretrained(tmp_path)(texts, padding=True, return_tensors="np")
+    np.testing.assert_allclose(in_onnxruntime(result.model, feed)["sentence_embedding"], theirs, atol=1e-5)
+    np.testing.assert_allclose([row["embedding"] for row in predictions(tmp_path, {"text": texts})], theirs, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_a_decoders_cache_stands_for_the_tokens_before(name, folders, tmp_path):
+    result = Trainer(folders[name], data_for(name), tmp_path, **SHORT, lora=4).fit()
+    tokens = np.array([[2, 9, 20, 11]])
+    first = in_onnxruntime(result.model, {"input_ids": tokens[:, :3], "attention_mask": np.ones((1, 3), np.int64)})
+    feed = {"input_ids": tokens[:, 3:], "attention_mask": np.ones((1, 4), np.int64), "position_ids": [[3]]}
+    feed |= {key.replace("present", "past_key_values"): x for key, x in first.items() if key != "logits"}
+    expected = load(result, folders[name])(input_ids=torch.tensor(tokens)).logits[:, 3:].detach()
+    np.testing.assert_allclose(in_onnxruntime(result.model, feed)["logits"], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["t5", "bart", "llama"])
+def test_predict_writes_what_transformers_generates(name, folders, tmp_path):
+    make, column = (task_data.completions, "prompt") if name in DECODERS else (task_data.translations, "source")
+    result = Trainer(folders[name], make(), tmp_path, **SHORT | {"steps": 15}).fit()
+    assert (tmp_path / "decoder.onnx").exists() == (name not in DECODERS)
+    model, tokenizer = load(result, None), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    rows = [{column: row[column]} for row in make(6, seed=1)]
+    found = predictions(tmp_path, rows, max_new_tokens=6)
+    assert any(row["prediction"] for row in found)
+    for row in found:
+        feed = tokenizer(row[column], return_tensors="pt")
+        tokens = model.generate(**feed, max_new_tokens=6, do_sample=False)[0]
+        written = tokens[feed["input_ids"].shape[1] :] if name in DECODERS else tokens
+        assert row["prediction"] == tokenizer.decode(written, skip_special_tokens=True)
 
 
 @pytest.mark.parametrize("name", ["distilbert", "llama"])
 def test_a_lora_result_exports_with_its_adapters_merged(name, folders, tmp_path):
-    result = Trainer(folders / name, data_for(name), tmp_path / "tuned", lora=4, steps=5, learning_rate=0.01).fit()
+    result = Trainer(folders[name], data_for(name), tmp_path / "tuned", lora=4, **SHORT).fit()
     export(tmp_path / "tuned", tmp_path / "again/model.onnx")
-    again = onnxruntime.InferenceSession(tmp_path / "again/model.onnx")
     feed = {"input_ids": np.array([[2, 9, 20, 11]]), "attention_mask": np.ones((1, 4), np.int64)}
-    (expected,) = onnxruntime.InferenceSession(result.model).run(None, feed)
-    if name in DECODERS:
-        feed["position_ids"] = np.arange(4)[None]
-        feed |= {x.name: np.zeros((1, 2, 0, 8), np.float32) for x in again.get_inputs() if "past" in x.name}
-    else:
+    expected = in_onnxruntime(result.model, feed)["logits"]
+    np.testing.assert_allclose(in_onnxruntime(tmp_path / "again/model.onnx", feed)["logits"], expected, atol=1e-4)
+    if name not in DECODERS:
         assert json.loads((tmp_path / "again/config.json").read_text())["id2label"]["2"] == "red"
-    np.testing.assert_allclose(again.run(["logits"], feed)[0], expected, atol=1e-4)
     assert (tmp_path / "again/tokenizer.json").exists()
 
 
 def test_a_pair_reaches_bert_with_its_token_types(folders, tmp_path):
     rows = [row | {"text_pair": "w1 w2"} for row in tiny.labelled()]
-    result = Trainer(folders / "bert", rows, tmp_path, steps=2).fit()
+    result = Trainer(folders["bert"], rows, tmp_path, steps=2).fit()
     feed = {"input_ids": [[2, 9, 20]], "attention_mask": [[1, 1, 1]], "token_type_ids": [[0, 0, 1]]}
     (logits,) = onnxruntime.InferenceSession(result.model).run(None, feed)
     expected = auto_class("bert").from_pretrained(tmp_path)(**{key: torch.tensor(x) for key, x in feed.items()})
