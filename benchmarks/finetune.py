@@ -28,8 +28,6 @@ from ferrule_ep_training.data.examples import IGNORED
 from ferrule_ep_training.job import Job
 from ferrule_ep_training.preparation import prepare
 from ferrule_ep_training.step.optimizer import learning_rate
-from ferrule_ep_training.step.process_group import ProcessGroup
-from ferrule_ep_training.step.worker import Worker
 
 DATA = Path(os.environ.get("FERRULE_DATA", "data"))
 ENCODER, DECODER = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
@@ -66,11 +64,10 @@ def run_steps(job: Job, update: Callable[[Any, int], object]) -> float:
 
 
 def with_ferrule(job: Job) -> dict[str, float]:
-    network, examples, held_out = job.network(), job.examples(), job.split()[1]
-    worker = Worker(network, job.task(network.model), job.settings, ProcessGroup(print, bool))
+    worker, examples, held_out = job.worker(), job.examples(), job.split()[1]
     speed = run_steps(job, lambda samples, step: worker.update(examples, samples, step, rate_at(job, step)))
     result = {"speed": speed, "memory": peak_gigabytes()}
-    return result | (worker.evaluate(examples, held_out) if len(held_out) else {})
+    return result | (worker.evaluate(examples, held_out).scores if len(held_out) else {})
 
 
 def with_pytorch(job: Job) -> dict[str, float]:
@@ -78,6 +75,7 @@ def with_pytorch(job: Job) -> dict[str, float]:
     import transformers
 
     settings, examples, held_out = job.settings, job.examples(), job.split()[1]
+    task = job.task(job.network().model)
     torch.set_num_threads(settings.threads)
     torch.manual_seed(0)
     transformers.logging.set_verbosity_error()
@@ -89,7 +87,7 @@ def with_pytorch(job: Job) -> dict[str, float]:
         )
         model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(job.origin), config)
     else:
-        classes = len(job.model_config["id2label"])
+        classes = len(task.config["id2label"])
         model = transformers.AutoModelForSequenceClassification.from_pretrained(job.origin, num_labels=classes)
     trained = [x for x in model.train().parameters() if x.requires_grad]
     matrices, vectors = ([x for x in trained if x.ndim == rank] for rank in (2, 1))
@@ -97,7 +95,7 @@ def with_pytorch(job: Job) -> dict[str, float]:
     optimizer = torch.optim.AdamW(groups, weight_decay=settings.weight_decay)
 
     def summed_loss(samples: Any) -> Any:
-        tokens, mask = map(torch.from_numpy, examples.padded("tokens", samples, examples.pad_token))
+        tokens, mask = map(torch.from_numpy, examples.padded("tokens", samples, task.inputs.pad_token))
         logits = model(input_ids=tokens, attention_mask=mask.long()).logits
         labels = examples.padded("targets", samples, IGNORED)[0] if settings.lora else examples.rows("labels", samples)
         labels = torch.from_numpy(labels).flatten()
@@ -153,9 +151,8 @@ def lora(folder: Path, steps: int | None) -> None:
         lora=8, steps=steps or 30, batch_size=4, max_length=64, eval_share=0.005, threads=usable_cores()
     )
     job = prepare(DECODER, DATA / "shakespeare.txt", None, folder / "job", settings)
-    network = job.network()
-    untrained = Worker(network, job.task(network.model), settings, ProcessGroup(print, bool))
-    print(f"Held-out loss before training: {untrained.evaluate(job.examples(), job.split()[1])['loss']:.3f}")
+    untrained = job.worker().evaluate(job.examples(), job.split()[1]).scores
+    print(f"Held-out loss before training: {untrained['loss']:.3f}")
     race("LoRA on distilgpt2", job)
 
 

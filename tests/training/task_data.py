@@ -65,7 +65,11 @@ def triplets(count=48, seed=0):
 
 def scored_pairs(count=48, seed=0):
     return [
-        {"text": row["anchor"], "text_pair": row["positive" if n % 2 else "negative"], "score": float(n % 2 * 4 + n % 3)}
+        {
+            "text": row["anchor"],
+            "text_pair": row["positive" if n % 2 else "negative"],
+            "score": float(n % 2 * 4 + n % 3),
+        }
         for n, row in enumerate(triplets(count, seed))
     ]
 

@@ -78,7 +78,7 @@ def test_json_loses_no_row_or_value(tmp_path):
     with pytest.raises(InvalidArgument, match="line 1 has the key 'label' twice"):
         rows_of(written(tmp_path / "c.jsonl", '{"text": "x", "label": "a", "label": "b"}'))
     with pytest.raises(InvalidArgument, match="line 1: 'text' is a list"):
-        rows_of(written(tmp_path / "d.jsonl", '{"text": ["x", "y"], "label": ["a", "b"]}\n' * 2))
+        rows_of(written(tmp_path / "d.jsonl", '{"text": ["x", "y"], "label": ["a", "b"]}\n' * 2), task="classification")
 
 
 @pytest.mark.parametrize("names", [("text", "Text Pair"), ("premise", "hypothesis"), ("sentence1", "sentence2")])
@@ -116,7 +116,7 @@ def test_a_column_that_repeats_a_message_is_no_second_text():
 
 
 def test_labels_that_the_first_row_lacks_do_not_make_a_language_model():
-    with pytest.raises(InvalidArgument, match="'label' at row 2 is not in the first row"):
+    with pytest.raises(InvalidArgument, match="row 1: 'label' is missing"):
         rows_of([{"text": "x"}, {"text": "y", "label": "a"}])
 
 
@@ -145,7 +145,6 @@ def test_rejected_answers_are_left_out_and_counted(data, settings):
         (answers("article", PROSE[:1]), "'article' at row 1 holds text"),
         (answers("rating", [4.5, 1]), "--ignore-column rating"),
         (answers("liked", [True, False]), "may mark rejected answers.*--verdict-column liked"),
-        ([{"prompt": "q", "chosen": "a", "rejected": "b"}], "preferences is not supported.*--ignore-column rejected"),
         ({"text": "xy", "label": "ab"}, "'text' is a str, but must be a list"),
         (pandas.DataFrame([["x", "y", "a"]], columns=["text", "text", "label"]), "'text' twice"),
     ],
@@ -179,8 +178,23 @@ def classes_of(labels, encoder, folder, eval_data=None, **settings):
 )
 def test_scores_and_sets_are_classes_only_on_request(labels, message, encoder, tmp_path):
     with pytest.raises(InvalidArgument, match=f"{message}.*--literal-labels"):
-        classes_of(labels, encoder, tmp_path / "a")
+        classes_of(labels, encoder, tmp_path / "a", task="classification")
     assert set(classes_of(labels, encoder, tmp_path / "b", literal_labels=True)[0]) == set(map(str, labels))
+
+
+@pytest.mark.parametrize(
+    ("labels", "task"),
+    [
+        ([1, 2.5, 4], "regression"),
+        (["0,5", "2,75"], "regression"),
+        ([1.0, 2.0, 4.0], "classification"),
+        (["tax", "rent", "rent, tax"], "multi-label"),
+        (["['a', 'b']", "['c']"], "multi-label"),
+    ],
+)
+def test_plain_scores_and_sets_choose_their_task(labels, task, encoder, tmp_path):
+    data = [{"text": "w1", "label": label} for label in labels]
+    assert prepare(str(encoder), data, None, tmp_path / "a", Settings()).settings.task == task
 
 
 @pytest.mark.parametrize(
@@ -221,10 +235,7 @@ def test_the_command_reads_every_file_and_says_what_each_column_is_for(encoder, 
         (["--out", "o", "--eval-data", "gs://bucket/a.csv"], "the URL 'gs://bucket/a.csv'"),
         (["--out", "o", "--out", "p"], "takes one value"),
         (["--out", "o", "--text-column", "a", "--text-column", "b"], "takes one value"),
-        (
-            ["--out", "o", "--data", "b.txt"],
-            "'b.txt' has text to continue, but 'a.csv' line 2 has one text to classify",
-        ),
+        (["--out", "o", "--data", "b.txt"], "'b.txt' is plain text, which has no labels"),
     ],
 )
 def test_a_doubtful_option_stops_the_job_and_writes_nothing(options, message, encoder, tmp_path, monkeypatch):

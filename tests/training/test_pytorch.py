@@ -135,7 +135,9 @@ def test_transformers_or_peft_load_the_result(name, make, settings, folders, tmp
     if make is tiny.labelled:
         assert model.config.id2label == {0: "blue", 1: "green", 2: "red"}
     before = {key.rpartition("model.")[2]: x for key, x in load_file(folders[name] / "model.safetensors").items()}
-    after = {key.rpartition("model.")[2].removeprefix(f"{name}."): x for key, x in tiny.initializers(result.model).items()}
+    after = {
+        key.rpartition("model.")[2].removeprefix(f"{name}."): x for key, x in tiny.initializers(result.model).items()
+    }
     changed = [key for key in before.keys() & after.keys() if (before[key] != after[key]).any()]
     assert any(".0." in key for key in changed)
     assert any("embed" in key or "wte" in key for key in changed) == ("lora" not in settings)

@@ -33,7 +33,7 @@ def test_the_file_that_a_job_writes_repeats_it_from_another_folder(tmp_path, mon
         ("epochs: 3", "is not TOML"),
         ("version = 9", "has version 9"),
         ('epochs = "three"', "epochs is 'three', but must be an integer"),
-        ("epochs = true", "epochs is True, but must be an integer"),
+        ("epochs = true", "epochs is true, but must be a number"),
     ],
 )
 def test_a_fault_in_a_settings_file_is_named(text, message, tmp_path):

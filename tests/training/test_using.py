@@ -59,7 +59,7 @@ def test_a_result_with_no_record_of_its_task_is_judged_by_the_datas_columns(enco
     assert predict(tmp_path, {"text": ["w1"]}, tmp_path / "a.csv", progress=False) == 1
 
 
-CELLS = ["=SUM(A1:A9)", "@w1", "-2.5", "007", "w1,\n\"w2\"", "é 猫"]
+CELLS = ["=SUM(A1:A9)", "@w1", "-2.5", "007", 'w1,\n"w2"', "é 猫"]
 
 
 @pytest.mark.parametrize("suffix", ["csv", "tsv", "jsonl", "json", "parquet", "xlsx"])
@@ -95,7 +95,9 @@ def test_a_failed_prediction_leaves_the_old_file(tuned, tmp_path):
     (out := tmp_path / "out.csv").write_text("old")
     (data := tmp_path / "a.csv").write_text("id,text\n1,w1\n2,w2,w3\n")
     assert "--overwrite" in command("predict", tuned, "--data", data, "--out", out, status=1).stderr
-    assert "line 3 has 3 cells" in command("predict", tuned, "--data", data, "--out", out, "--overwrite", status=1).stderr
+    assert (
+        "line 3 has 3 cells" in command("predict", tuned, "--data", data, "--out", out, "--overwrite", status=1).stderr
+    )
     assert out.read_text() == "old"
     assert set(tmp_path.iterdir()) == {out, data}
 

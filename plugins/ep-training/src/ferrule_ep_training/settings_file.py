@@ -33,7 +33,8 @@ def _read(path: Path) -> dict[str, Any]:
         raise InvalidArgument(f"'{path}' is not TOML in UTF-8, with lines such as epochs = 3: {error}") from None
     if (version := written.pop("version", VERSION)) != VERSION:
         raise InvalidArgument(f"'{path}' has version {version!r}, but this Ferrule reads version {VERSION}")
-    known = [*_PLACES, *(field.name for field in dataclasses.fields(Settings))]
+    kinds = {field.name: field.metadata["kind"] for field in dataclasses.fields(Settings)}
+    known = [*_PLACES, *kinds]
     found = {}
     for key, value in written.items():
         if (name := key.lower().replace("-", "_")) not in known:
@@ -42,6 +43,8 @@ def _read(path: Path) -> dict[str, Any]:
             raise InvalidArgument(f"'{path}' has {key!r}, which is no setting. {advice}")
         if name in found:
             raise InvalidArgument(f"'{path}' gives {name} twice")
+        if isinstance(value, bool) and kinds.get(name) in (int, float):  # Python would take it for 0 or 1.
+            raise InvalidArgument(f"'{path}': {name} is {str(value).lower()}, but must be a number")
         found[name] = value
     return found
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from ferrule.errors import InvalidArgument
 from ferrule_ep_training.data.decoded_file import DecodedFile, Record
@@ -12,6 +12,7 @@ from ferrule_ep_training.data.decoded_file import DecodedFile, Record
 CONLL_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
 _ENTITY_TAG = re.compile(r"O|[BIESLU]-\S+")
 _COMMENT = re.compile(r"# ?[\w.]+ ?=|# (id|newdoc|newpar)\b")
+_HEADER = re.compile(r"\s*(word|token)s?\s(.*\s)?(ner_?)?(tag|label|ner|pos)s?\s*", re.IGNORECASE)
 _UNIVERSAL_COLUMNS = 10
 _FEWEST_LINES = 3  # From which to tell the format.
 _MOST_WORDS = 1 << 20
@@ -27,16 +28,23 @@ def _is_note(line: str) -> bool:
     return line.startswith("-DOCSTART-") or bool(_COMMENT.match(line))
 
 
+def _word_lines(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """With their numbers, and the empty ones. A spreadsheet may have put a header first."""
+    for number, line in enumerate(lines, 1):
+        if not _is_note(line) and not (number == 1 and _HEADER.fullmatch(line)):
+            yield number, line
+
+
 def looks_like_conll(head: Sequence[str]) -> bool:
     """For a file whose name does not say so, as CoNLL-2003's train.txt."""
-    rows = [_cells(line) for line in head if line.strip() and not _is_note(line)]
+    rows = [_cells(line) for _, line in _word_lines(head) if line.strip()]
     is_tagged = all(len(row) == len(rows[0]) > 1 and _ENTITY_TAG.fullmatch(row[-1]) for row in rows)
     return len(rows) >= _FEWEST_LINES and is_tagged and not any(" " in row[0] for row in rows)
 
 
 def read_conll(text: DecodedFile, *, is_universal: bool) -> Iterator[Record]:
     """The tag is the last column. In Universal Dependencies' ten columns, it is the part of speech."""
-    lines = ((number, line) for number, line in enumerate(text.lines(), 1) if not _is_note(line))
+    lines = _word_lines(text.lines())
     width = _UNIVERSAL_COLUMNS if is_universal else None
     for has_words, group in itertools.groupby(lines, lambda entry: bool(entry[1].strip(" \t\n"))):
         if not has_words:

@@ -50,6 +50,7 @@ class Form:
     required: tuple[Role, ...]
     optional: tuple[Role, ...] = ()
     fits: Callable[[Sample], bool] = always  # Decides by the cells, where the user named no task.
+    fits_encoder: Callable[[Sample], bool] = only_if_named  # Besides, for a model that cannot write.
     is_last_resort: bool = False  # It comes after the other forms of all tasks.
     second_text: str = ""  # How to use one more column of text, whose name follows.
 

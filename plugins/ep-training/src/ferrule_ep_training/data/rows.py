@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from ferrule_ep_training.data.folders import TRAINING
 from ferrule_ep_training.data.forms import Form, Role, Row
 from ferrule_ep_training.data.notices import Notices
 from ferrule_ep_training.data.records import records, source_name, sources_of
+from ferrule_ep_training.models.config import is_encoder
 from ferrule_ep_training.settings import Settings
 from ferrule_ep_training.tasks import TASKS, task_class
 
@@ -50,7 +52,12 @@ class RowReader:
 
     def _forms(self) -> list[tuple[str, Form]]:
         names = [self.task] if self.task else [name for name in TASKS if task_class(name).suits(self._config)]
-        return [(name, form) for name in names for form in task_class(name).forms_for(self._settings)]
+        forms = [(name, form) for name in names for form in task_class(name).forms_for(self._settings)]
+        if self.task is not None or not is_encoder(self._config):
+            return forms
+        # Such a model cannot write answers, so it takes them as spans or matches, where no other task wants them.
+        spare = [(name, dataclasses.replace(form, fits=form.fits_encoder)) for name, form in forms]
+        return sorted(forms + spare, key=lambda entry: task_class(entry[0]).writes_text)
 
     def read(self, data: Any, split: Sequence[str] = TRAINING) -> Iterator[Row]:
         """A piece of a plain text has the role "piece"."""

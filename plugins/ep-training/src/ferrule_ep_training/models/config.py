@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +57,11 @@ def class_names(config: dict[str, Any]) -> list[str]:
         return [str(config["id2label"][str(n)]) for n in range(len(config["id2label"]))]
     except (KeyError, TypeError):
         raise InvalidArgument("the model has no config.json that names its classes in id2label") from None
+
+
+def is_encoder(config: Mapping[str, Any]) -> bool:
+    """Whether the model is known to be BERT or one of its kin."""
+    return bool(re.search("bert|mpnet|electra", str(config.get("model_type")))) and not config.get("is_decoder")
 
 
 def pad_token(config: dict[str, Any]) -> int:

@@ -75,6 +75,7 @@ class Task(abc.ABC):
     own_settings: ClassVar[tuple[str, ...]] = ()  # Those that only some tasks take.
     side_files: ClassVar[tuple[str, ...]] = ()  # That `adapt` writes for the result.
     compares_with_start: ClassVar[bool] = False  # Whether it needs `Passes.reference`.
+    writes_text: ClassVar[bool] = False
     rows_at_once: ClassVar[int] = 256  # To predict for.
     may_pad = True
     max_new_tokens: int | None = None  # In a prediction that is a text.

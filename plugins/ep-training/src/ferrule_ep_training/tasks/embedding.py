@@ -70,6 +70,10 @@ def _names_positives(sample: Sample) -> bool:
     return any(re.match("pos|anchor", str(name).strip().lower()) for name in sample["columns"])
 
 
+def _names_queries(sample: Sample) -> bool:
+    return any(str(name).strip().lower() in ("query", "question") for name in sample["columns"])
+
+
 _ANCHOR = dataclasses.replace(TEXT, names=f"anchor query question {TEXT.names} title")
 _POSITIVE = Role(
     "positives",
@@ -88,7 +92,7 @@ class Embedding(TextTask):
 
     forms = (
         Form(_KIND, (_ANCHOR, _POSITIVE, SCORE), fits=only_if_named),
-        Form(_KIND, (_ANCHOR, _POSITIVE), (_NAMED_NEGATIVES, _NEGATIVES), fits=_names_positives),
+        Form(_KIND, (_ANCHOR, _POSITIVE), (_NAMED_NEGATIVES, _NEGATIVES), _names_positives, _names_queries),
     )
     head = Head("AutoModel", "FEATURE_EXTRACTION", ("last_hidden_state",))
     defaults = Defaults(epochs=3, fewest_steps=0, rate_factor=1 / 6, lora_rate=5e-4)

@@ -67,6 +67,8 @@ def token_losses(g: Builder, logits: Value, places: Value, tokens: Value) -> Val
 class TokenPrediction(TextTask):
     """Its examples have the `targets` that follow each of their tokens."""
 
+    writes_text = True
+
     def __init__(self, model: Model, path: Path, settings: Settings) -> None:
         super().__init__(model, path, settings)
         self.target_types = dict.fromkeys(("places", "tokens"), TensorType(DType.INT64, [ANSWERS]))

@@ -16,7 +16,7 @@ from ferrule.ops import cast
 from ferrule_ep_training import scoring
 from ferrule_ep_training.data import cells
 from ferrule_ep_training.data.examples import Example, Examples
-from ferrule_ep_training.data.forms import Form, Role, Row, Sample, mostly
+from ferrule_ep_training.data.forms import Form, Role, Row, Sample, always, mostly
 from ferrule_ep_training.models.draft import Draft, Targets
 from ferrule_ep_training.models.heads import PROBE, add_linear
 from ferrule_ep_training.models.inputs import BATCH, LENGTH
@@ -66,7 +66,7 @@ _KIND = "a question on a passage"
 class QuestionAnswering(TextTask):
     forms = (
         Form(_KIND, (_QUESTION, _PASSAGE, _ANSWERS, _START)),
-        Form(_KIND, (_QUESTION, _PASSAGE, _ANSWERS), fits=_has_spans),
+        Form(_KIND, (_QUESTION, _PASSAGE, _ANSWERS), fits=_has_spans, fits_encoder=always),
     )
     head = Head("AutoModelForQuestionAnswering", "QUESTION_ANS", ("start_logits", "end_logits"))
     defaults = Defaults(batch_size=16, epochs=2, fewest_steps=150, max_length=384)
