@@ -1,5 +1,7 @@
 """The manual's training steps that need no Ray. A small ONNX model lies where each Hugging Face name points."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -20,6 +22,8 @@ def test_a_reader_can_follow(page, tmp_path, monkeypatch, rng):
     manual.follow(page, HOME, names)
     assert names["printed"][1].split()[0] in ("red", "green", "blue")
     assert names["result"].evaluation.keys() == {"loss", "accuracy", "f1"}
+    assert "f1" in json.loads(names["printed"][-2])
+    assert (tmp_path / "labelled.xlsx").exists()
     assert (tmp_path / "bard/model.onnx").exists()
     assert tiny.initializers("out/model.onnx")["w"][0, 1] > 0
 

@@ -93,7 +93,7 @@ def test_a_sheet_is_read_below_its_title_and_one_of_several_is_chosen(tmp_path):
     for row in (ROWS[0].keys(), *(row.values() for row in ROWS)):
         other.append(list(row))
     book.save(path)
-    with pytest.raises(InvalidArgument, match="'Sheet', 'Other'. Choose one with --sheet"):
+    with pytest.raises(InvalidArgument, match=r"'Sheet', 'Other'\. Choose one with --sheet"):
         tiny.rows_of(path)
     assert tiny.rows_of(path, sheet="Other") == ROWS
 
