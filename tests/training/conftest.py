@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 
@@ -5,13 +7,15 @@ import pytest
 def saved_models(tmp_path_factory):
     from training import pretrained
 
-    return pretrained.Folders(tmp_path_factory.mktemp("pretrained"))
+    root = tmp_path_factory.getbasetemp()
+    return pretrained.Folders((root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "pretrained")
 
 
 @pytest.fixture
 def folders(saved_models, monkeypatch):
-    """A small Hugging Face model of each architecture. Its exports are kept from test to test."""
+    """A small Hugging Face model of each architecture. All processes of a run share them, and their exports."""
     from training import pretrained
 
     pretrained.export_here(monkeypatch)
+    monkeypatch.setenv("FERRULE_CACHE_DIR", str(saved_models.root / "cache"))
     return saved_models

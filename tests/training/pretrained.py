@@ -1,6 +1,8 @@
 """Small Hugging Face models with random weights."""
 
+import contextlib
 import json
+import os
 
 import pytest
 import tokenizers
@@ -67,7 +69,10 @@ class Folders(dict):
         self.root = root
 
     def __missing__(self, name):
-        self[name] = save(name, self.root / name)
+        self[name] = self.root / name
+        if not self[name].exists():
+            with contextlib.suppress(OSError):  # Another process was faster.
+                save(name, self.root / f"{name}-{os.getpid()}").rename(self[name])
         return self[name]
 
 

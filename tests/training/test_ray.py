@@ -9,12 +9,13 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 
 import manual
-from ferrule_ep_training import Trainer
+from ferrule_ep_training import Trainer, predict
 from ferrule_ep_training.metrics import read_metrics
-from training import tiny
+from training import task_data, tiny
 
 pytestmark = [pytest.mark.heavy, pytest.mark.skipif(sys.platform != "linux", reason="it signals process groups")]
 psutil = pytest.importorskip("psutil")
@@ -154,6 +155,31 @@ def test_a_reader_can_follow(machine, page):
     code = manual.program(page, HOME, after="assert printed[-1].split()[0] in ('red', 'green', 'blue')")
     with (machine.folder / "errors.log").open("w") as log:
         assert machine.python("-c", code, stderr=log).wait(300) == 0, machine.said
+
+
+EMBED_AND_PREDICT = """
+from ferrule_ep_training import Settings, Trainer, predict
+from ferrule_ep_training.cluster.launch import connect
+
+with connect(Settings(workers=2)):
+    Trainer("model", "triplets.csv", "out", workers=2, **{settings}).fit()
+    predict("out", "texts.csv", "found.parquet", workers=2)
+"""
+
+
+def test_negatives_reach_across_workers_and_ray_data_predicts_in_order(machine):
+    folder, settings = machine.folder, {"steps": 6, "batch_size": 15, "learning_rate": 0.002}
+    triplets = tiny.write_csv(folder / "triplets.csv", task_data.triplets())
+    texts = tiny.write_csv(folder / "texts.csv", tiny.labelled(1500))
+    with (folder / "errors.log").open("w") as log:
+        job = machine.python("-c", EMBED_AND_PREDICT.format(settings=settings), stderr=log)
+    expected = Trainer(folder / "model", triplets, folder / "alone", **settings, progress=False).fit()
+    assert job.wait(600) == 0, machine.said
+    machine.assert_result_is(expected)
+    predict(folder / "out", texts, folder / "alone.parquet", progress=False)
+    ours, alone = (pyarrow.parquet.read_table(folder / f"{name}.parquet").to_pydict() for name in ("found", "alone"))
+    np.testing.assert_allclose(ours.pop("embedding"), alone.pop("embedding"), atol=1e-5)
+    assert ours == alone
 
 
 def test_a_cluster_of_two_nodes(machine, alone):

@@ -37,6 +37,12 @@ def test_a_word_without_a_tag_is_named_by_its_line(tmp_path):
         tiny.rows_of(tmp_path / "a.conll")
 
 
+def test_a_title_does_not_turn_tagged_words_into_prose(tmp_path):
+    (tmp_path / "a.txt").write_text("My corpus\n" + "Kim\tB-PER\nsleeps\tO\n\n" * 5)
+    with pytest.raises(InvalidArgument, match="line 1 has 1 columns, but others have 2"):
+        tiny.rows_of(tmp_path / "a.txt")
+
+
 def test_squad_gives_a_row_for_each_question(tmp_path):
     questions = [
         {"id": "1", "question": "who", "answers": [{"text": "Kim", "answer_start": 4}]},

@@ -164,7 +164,7 @@ class Checkpoints:
             sync(own)
             checksums = group.gather(_checksum(own))
             if group.rank == 0:
-                header = {"version": job.version, "step": step, "is_last": is_last, "best": best}
+                header: dict[str, Any] = {"version": job.version, "step": step, "is_last": is_last, "best": best}
                 header |= {"shard_size": state.shard_size, "checksums": checksums}
                 header |= {"fingerprints": job.fingerprints, "settings": job.settings._deciding()}
                 header["layout"] = {name: [state.layout.starts[name], s] for name, s in state.layout.shapes.items()}

@@ -204,8 +204,8 @@ class Columns:
         """Public data often has a chat's first question, the whole chat or a sentence's words a second time."""
         for used in (record.get(name) for name in self._first.values()):
             items = used if isinstance(used, list) else [used]
-            texts = [item.get("content") if isinstance(item, dict) else item for item in items]
-            texts = [text for text in texts if isinstance(text, str)]
+            contents = [item.get("content") if isinstance(item, dict) else item for item in items]
+            texts = [text for text in contents if isinstance(text, str)]
             if isinstance(value, list) and isinstance(used, list) and value == used:
                 return True
             if isinstance(value, str) and (value in texts or "".join(value.split()) == "".join(texts)):

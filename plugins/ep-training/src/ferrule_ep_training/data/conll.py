@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from ferrule.errors import InvalidArgument
@@ -15,13 +16,16 @@ _COMMENT = re.compile(r"# ?[\w.]+ ?=|# (id|newdoc|newpar)\b")
 _HEADER = re.compile(r"\s*(word|token)s?\s(.*\s)?(ner_?)?(tag|label|ner|pos)s?\s*", re.IGNORECASE)
 _UNIVERSAL_COLUMNS = 10
 _FEWEST_LINES = 3  # From which to tell the format.
+_MOSTLY = 0.8
 _MOST_WORDS = 1 << 20
 
 
-def _cells(line: str) -> list[str]:
+def _cells(line: str, *, has_tabs: bool = False) -> list[str]:
     """Only tabs and spaces separate: a word may be a no-break space."""
     line = line.strip(" \t\n")
-    return [cell.strip(" ") for cell in line.split("\t")] if "\t" in line else list(filter(None, line.split(" ")))
+    if has_tabs or "\t" in line:
+        return [cell.strip(" ") for cell in line.split("\t")]
+    return list(filter(None, line.split(" ")))
 
 
 def _is_note(line: str) -> bool:
@@ -36,20 +40,23 @@ def _word_lines(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
 
 
 def looks_like_conll(head: Sequence[str]) -> bool:
-    """For a file whose name does not say so, as CoNLL-2003's train.txt."""
+    """For a file whose name does not say so, as CoNLL-2003's train.txt. One odd line does not make it prose."""
     rows = [_cells(line) for _, line in _word_lines(head) if line.strip()]
-    is_tagged = all(len(row) == len(rows[0]) > 1 and _ENTITY_TAG.fullmatch(row[-1]) for row in rows)
-    return len(rows) >= _FEWEST_LINES and is_tagged and not any(" " in row[0] for row in rows)
+    tagged = [len(row) for row in rows if len(row) > 1 and _ENTITY_TAG.fullmatch(row[-1]) and " " not in row[0]]
+    return max(Counter(tagged).values(), default=0) >= max(_FEWEST_LINES, _MOSTLY * len(rows))
 
 
 def read_conll(text: DecodedFile, *, is_universal: bool) -> Iterator[Record]:
     """The tag is the last column. In Universal Dependencies' ten columns, it is the part of speech."""
     lines = _word_lines(text.lines())
-    width = _UNIVERSAL_COLUMNS if is_universal else None
+    head = [line.strip(" \t\n") for _, line in _word_lines(text.head) if line.strip() and not line.startswith("#")]
+    has_tabs = 2 * sum("\t" in line for line in head) > len(head)  # Then a title's spaces make no columns.
+    widths = Counter(len(_cells(line)) for line in head)
+    width = _UNIVERSAL_COLUMNS if is_universal else max(widths, key=widths.__getitem__, default=None)
     for has_words, group in itertools.groupby(lines, lambda entry: bool(entry[1].strip(" \t\n"))):
         if not has_words:
             continue
-        rows = [(number, _cells(line)) for number, line in itertools.islice(group, _MOST_WORDS + 1)]
+        rows = [(n, _cells(line, has_tabs=has_tabs)) for n, line in itertools.islice(group, _MOST_WORDS + 1)]
         place = text.place(rows[0][0])
         if len(rows) > _MOST_WORDS:
             raise InvalidArgument(f"the sentence at {place} has over {_MOST_WORDS} words. An empty line ends one.")

@@ -157,7 +157,7 @@ def export(request: Mapping[str, Any], folder: Path) -> None:
     added = [name for name in weights if has_head and not name.startswith(f"{model.base_model_prefix}.")]
     layers = [name for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)]
     last = next((layer for layer in reversed(layers) if f"{layer}.weight" in added), None)
-    record = {
+    record: dict[str, Any] = {
         "weights": weights,
         "head": [name for name in weights if name in added or name in new],
         "stored": [name for name in model.state_dict() if name in used],

@@ -162,7 +162,7 @@ class Task(abc.ABC):
     def run(self, passes: Passes, examples: Examples, samples: Array) -> tuple[float, list[tuple[Array, ...]]]:
         """The mean loss, and each sample's readout, from all workers."""
         loss = 0.0
-        found = {}
+        found: dict[int, tuple[Array, ...]] = {}
         for piece in passes.pieces(examples.lengths[samples]):
             part, *readouts = passes.forward(self.batch(examples, samples[piece]))
             loss += float(part)

@@ -168,7 +168,7 @@ class Embedding(TextTask):
 
     def _embed(self, passes: Passes, texts: Sequence[Array], dropout: tuple[Array, int] | None = None) -> Array:
         """`dropout` is each text's key, and the step."""
-        found = {}
+        found: dict[int, Array] = {}
         for piece in passes.pieces(np.array([len(text) for text in texts])):
             batch = self._batch([texts[n] for n in piece])
             outputs = (

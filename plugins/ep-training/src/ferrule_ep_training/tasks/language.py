@@ -47,10 +47,10 @@ def _scores_at(g: Builder, logits: Value, places: Value) -> Value:
         return cast(g, _scores_at(g, node.operands[0], places), logits.dtype)
     if (node := logits.made_by("MatMul")) is not None and [x.rank for x in node.operands] == [3, 2]:
         return _rows(g, node.operands[0], places) @ node.operands[1]
-    if (node := logits.made_by("Add")) is not None and node.operands[1].size == logits.shape[2] == node.operands[
-        1
-    ].shape[-1]:
-        return _scores_at(g, node.operands[0], places) + reshape(g, node.operands[1], [logits.shape[2]])
+    if (node := logits.made_by("Add")) is not None:
+        product, bias = node.operands
+        if bias.size == logits.shape[2] == bias.shape[-1]:
+            return _scores_at(g, product, places) + reshape(g, bias, [bias.size])
     return _rows(g, logits, places)
 
 

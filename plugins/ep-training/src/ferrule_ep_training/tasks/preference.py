@@ -74,7 +74,7 @@ class Preference(Decoder):
         whole = _apart(row)
         # A prompt that was cut from the answers is laid out already.
         is_verbatim = "prompt" not in row and isinstance(whole["prompt"], str)
-        columns = {}
+        columns: dict[str, Array] = {}
         lengths = []
         for side in _SIDES:
             found = self.answers.examples(whole | {"completion": whole[side]}, is_verbatim=is_verbatim)
@@ -108,11 +108,10 @@ class Preference(Decoder):
     def _measure_start(self, passes: Passes, examples: Examples, samples: Array) -> None:
         """Each pair is measured once, when it is first needed."""
         new = np.array([sample for sample in samples if sample not in self._at_start], np.int64)
-        found = {}
+        found: dict[int, float] = {}
         for piece in passes.pieces(examples.lengths[new]):
-            found |= dict(
-                zip(new[piece].tolist(), passes.reference(self.batch(examples, new[piece]))[1].tolist(), strict=True)
-            )
+            _, margins = passes.reference(self.batch(examples, new[piece]))
+            found.update(zip(new[piece].tolist(), margins.tolist(), strict=True))
         for part in passes.gather(found):
             self._at_start |= part
 

@@ -131,7 +131,8 @@ class QuestionAnswering(TextTask):
         # The passage is the last run of tokens that the template did not add.
         end = max(n for n, is_added in enumerate(framed.special_tokens_mask) if not is_added) + 1
         begin = end - len(passage)
-        columns = {"tokens": np.array(framed.ids, np.int32), "token_types": np.array(framed.type_ids, np.int8)}
+        tokens = np.array(framed.ids, np.int32)
+        types = np.array(framed.type_ids, np.int8)
         first = last = -1
         if span is not None:
             first = int(np.searchsorted(offsets[:, 1], span[0], "right"))
@@ -142,7 +143,7 @@ class QuestionAnswering(TextTask):
             kept = np.r_[:begin, begin + low : begin + high, end : len(framed)]
             # A window without the whole answer points to its first token.
             target = np.array([first, last]) + begin - low if low <= first <= last < high else np.zeros(2)
-            window = {name: column[kept] for name, column in columns.items()}
+            window: dict[str, Array] = {"tokens": tokens[kept], "token_types": types[kept]}
             window |= {"span": target.astype(np.int64), "offsets": offsets[low:high], "begin": np.array([begin])}
             note = {"passage": row["text_pair"], "answers": [text for text, _ in row.get("answers", ())]}
             yield Example(len(kept), 1, window, None if low else note, continues=low > 0)

@@ -112,7 +112,7 @@ class SequenceToSequence(TokenPrediction):
         """A source with several references is run once."""
         sources = examples.cells("tokens", samples)
         distinct = list({source.tobytes(): source for source in sources}.values())
-        texts = {}
+        texts: dict[bytes, str] = {}
         for piece in passes.pieces(np.array([len(source) for source in distinct])):
             found = self._generate(passes, [distinct[n] for n in piece])
             texts |= {
