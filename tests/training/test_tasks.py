@@ -142,8 +142,8 @@ def test_class_weights_give_the_weighted_mean(encoder, tmp_path):
     still = {"steps": 1, "batch_size": 30, "learning_rate": 0, "dropout": 0, "eval_share": 0, "progress": False}
     result = Trainer(encoder, rows, tmp_path, class_weights="balanced", **still).fit()
     by_class = [evaluate(tmp_path, [row for row in rows if row["label"] == x])["loss"] for x in task_data.COLOURS]
-    assert tiny.losses(result.metrics) == pytest.approx([np.mean(by_class)], abs=1e-5)
-    assert evaluate(tmp_path, rows)["loss"] != pytest.approx(np.mean(by_class), abs=1e-3)
+    assert tiny.losses(result.metrics) == pytest.approx([np.mean(by_class)], abs=2e-6)
+    assert evaluate(tmp_path, rows)["loss"] != pytest.approx(np.mean(by_class), abs=1e-4)
 
 
 def test_packing_fills_each_place_of_a_batch_and_examples_stay_apart(decoder, tmp_path):

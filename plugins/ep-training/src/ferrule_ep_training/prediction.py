@@ -29,6 +29,7 @@ from ferrule_ep_training.data.rows import checked_row, first_records
 from ferrule_ep_training.data.writers import Spool, Table, require_room, writer_for
 from ferrule_ep_training.paths import local_path
 from ferrule_ep_training.settings import Settings
+from ferrule_ep_training.tasks import TASKS, task_class
 from ferrule_ep_training.tasks.base import Task
 from ferrule_ep_training.trained import Trained
 
@@ -55,9 +56,10 @@ def predict(
     if path.is_dir() or (path.exists() and not overwrite):
         raise InvalidArgument(f"'{out}' exists. Choose another name, or replace the file with --overwrite.")
     trained = Trained(model, Settings(**settings))
-    if trained.settings.task is None:
+    name = trained.settings.task or next((x for x in TASKS if task_class(x).recognizes(trained.config)), None)
+    if name is None:
         raise InvalidArgument(f"'{model}' does not say what it was trained for. Name its --task.")
-    task = trained.task(trained.settings.task)
+    task = trained.task(name)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:
@@ -66,7 +68,7 @@ def predict(
             given, added = (stack.enter_context(Spool(folder)) for _ in range(2))
             chunks = _spool(_read(data, task), given, folder, task.rows_at_once)
             require_room(path, given.count)
-            make = functools.partial(_Predictor, trained.path, trained.settings, max_new_tokens)
+            make = functools.partial(_Predictor, trained.path, task.settings, max_new_tokens)
             bar = stack.enter_context(_bar(given.count, is_shown=progress))
             for found, counted in _run(make, chunks, trained.settings, stack):
                 added.add(found)

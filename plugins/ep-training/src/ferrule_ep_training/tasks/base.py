@@ -87,6 +87,12 @@ class Task(abc.ABC):
         return True
 
     @classmethod
+    def recognizes(cls, config: Mapping[str, Any]) -> bool:
+        """Whether a model with this configuration, but with no record of its training, is one for this task."""
+        ending = cls.head.auto_class.removeprefix("AutoModel")
+        return any(ending and str(name).endswith(ending) for name in config.get("architectures") or ())
+
+    @classmethod
     def forms_for(cls, settings: Settings) -> Sequence[Form]:
         return cls.forms
 

@@ -55,6 +55,10 @@ class CausalLanguageModel(Decoder):
     def suits(cls, config: Mapping[str, Any]) -> bool:
         return not config.get("is_encoder_decoder")
 
+    @classmethod
+    def recognizes(cls, config: Mapping[str, Any]) -> bool:
+        return super().recognizes(config) or "LMHeadModel" in str(config.get("architectures"))
+
     def encode(self, rows: Iterable[Row]) -> Iterator[Example]:
         for kind, group in itertools.groupby(rows, _kind):
             if kind == "text":

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -100,6 +100,11 @@ class OneClass(Task):
 class Classification(OneClass, TextTask):
     forms = texts_and(LABEL, "classify")
     head = Head("AutoModelForSequenceClassification", "SEQ_CLS")
+
+    @classmethod
+    def recognizes(cls, config: Mapping[str, Any]) -> bool:
+        """A new head on an ONNX model leaves no architecture's name."""
+        return super().recognizes(config) or ("id2label" in config and not config.get("architectures"))
 
     @classmethod
     def adapt(cls, draft: Draft, targets: Targets) -> None:

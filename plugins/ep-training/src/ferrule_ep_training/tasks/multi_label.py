@@ -6,7 +6,7 @@ import dataclasses
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 # Each label's loss is small beside the mean over all, and a head at the body's rate learns only to say no.
 _HEAD_RATE = 1e-2
+_PLURALS = "labels intents tags categories classes topics genres"
 
 
 def _labels(value: Any) -> list[str]:
@@ -61,8 +62,9 @@ def _has_sets(sample: Sample) -> bool:
         return False
     sets = [_labels(text) for text in texts if cells.passes(_labels, text)]
     uses = Counter(label for found in sets for label in found)
-    alone = {found[0] for found in sets if len(found) == 1}
-    return any(len(found) > 1 and all(uses[x] > 1 or x in alone for x in found) for found in sets)
+    is_plural = str(sample["columns"][-1]).strip().lower() in _PLURALS.split()
+    enough = any if is_plural else all
+    return any(len(found) > 1 and enough(uses[x] > 1 for x in found) for found in sets)
 
 
 def _is_flag(name: str, values: list[Any]) -> bool:
@@ -78,9 +80,7 @@ def _flagged(flags: dict[str, Any]) -> list[str]:
     return [str(name) for name, value in flags.items() if not cells.is_blank(value) and cells.verdict(value)]
 
 
-_LABELS = dataclasses.replace(
-    LABEL, purpose="the labels", names=f"{LABEL.names} intents tags categories classes topics genres", check=_labels
-)
+_LABELS = dataclasses.replace(LABEL, purpose="the labels", names=f"{LABEL.names} {_PLURALS}", check=_labels)
 _FLAGS = Role("label", "the labels", "", _flagged, is_target=True, gathers=_is_flag)
 
 
@@ -101,6 +101,10 @@ class MultiLabel(TextTask):
     @classmethod
     def forms_for(cls, settings: Settings) -> Sequence[Form]:
         return unless_literal(cls.forms, settings)
+
+    @classmethod
+    def recognizes(cls, config: Mapping[str, Any]) -> bool:
+        return config.get("problem_type") == "multi_label_classification"
 
     @classmethod
     def survey(cls, rows: Iterable[Row], settings: Settings) -> Targets:

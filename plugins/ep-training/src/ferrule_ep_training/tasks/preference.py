@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -59,6 +59,10 @@ class Preference(Decoder):
     metrics = ("loss", "accuracy", "reward_margin", "likelihood_accuracy")
     own_settings = ("beta",)
     compares_with_start = True
+
+    @classmethod
+    def recognizes(cls, config: Mapping[str, Any]) -> bool:
+        return False
 
     def __init__(self, model: Model, path: Path, settings: Settings) -> None:
         super().__init__(model, path, settings)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -52,6 +52,10 @@ class Regression(TextTask):
     @classmethod
     def forms_for(cls, settings: Settings) -> Sequence[Form]:
         return cls.forms[2:] + cls.forms[:2] if settings.task else unless_literal(cls.forms, settings)
+
+    @classmethod
+    def recognizes(cls, config: Mapping[str, Any]) -> bool:
+        return super().recognizes(config) and len(config.get("id2label") or ()) == 1
 
     @classmethod
     def survey(cls, rows: Iterable[Row], settings: Settings) -> Targets:
