@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from ferrule.graph import dims
@@ -12,7 +13,7 @@ from ferrule_ep_cpu.kernels.int8_activations import multiply_rounded_tile
 from ferrule_ep_cpu.kernels.kernel import Kernel
 from ferrule_ep_cpu.kernels.packing import pack_panel
 from ferrule_ep_cpu.kernels.quantized_panels import CodedPanel, Codes, StagedRow
-from ferrule_ep_cpu.kernels.tile import CACHE_LINE, UNROLL, RowTiles, Words, inline_tile, multiply_tile
+from ferrule_ep_cpu.kernels.tile import CACHE_LINE, UNROLL, RowTiles, Words, inline_tile, multiply_tile, row_starts
 from ferrule_ep_cpu.llvm.ir import ZEROS_BYTES, Val
 from ferrule_ep_cpu.target import Target
 
@@ -38,11 +39,23 @@ class PanelProduct:
     target: Target  # With the tile that suits its width.
     is_packed: bool  # Whether the right operand is stored as panels of words. If not, each task makes its own.
     codes: Codes | None = None
+    is_shallow: bool = False
 
     @property
     def rounds_tiles(self) -> bool:
         """Whether many rows are rounded to int8 too. That pays only with a dot product of bytes."""
         return self.codes is not None and self.codes.may_round and byte_operand(self.target) is not None
+
+
+def is_shallow(product: Product) -> bool:
+    words = volume(product.taps) * product.depth // (4 // product.dtype.itemsize)
+    return isinstance(words, int) and words <= _SHALLOW
+
+
+def product_traits(kernel: PanelProduct) -> Hashable:
+    """What the code relies on in sizes. Kernels may share code only where these are equal."""
+    width = volume(kernel.product.columns)
+    return width % kernel.target.tile_columns == 0, width % kernel.target.lanes == 0
 
 
 def generate_product(k: Kernel, kernel: PanelProduct) -> None:
@@ -54,8 +67,7 @@ def generate_product(k: Kernel, kernel: PanelProduct) -> None:
             k.leave()
         if kernel.rounds_tiles:
             return task.multiply_rounded(kernel.codes)
-    steps = task.depth * task.taps
-    if kernel.is_packed and steps.number is not None and steps.number <= _SHALLOW:
+    if kernel.is_shallow:
         task.multiply_by_rows()
     else:
         task.multiply_by_panels()
@@ -84,9 +96,9 @@ class _Task:
         span = k.max(k.const(_MIN_TASK) // cost, 1)
         span = k.max(k.min(k.ceildiv(wanted, steps), fair_share), span)
         groups = k.ceildiv(self.panels, span)
-        if kernel.rounds_tiles:  # Each task rounds its rows, so there are only as many as the threads need.
-            fewest = k.min(k.ceildiv(k.threads * 4 - 3, blocks), groups)
-            groups = k.select(self.rows <= _UNDECODED_ROWS, groups, fewest)
+        if kernel.codes is not None:  # Each task stages its rows, so there are only as many as the threads need.
+            fewest = k.min(k.ceildiv(k.max(k.threads * 4 - 4, 1), blocks), groups)
+            groups = fewest if kernel.rounds_tiles else k.select(self.rows <= _UNDECODED_ROWS, fewest, groups)
         task = k.tasks(batches * blocks * groups)
         self.batch = task // groups // blocks
         block = task // groups % blocks
@@ -155,9 +167,9 @@ class _Task:
         p = self.p
         columns = self.columns
         total = volume(self.p.columns)
-        is_full = isinstance(total, int) and total % columns == 0
+        is_full = total % columns == 0
         lanes = k.target.lanes * (2 if is_full and k.target.tile_vectors % 2 == 0 else 1)
-        is_exact = isinstance(total, int) and total % lanes == 0
+        is_exact = total % lanes == 0
         filled = columns if is_full else k.min(self.width - panel * columns, columns)
         with k.loop(top, bottom) as row:
             at = Point(self.counters | k.decode(p.rows, row))
@@ -197,8 +209,9 @@ class _Task:
         k = self.k
         p = self.p
         lanes = self.k.target.lanes
-        table = self.table.at(top - self.first_row, "ptr")
-        for n, sums in enumerate(inline_tile(k, self.kernel.words, table, self.depth, self._stored_panel(panel))):
+        starts = row_starts(k, self.table.at(top - self.first_row, "ptr"))
+        words = p.depth // (4 // p.dtype.itemsize)
+        for n, sums in enumerate(inline_tile(k, self.kernel.words, starts, words, self._stored_panel(panel))):
             at = Point(self.counters | k.decode(p.rows, top + n))
             for v, acc in enumerate(sums):
                 column = panel * self.columns + v * lanes
