@@ -15,6 +15,6 @@ plugins:
 nav:
   - index.md
   - Running models: [from-onnxruntime.md, cli.md, providers.md, cpu.md, opencl.md, cuda.md, standalone.md]
-  - Training: [training.md, pytorch.md]
+  - Training: [training.md, tasks.md, training-data.md, pytorch.md]
   - Extending: [writing-a-provider.md, architecture.md]
   - Reference: [api.md, operators.md, conformance.md, performance.md, limits.md]

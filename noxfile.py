@@ -59,7 +59,7 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def training(session: nox.Session) -> None:
     """The trainer, on Ray too, and the PyTorch bridge. One test needs pocl-opencl-icd."""
-    install(session, [*TRAINING, "./plugins/simt", "./plugins/ep-opencl"], "test", "torch")
+    install(session, [*TRAINING, "./plugins/simt", "./plugins/ep-opencl"], "test", "torch", "trainers")
     session.install("pandas")
     folders = ["tests/training", "tests/torch_bridge"]
     on_ray = "test_ray.py or torch_train_ray"

@@ -20,7 +20,7 @@ from manual import PAGES, ROOT
 from native import model
 
 HOME = "test_docs.py"
-FROM_TRAINING = {"classify", "export", "finetune"}
+FROM_TRAINING = {"classify", "evaluate", "export", "finetune", "predict"}
 each_page = pytest.mark.parametrize("page", PAGES)
 
 # What a page takes the reader to have.

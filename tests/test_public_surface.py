@@ -15,6 +15,7 @@ MODULES = ["ferrule", "ferrule.backend", "ferrule.graph", "ferrule.passes", "fer
 MODULES += ["ferrule.errors", "ferrule.generation.chat", "ferrule.generation.text", "ferrule.cli.common"]
 MODULES += [f"ferrule.{name}" for name in ("graph.dims", "ops", "formats", "lowering", "module", "runtime", "toolkit")]
 TRAINING = ("ferrule_ep_training", "ferrule classify", "ferrule export", "ferrule finetune")
+TRAINING += ("ferrule evaluate", "ferrule predict")
 
 
 def parameters(name, function):

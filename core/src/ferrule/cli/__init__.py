@@ -22,7 +22,9 @@ _COMMANDS = (
 )  # fmt: skip
 # The commands of plugins that may not be installed: the package's name, and what pip takes for it.
 _OPTIONAL = {
-    **dict.fromkeys(("classify", "export", "finetune"), ("training", "'./plugins/ep-training[torch]'")),
+    **dict.fromkeys(
+        ("classify", "evaluate", "export", "finetune", "predict"), ("training", "'./plugins/ep-training[torch]'")
+    ),
     "compile": ("standalone", "./plugins/standalone"),
 }
 
