@@ -22,12 +22,16 @@ class Transcript:
 
 
 class Chat:
-    def __init__(self, template: ChatTemplate, messages: list[Message], variables: dict[str, Any]) -> None:
+    """The first `given` messages are the prompt, whoever speaks in them."""
+
+    def __init__(
+        self, template: ChatTemplate, messages: list[Message], variables: dict[str, Any], given: int = 1
+    ) -> None:
         self._template = template
         self._messages = messages
         self._variables = variables
         self._answers = [
-            n for n, turn in enumerate(messages) if n and turn["role"] == "assistant" and turn.get("weight", 1)
+            n for n, turn in enumerate(messages) if n >= given and turn["role"] == "assistant" and turn.get("weight", 1)
         ]
         self._whole = self._render(messages)
         self._through = {n: self._render(messages[: n + 1]) for n in self._answers}
@@ -57,11 +61,11 @@ class Chat:
             return len(prompt)
         # The prompt opens a thought, or is laid out apart. The answer starts where other answers would differ.
         others = [self._render([*self._messages[:n], {"role": "assistant", "content": other}]) for other in "ab"]
-        start = _shared_length(through, *others)
-        if start == _shared_length(*others):
+        start = shared_length(through, *others)
+        if start == shared_length(*others):
             return start
         # This turn is written unlike a plain answer, as a call is, and that may even change earlier turns.
-        return max(start, _shared_length(through, prompt))
+        return max(start, shared_length(through, prompt))
 
     def unrendered(self) -> Iterator[tuple[str, str]]:
         """What the template leaves out: a field with its message's role, or a variable with an empty one."""
@@ -93,6 +97,6 @@ class Chat:
             return False
 
 
-def _shared_length(*texts: str) -> int:
+def shared_length(*texts: str) -> int:
     differences = (n for n, characters in enumerate(zip(*texts, strict=False)) if len(set(characters)) > 1)
     return next(differences, min(map(len, texts)))
