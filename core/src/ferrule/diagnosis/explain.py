@@ -96,6 +96,9 @@ def _add_variant(found: Explanation, variant: Variant) -> None:
     for runner, nodes in variant.placed.items():
         kinds = {"core": (), "custom": ("python",)}.get(runner, ("native", "numpy"))
         found.segments.append(SegmentReport(runner, nodes, [kernel for kernel in kernels if kernel.kind in kinds]))
+    for callee in variant.callees if variant.placed else ():
+        if isinstance(callee, SegmentCallee):
+            found.segments.append(SegmentReport(callee.provider.name, callee.nodes, callee.executable.kernels() or []))
     homes: dict[int, str] = {}  # Where each buffer lies, given a feed on the host.
     for statement in () if variant.placed else module.body:
         if isinstance(statement, Call):

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
 import secrets
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -15,12 +17,11 @@ from onnx import AttributeProto, defs, helper, numpy_helper
 
 import ferrule
 from ferrule.errors import Fail
-from ferrule.errors import NotImplemented as Unsupported
+from ferrule.formats.downgrades import NotStandard, downgraded, fits, written_attributes
 from ferrule.formats.model import MAX_EMBEDDED_BYTES, NO_VERSION, Declaration, Model
 from ferrule.formats.size_nodes import SizeNodes
-from ferrule.formats.upgrades import OPSETS, upgrade
+from ferrule.formats.upgrades import OPSETS
 from ferrule.graph import (
-    OPERATORS,
     Constant,
     Graph,
     MapType,
@@ -32,7 +33,6 @@ from ferrule.graph import (
     Value,
 )
 from ferrule.graph.graphs import all_nodes
-from ferrule.ops.control import CONTROL_FLOW
 from ferrule.ops.microsoft import IN_STANDARD_DOMAIN
 
 OLDEST_OPSET = 18
@@ -41,8 +41,40 @@ _PAGE_BYTES = 4096  # A tensor that starts a page can be mapped.
 _OLDEST_IR_VERSION = 10  # The first with notes on nodes.
 
 
-class NotStandard(Unsupported):
-    """The graph holds something that only Ferrule would understand."""
+@dataclass(frozen=True)
+class Exported:
+    """A model without its initializers, which are read one at a time when it is written."""
+
+    model: onnx.ModelProto
+    weights: list[tuple[str, Constant]]
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(constant.size * constant.dtype.itemsize for _, constant in self.weights)
+
+    def write(self, path: Path, most_embedded: int = MAX_EMBEDDED_BYTES) -> None:
+        data_path = path.with_name(path.name + ".data")
+        is_large = self.weight_bytes > most_embedded
+        with _replacing(path) as file, _replacing(data_path) if is_large else contextlib.nullcontext() as data:
+            file.write(self.serialized(data, data_path.name))
+
+    def serialized(self, data: IO[bytes] | None = None, location: str = "") -> bytes:
+        """With `data`, large weights go to that file."""
+        model = copy.deepcopy(self.model)
+        for name, constant in self.weights:
+            tensor = numpy_helper.from_array(constant.read(), name)
+            if data is not None and len(raw := tensor.raw_data) >= _SMALLEST_EXTERNAL_BYTES:
+                offset = data.seek(-data.tell() % _PAGE_BYTES, os.SEEK_CUR)
+                onnx.external_data_helper.set_external_data(tensor, location, offset, data.write(raw))
+                tensor.ClearField("raw_data")
+            model.graph.initializer.append(tensor)
+        return model.SerializeToString()
+
+
+def export_segment(graph: Graph, opset: int) -> Exported:
+    """`graph` has no symbolic constant, and its outputs are distinct results of its nodes."""
+    writer = _Writer(None)
+    return Exported(writer.segment(graph, opset), writer.weights)
 
 
 def write_model(
@@ -53,20 +85,8 @@ def write_model(
     `like` gives the names and declarations of the outputs, the inputs' dimension names and the metadata. The model
     takes the oldest opset that says what the graph means, and fails a run that breaks the graph's assumptions.
     """
-    path = Path(path)
     writer = _Writer(like)
-    model = writer.model(graph, rest)
-    is_large = sum(c.size * c.dtype.itemsize for _, c in writer.weights) > MAX_EMBEDDED_BYTES
-    data_path = path.with_name(path.name + ".data")
-    with _replacing(path) as file, _replacing(data_path) if is_large else contextlib.nullcontext() as data:
-        for name, constant in writer.weights:
-            tensor = numpy_helper.from_array(constant.read(), name)
-            if data is not None and len(raw := tensor.raw_data) >= _SMALLEST_EXTERNAL_BYTES:
-                offset = data.seek(-data.tell() % _PAGE_BYTES, os.SEEK_CUR)
-                onnx.external_data_helper.set_external_data(tensor, data_path.name, offset, data.write(raw))
-                tensor.ClearField("raw_data")
-            model.graph.initializer.append(tensor)
-        file.write(model.SerializeToString())
+    Exported(writer.model(graph, rest), writer.weights).write(Path(path), MAX_EMBEDDED_BYTES)
 
 
 def write_bytes(data: bytes, path: str | os.PathLike[str]) -> None:
@@ -98,7 +118,7 @@ class _Writer:
 
     def model(self, graph: Graph, rest: Graph | None) -> onnx.ModelProto:
         like = self._like
-        self._sizes = SizeNodes(graph)
+        self._sizes = SizeNodes.of_whole(graph)
         self._aliases = dict(zip(rest.inputs, graph.outputs, strict=True)) if rest else {}
         nodes = [*graph.nodes, *(rest.nodes if rest else ())]
         outputs = [self._aliases.get(value, value) for value in (rest or graph).outputs]
@@ -106,7 +126,7 @@ class _Writer:
         results = like.outputs if like else [_declaration(value) for value in outputs]
         for value in graph.inputs:
             self._names[value] = self._unique(value.name, "value")
-        guard = self._sizes.guard(outputs)
+        guard = self._sizes.guard(graph.constraints.assumptions(), outputs)
         copies = []
         for value, found in zip(outputs, results, strict=True):
             is_new = found.name not in self._taken["value"]
@@ -115,7 +135,7 @@ class _Writer:
                 self._names[value] = found.name
             elif is_new:
                 copies.append((value, found.name))
-        nodes = [*self._sizes.for_all([*all_nodes(nodes), *guard], outputs), *nodes, *guard]
+        nodes = [*self._sizes.for_all([*all_nodes(nodes), *guard], outputs, graph.inputs), *nodes, *guard]
         for node in all_nodes(nodes):
             self._raise_opset(node)
         protos = [self._node(node) for node in nodes]
@@ -126,11 +146,7 @@ class _Writer:
             self.weights += [(d.name, like.initializers[d.name]) for d in like.overridable if d.name in names]
         infos = [_info(_completed(found, value)) for found, value in zip(results, outputs, strict=True)]
         main = helper.make_graph(protos, graph.name or "main", list(map(_info, fed)), infos)
-        opsets = [helper.make_opsetid(domain, version) for domain, version in self._opsets.items()]
-        ir_version = max(_OLDEST_IR_VERSION, helper.find_min_ir_version_for(opsets, ignore_unknown=True))
-        model = helper.make_model(main, opset_imports=opsets, ir_version=ir_version)
-        model.producer_name = "ferrule"
-        model.producer_version = ferrule.__version__
+        model = self._model(main, _OLDEST_IR_VERSION)
         if like is not None:
             model.producer_name = like.producer_name
             model.producer_version = like.producer_version
@@ -140,6 +156,34 @@ class _Writer:
             if like.version != NO_VERSION:
                 model.model_version = like.version
             helper.set_model_props(model, like.metadata)
+        return model
+
+    def segment(self, graph: Graph, opset: int) -> onnx.ModelProto:
+        self._aliases = {}
+        self._opsets = {"": opset}
+        inputs, outputs = ([self._declared(value) for value in values] for values in (graph.inputs, graph.outputs))
+        # The nodes that compute sizes come first, and must not take the names of the user's.
+        names = {node: self._unique(node.name, "node") for node in sorted(graph.nodes, key=lambda n: not n.origins)}
+        protos = []
+        for node in graph.nodes:
+            older = downgraded(node, opset)
+            if older is None:
+                raise NotStandard(f"opset {opset} cannot express {node}")
+            domain = node.op.rpartition(".")[0]
+            self._opsets.setdefault(domain, OPSETS.get(domain, 1))
+            protos.append(self._node(older, names[node]))
+            del protos[-1].metadata_props[:]  # Older readers refuse them, and they would change the cache's key.
+        return self._model(helper.make_graph(protos, graph.name or "main", inputs, outputs), 0)
+
+    def _declared(self, value: Value) -> onnx.ValueInfoProto:
+        return _info(_declaration(Value(self._name(value), value.type)))
+
+    def _model(self, main: onnx.GraphProto, oldest_ir_version: int) -> onnx.ModelProto:
+        opsets = [helper.make_opsetid(domain, version) for domain, version in self._opsets.items()]
+        ir_version = max(oldest_ir_version, helper.find_min_ir_version_for(opsets, ignore_unknown=True))
+        model = helper.make_model(main, opset_imports=opsets, ir_version=ir_version)
+        model.producer_name = "ferrule"
+        model.producer_version = ferrule.__version__
         return model
 
     def _unique(self, wish: str, kind: str) -> str:
@@ -172,20 +216,20 @@ class _Writer:
         if domain == "ferrule" or not (domain or defs.has(op_type) or op_type in IN_STANDARD_DOMAIN):
             raise NotStandard(f"{node} has no form in today's ONNX")
         version = self._opsets.get(domain) or (self._like.opsets.get(domain, 1) if self._like else 1)
-        while defs.has(op_type, domain) and not _fits(node, op_type, domain, version):
+        while defs.has(op_type, domain) and not fits(node, version):
             version += 1
             if version > OPSETS.get(domain, 1):
                 raise NotStandard(f"{node} has attributes that ONNX lacks")
         self._opsets[domain] = version
 
-    def _node(self, node: Node) -> onnx.NodeProto:
+    def _node(self, node: Node, name: str = "") -> onnx.NodeProto:
         domain, _, op_type = node.op.rpartition(".")
         own = len(node.inputs) - node.attributes.get("captures", 0)
         inputs = [self._name(value) for value in node.inputs]
-        name = self._unique(node.name or op_type, "node")
+        name = name or self._unique(node.name or op_type, "node")
         proto = helper.make_node(op_type, inputs[:own], [self._name(v) for v in node.outputs], name, domain=domain)
         schema = defs.get_schema(op_type, self._opsets[domain], domain) if defs.has(op_type, domain) else None
-        for key, item in _attributes(node, schema).items():
+        for key, item in written_attributes(node, schema).items():
             kind = int(cast(int, schema.attributes[key].type)) if schema else None
             if isinstance(item, Graph):
                 item = self._body(item, inputs[own:])
@@ -202,7 +246,7 @@ class _Writer:
         body = body.copy(body.inputs, body.outputs, {})  # It may be written more than once.
         own = body.inputs[: len(body.inputs) - len(captured)]
         self._names.update(zip(body.inputs[len(own) :], captured, strict=True))
-        inputs = [_info(_declaration(Value(self._name(value), value.type))) for value in own]
+        inputs = [self._declared(value) for value in own]
         nodes = [self._node(node) for node in body.nodes]
         outputs = []
         for position, (value, found) in enumerate(zip(body.outputs, declared, strict=True)):
@@ -213,57 +257,6 @@ class _Writer:
                 nodes.append(self._identity(value, name))
             outputs.append(_info(_declaration(Value(name, found))))
         return helper.make_graph(nodes, body.name or "body", inputs, outputs)
-
-
-def _attributes(node: Node, schema: defs.OpSchema | None) -> dict[str, Any]:
-    """Those that differ from their defaults, or that the schema requires."""
-    defaults = OPERATORS[node.op].defaults if node.op in OPERATORS else {}
-    required = {key for key, found in schema.attributes.items() if found.required} if schema else set()
-    kept = {
-        key: item
-        for key, item in node.attributes.items()
-        if item is not None and (key in required or key not in defaults or item != defaults[key])
-    }
-    if node.op in CONTROL_FLOW:
-        kept.pop("captures", None)
-    if node.op == "Split" and node.input(1) is None:
-        kept.setdefault("num_outputs", len(node.outputs))
-    if node.op in ("LpPool", "GlobalLpPool") and kept.get("p", 2) % 1:  # Opset 1.
-        raise NotStandard(f"{node} takes a norm that today's ONNX lacks")
-    if node.op == "Resize" and kept.get("mode", "nearest") != "nearest":
-        kept.pop("nearest_mode", None)
-    if kept.get("nearest_mode") == "floor_up_ceil_down":  # Resize before opset 11.
-        scales = node.input(2)
-        if scales is None or scales.constant is None or (scales.read({}) < 1).any():
-            raise NotStandard(f"{node} rounds in a way that today's ONNX lacks")
-        kept["nearest_mode"] = "floor"
-    return kept
-
-
-def _fits(node: Node, op_type: str, domain: str, version: int) -> bool:
-    """Whether the node means at `version` what it means today."""
-    if not defs.has(op_type, version, domain):
-        return False
-    schema = defs.get_schema(op_type, version, domain)
-    count = len(node.inputs) - node.attributes.get("captures", 0)
-    if (
-        not schema.min_input <= count <= schema.max_input
-        or not _attributes(node, schema).keys() <= schema.attributes.keys()
-    ):
-        return False
-    allowed = {found.type_param_str: found.allowed_type_strs for found in schema.type_constraints}
-    for parameters, values in ((schema.inputs, node.inputs), (schema.outputs, node.outputs)):
-        for parameter, value in zip(parameters, values, strict=False):
-            spelt = f"tensor({value.dtype})" if value is not None and isinstance(value.type, TensorType) else None
-            if spelt is not None and spelt not in allowed.get(parameter.type_str, [spelt]):
-                return False
-    probe = Node(
-        node.op, [value and Value() for value in node.inputs], [Value() for _ in node.outputs], node.attributes
-    )
-    try:
-        return upgrade(probe, version) == [probe]
-    except ferrule.errors.InvalidGraph:
-        return False
 
 
 def _attribute(key: str, item: Any, kind: Any) -> onnx.AttributeProto:

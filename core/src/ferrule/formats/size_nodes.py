@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from ferrule.formats.downgrades import NotStandard
 from ferrule.graph import Constant, Dim, DType, Expr, Graph, Node, TensorType, Value, dims
 from ferrule.graph.constraints import Condition
 from ferrule.graph.dims import Atom, Operation, Symbol
@@ -18,17 +19,43 @@ _GUARD = "ferrule/sizes_that_this_optimized_model_assumes"
 class SizeNodes:
     """Each size is an int64 vector of one element. The nodes read only the graph's inputs, so they can come first."""
 
-    def __init__(self, graph: Graph) -> None:
-        self._constraints = graph.constraints
-        self._inputs = graph.inputs
-        self._nodes: list[Node] = []
+    def __init__(self, definitions: Mapping[Symbol, Dim]) -> None:
+        self.nodes: list[Node] = []
+        self._definitions = definitions
+        self._sources: dict[Dim, Callable[[], Value]] = {}
         self._made: dict[Hashable, Value] = {}
 
-    def for_all(self, nodes: Iterable[Node], outputs: list[Value]) -> list[Node]:
+    @staticmethod
+    def of_whole(graph: Graph) -> SizeNodes:
+        """The signature has each input's own symbols, of which its type may since have lost some to equal ones."""
+        constraints = graph.constraints
+        nodes = SizeNodes(constraints.definitions)
+        is_own = len(constraints.signature) == len(graph.inputs) and all(
+            not isinstance(found, TensorType)
+            or value.type == TensorType(found.dtype, map(constraints.resolve, found.shape))
+            for value, found in zip(graph.inputs, constraints.signature, strict=False)
+        )
+        for position, value in enumerate(graph.inputs):
+            found = constraints.signature[position] if is_own else value.type
+            if isinstance(found, TensorType):
+                nodes.tell_shape(value, found.shape)
+            if is_own:
+                nodes.tell_content(value, [dims.of_atom(symbol) for symbol in constraints.contents.get(position, ())])
+        return nodes
+
+    def tell_shape(self, value: Value, shape: Iterable[Dim]) -> None:
+        for axis, dim in enumerate(shape):
+            self._sources.setdefault(dim, functools.partial(self._axis, value, axis))
+
+    def tell_content(self, value: Value, content: Iterable[Dim]) -> None:
+        for index, dim in enumerate(content):
+            self._sources.setdefault(dim, functools.partial(self._element, value, index))
+
+    def for_all(self, nodes: Iterable[Node], outputs: list[Value], inputs: list[Value]) -> list[Node]:
         for value in (*(value for node in nodes for value in node.operands), *outputs):
-            if value.symbolic is not None and value not in self._inputs:
+            if value.symbolic is not None and value not in inputs:
                 self.value(value)
-        return self._nodes
+        return self.nodes
 
     def value(self, value: Value) -> Value:
         """What stands for a symbolic constant."""
@@ -42,9 +69,8 @@ class SizeNodes:
             self._made[key] = result if value.dtype is DType.INT64 else self._emit("Cast", result, to=value.dtype)
         return self._made[key]
 
-    def guard(self, outputs: list[Value]) -> list[Node]:
+    def guard(self, assumed: list[Condition], outputs: list[Value]) -> list[Node]:
         """Nodes that make a run fail if it breaks an assumption. They replace a tensor among `outputs`."""
-        assumed = self._constraints.assumptions()
         position = next((i for i, value in enumerate(outputs) if hasattr(value.type, "dtype")), None)
         if not assumed or position is None:
             return []
@@ -78,13 +104,15 @@ class SizeNodes:
         if key not in self._made:
             node = Node(op, list(inputs), [Value("sizes")], attributes, f"sizes/{op}")
             node.detach()
-            self._nodes.append(node)
+            self.nodes.append(node)
             self._made[key] = node.output
         return self._made[key]
 
     def _dim(self, dim: Dim) -> Value:
         if not isinstance(dim, Expr):
             return _numbers(dim)
+        if dim in self._sources:
+            return self._sources[dim]()
         terms = []
         for atoms, factor in dim.terms:
             factors = [self._atom(atom) for atom in atoms]
@@ -112,18 +140,18 @@ class SizeNodes:
         return self._emit("Div", left, right)
 
     def _symbol(self, symbol: Atom) -> Value:
-        constraints = self._constraints
-        if isinstance(symbol, Symbol) and symbol in constraints.definitions:
-            return self._dim(constraints.definitions[symbol])
-        for position, (value, found) in enumerate(zip(self._inputs, constraints.signature, strict=True)):
-            if isinstance(found, TensorType) and dims.of_atom(symbol) in found.shape:
-                axis = found.shape.index(dims.of_atom(symbol))
-                return self._emit("Shape", value, start=axis, end=axis + 1)
-            for index, held in enumerate(constraints.contents.get(position, ())):
-                if held is symbol:
-                    flat = self._emit("Reshape", self._emit("Cast", value, to=DType.INT64), _numbers(-1))
-                    return self._emit("Gather", flat, _numbers(index))
-        raise AssertionError(f"no input gives the size {symbol}")
+        if (source := self._sources.get(dims.of_atom(symbol))) is not None:
+            return source()
+        if isinstance(symbol, Symbol) and symbol in self._definitions:
+            return self._dim(self._definitions[symbol])
+        raise NotStandard(f"no input of the graph gives the size {dims.of_atom(symbol)}")
+
+    def _axis(self, value: Value, axis: int) -> Value:
+        return self._emit("Gather", self._emit("Shape", value), _numbers(axis))
+
+    def _element(self, value: Value, index: int) -> Value:
+        flat = self._emit("Reshape", self._emit("Cast", value, to=DType.INT64), _numbers(-1))
+        return self._emit("Gather", flat, _numbers(index))
 
 
 def _numbers(*numbers: int) -> Value:

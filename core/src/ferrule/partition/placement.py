@@ -15,10 +15,13 @@ from ferrule.providers.selection import OpenProvider
 # Decomposing exposes clean-ups and half-precision nodes, and those rarely expose more to decompose.
 MAX_ROUNDS = 4
 
+ENGINE = "ferrule.Engine"  # Stands for the nodes that an engine has claimed.
+RUN_BY_CORE = frozenset({ENGINE, *CONTROL_FLOW})
+
 
 @dataclass(frozen=True)
 class Placement:
-    provider: OpenProvider | None  # None for control flow, which the core runs, and for a node that all refuse.
+    provider: OpenProvider | None  # None for what the core runs, and for a node that all refuse.
     refusals: tuple[tuple[str, str], ...] = ()  # Each earlier provider, with its reason.
 
 
@@ -28,10 +31,10 @@ def place(graph: Graph, providers: Sequence[OpenProvider], level: int) -> dict[N
 
     def should_decompose(node: Node) -> bool:
         for position, provider in enumerate(providers):
-            if _refusal(provider, node) is None:
+            if refusal(provider, node) is None:
                 return False
             later = providers[position + 1 :]
-            if not any(_refusal(other, node) is None for other in later) or _takes_parts(graph, provider, node):
+            if not any(refusal(other, node) is None for other in later) or _takes_parts(graph, provider, node):
                 break
         decomposed.append(node)
         return True
@@ -51,13 +54,13 @@ def widen_for(graph: Graph, providers: Sequence[OpenProvider]) -> int:
 
     def should_widen(node: Node) -> bool:
         for provider in providers:
-            if _refusal(provider, node) is None:
+            if refusal(provider, node) is None:
                 return False
             if provider.manifest.has_kernel(node.op, [DType.FLOAT]):
                 return True
             # Its parts would be widened one by one, and fusions should see it whole.
             if node.op in decomposition and node.op not in MOVES and provider.manifest.has_kernel("Add", [DType.FLOAT]):
-                return _refusal(provider, _sum_of(half_type(node) or DType.FLOAT16)) is not None
+                return refusal(provider, _sum_of(half_type(node) or DType.FLOAT16)) is not None
         return False
 
     return widen_halves(graph, should_widen)
@@ -68,7 +71,7 @@ def _sum_of(dtype: DType) -> Node:
     return Node("Add", [a, b], [total])
 
 
-def _refusal(provider: OpenProvider, node: Node) -> str | None:
+def refusal(provider: OpenProvider, node: Node) -> str | None:
     try:
         return provider.provider.supports(node)
     except FerruleError:
@@ -77,13 +80,19 @@ def _refusal(provider: OpenProvider, node: Node) -> str | None:
         raise EPFail(f"the provider '{provider.name}' failed when asked about {node}: {error!r}") from error
 
 
+def would_take(graph: Graph, provider: OpenProvider, node: Node) -> bool:
+    """As it is, widened to float32, or in parts."""
+    is_widened = half_type(node) is not None and provider.manifest.has_kernel(node.op, [DType.FLOAT])
+    return is_widened or refusal(provider, node) is None or _takes_parts(graph, provider, node)
+
+
 def _takes_parts(graph: Graph, provider: OpenProvider, node: Node) -> bool:
     if node.op not in decomposition:
         return False
     g = Builder(graph, node)
     try:
         g.decompose(node)
-        return all(_refusal(provider, part) is None or _takes_parts(graph, provider, part) for part in g.nodes)
+        return all(refusal(provider, part) is None or _takes_parts(graph, provider, part) for part in g.nodes)
     finally:
         for part in g.nodes:
             part.detach()
@@ -91,8 +100,8 @@ def _takes_parts(graph: Graph, provider: OpenProvider, node: Node) -> bool:
 
 def _first_taker(node: Node, providers: Sequence[OpenProvider]) -> Placement:
     refusals: list[tuple[str, str]] = []
-    for provider in () if node.op in CONTROL_FLOW else providers:
-        reason = _refusal(provider, node)
+    for provider in () if node.op in RUN_BY_CORE else providers:
+        reason = refusal(provider, node)
         if reason is None:
             return Placement(provider, tuple(refusals))
         refusals.append((provider.name, str(reason)))

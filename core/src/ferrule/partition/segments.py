@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from ferrule.graph import Graph, Node, Value
 from ferrule.graph.nodes import Copies
 from ferrule.partition.placement import Placement
 from ferrule.providers.selection import OpenProvider
+
+Owner = TypeVar("Owner")
 
 
 @dataclass(frozen=True)
@@ -31,25 +34,30 @@ class Segment:
 
 
 def segments(graph: Graph, placements: Mapping[Node, Placement]) -> list[Segment]:
-    """A provider goes on for as long as any of its nodes is ready, so no segment waits for a later one."""
-    positions = {node: position for position, node in enumerate(graph.nodes)}
-    waiting = {node: len({value for value in node.operands if value.producer in positions}) for node in graph.nodes}
-    ready: dict[OpenProvider | None, list[int]] = {placement.provider: [] for placement in placements.values()}
-    for node in graph.nodes:
-        if waiting[node] == 0:
-            ready[placements[node].provider].append(positions[node])
     found = []
+    for provider, nodes in alternating_runs(graph.nodes, lambda node: placements[node].provider):
+        found += [_segment(provider, nodes)] if provider else [_segment(None, [node]) for node in nodes]
+    return found
+
+
+def alternating_runs(nodes: Sequence[Node], owner: Callable[[Node], Owner]) -> Iterator[tuple[Owner, list[Node]]]:
+    """An owner goes on for as long as any of its nodes is ready, so no run waits for a later one."""
+    positions = {node: position for position, node in enumerate(nodes)}
+    waiting = {node: len({value for value in node.operands if value.producer in positions}) for node in nodes}
+    ready: dict[Owner, list[int]] = {owner(node): [] for node in nodes}
+    for node in nodes:
+        if waiting[node] == 0:
+            ready[owner(node)].append(positions[node])
     while any(ready.values()):
-        provider = min((key for key in ready if ready[key]), key=lambda key: ready[key][0])
-        nodes: list[Node] = []
-        while ready[provider] and (provider is not None or not nodes):
-            nodes.append(graph.nodes[heapq.heappop(ready[provider])])
-            for user in (user for value in nodes[-1].outputs for user in value.users if user in waiting):
+        current = min((key for key in ready if ready[key]), key=lambda key: ready[key][0])
+        run: list[Node] = []
+        while ready[current]:
+            run.append(nodes[heapq.heappop(ready[current])])
+            for user in (user for value in run[-1].outputs for user in value.users if user in waiting):
                 waiting[user] -= 1
                 if waiting[user] == 0:
-                    heapq.heappush(ready[placements[user].provider], positions[user])
-        found.append(_segment(provider, nodes))
-    return found
+                    heapq.heappush(ready[owner(user)], positions[user])
+        yield current, run
 
 
 def _segment(provider: OpenProvider | None, nodes: list[Node]) -> Segment:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ferrule.graph import Sizes
+from ferrule.graph import Node, Sizes
 from ferrule.module import Callee, Event, Run, record
 from ferrule.providers.contract import Executable
 from ferrule.providers.selection import OpenProvider
@@ -51,3 +51,11 @@ class SegmentCallee(Callee):
 
     def release_memory(self) -> None:
         self.executable.release_memory()
+
+
+def engine_callee(claim: Node) -> SegmentCallee:
+    executable = claim.attributes["executable"]
+    nodes = [PlacedNode(node.name, node.op, node.origins, ()) for node in executable.nodes]
+    callee = SegmentCallee(executable.entry, executable, nodes)
+    callee.keeps_inputs = False
+    return callee

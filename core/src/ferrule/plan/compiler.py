@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ferrule import passes
 from ferrule.errors import FallbackWarning, FerruleError, InvalidGraph, RuntimeException
@@ -15,21 +16,24 @@ from ferrule.graph import Graph, NeedsExample, Node, WrongGuess
 from ferrule.graph.checker import NeedsValue
 from ferrule.graph.regions import pass_constants_in
 from ferrule.graph.specialize import Stage, specialize
-from ferrule.locks import Lock
+from ferrule.locks import Lock, no_fork
 from ferrule.module import Callee, Interpreter, ModuleProvider, NodeCallee
 from ferrule.module.verifier import finished
-from ferrule.ops.control import CONTROL_FLOW
-from ferrule.partition import Placement, place, widen_for
-from ferrule.plan.callees import PlacedNode
+from ferrule.partition import ENGINE, RUN_BY_CORE, Outcome, Placement, place, widen_for
+from ferrule.plan.callees import PlacedNode, engine_callee
 from ferrule.plan.collector import without_full_collections
 from ferrule.plan.control import UNTYPED_CONTROL
 from ferrule.plan.program import Program, Variant, origins_of
 from ferrule.plan.segmented import SegmentedModule
 from ferrule.plan.stages import hand_over
+from ferrule.providers import EngineProvider
 from ferrule.providers.custom import CustomOperators, custom_provider
 from ferrule.providers.discovery import HOST, plugins
 from ferrule.providers.kernels import data_type
 from ferrule.providers.selection import OpenProvider
+
+if TYPE_CHECKING:
+    from ferrule.engines import Claims
 
 # Each stage copies the nodes that are still to come, so their number has to be bounded.
 MAX_STAGES = 1000
@@ -38,13 +42,27 @@ MAX_STAGES = 1000
 class Compiler:
     """Serves one session. With `strict`, a node that falls back to the CPU provider is an error.
 
-    A lone provider that makes modules gets each graph whole, unless `in_segments` is set.
+    A lone provider that makes modules gets each graph whole, unless `in_segments` is set. Engines in host memory are
+    calls in that module.
     """
 
     def __init__(
-        self, providers: Sequence[OpenProvider], level: int = 99, *, strict: bool = False, in_segments: bool = False
+        self,
+        providers: Sequence[OpenProvider],
+        level: int = 99,
+        *,
+        strict: bool = False,
+        in_segments: bool = False,
+        stores_engines: bool = True,
     ) -> None:
-        self.providers = [*providers, *custom_provider()]
+        others = [entry for entry in providers if not isinstance(entry.provider, EngineProvider)]
+        self.providers = [*others, *custom_provider()]
+        self.claims: Claims | None = None
+        if len(others) < len(providers):
+            with no_fork:
+                from ferrule.engines import Claims  # It imports `onnx`, which is slow.
+
+            self.claims = Claims(providers, keeps_all=strict, may_store=stores_engines)
         self.level = level
         self.strict = strict
         self.compilations = 0
@@ -52,7 +70,8 @@ class Compiler:
         self.evaluator = next(filter(None, (entry.provider.evaluator for entry in providers)), None)
         self.rewrites = _plugin_rewrites(providers)
         self.has_warned = False
-        lone = providers[0].provider if len(providers) == 1 and not in_segments else None
+        self._engine_warnings = iter([True])  # Copies of this compiler share it.
+        lone = others[0].provider if len(others) == 1 and not in_segments and not self.has_devices else None
         self._whole = lone if isinstance(lone, ModuleProvider) else None
         self._lock = Lock()  # For what the providers share between the session's modules.
 
@@ -94,10 +113,13 @@ class Compiler:
         forwarded = [] if typed.rest is None else hand_over(graph, typed.rest)
         has_regions = any(node.regions for node in graph.nodes)
         try:
-            placements = self.optimize_and_place(graph)
-            self._check(placements)
+            outcome = Outcome()
+            placements = self.optimize_and_place(graph, outcome)
+            self._check(placements, outcome)
             controls = {node: self._control(node) for node in placements if node.op in UNTYPED_CONTROL}
-            if self._whole is not None:
+            engines = {node: engine_callee(node) for node in placements if node.op == ENGINE}
+            controls |= engines
+            if self._whole is not None and not 0 < len(engines) == len(placements):
                 variant = self._as_whole(self._whole, graph, placements, controls)
             else:
                 variant = self._in_segments(graph, placements, controls)
@@ -116,13 +138,30 @@ class Compiler:
     def specialize(self, source: Graph, inputs: Sequence[Any] | None, stage: int, *, reads_sizes: bool) -> Stage:
         return specialize(source, self.evaluator, inputs, f"{stage}." if stage else "", reads_sizes=reads_sizes)
 
-    def optimize_and_place(self, whole: Graph) -> dict[Node, Placement]:
+    def runner(self, graph: Graph, claims: Claims) -> Callable[[list[Any]], list[Any]]:
+        """For a segment that an engine has failed on. `claims` keep it from those nodes."""
+        other = copy.copy(self)
+        other.claims = claims
+        other.has_warned = True  # The engine's own warning has the cause.
+        return other.program(graph).run
+
+    def take_engine_warning(self) -> bool:
+        """True once in a session."""
+        return next(self._engine_warnings, False)
+
+    def optimize_and_place(self, whole: Graph, outcome: Outcome | None = None) -> dict[Node, Placement]:
+        outcome = outcome or Outcome()
         placements: dict[Node, Placement] = {}
         for graph in whole.with_regions():
+            if self.claims is not None:
+                self.claims.make(whole, graph, outcome, self)
             widen_for(graph, self.providers)
             passes.optimize(graph, self.level, self.rewrites)
             placements |= place(graph, self.providers, self.level)
             pass_constants_in(graph)
+        if outcome.reasons:
+            for node, found in placements.items():
+                placements[node] = Placement(found.provider, (*outcome.refusals(node), *found.refusals))
         return placements
 
     def _control(self, node: Node) -> Callee:
@@ -143,6 +182,8 @@ class Compiler:
     ) -> Variant:
         placed: dict[str, list[PlacedNode]] = {}
         for node, found in placements.items():
+            if node.op == ENGINE:
+                continue
             runner = "core" if node in controls else (found.provider or self.providers[0]).name
             placed.setdefault(runner, []).append(PlacedNode(node.name, node.op, node.origins, found.refusals))
         module, called = provider.lower(graph)
@@ -161,15 +202,22 @@ class Compiler:
         built = SegmentedModule(graph, placements, controls, has_devices=self.has_devices)
         return Variant(Interpreter(finished(built.module), built.callees, built.devices), built.callees)
 
-    def _check(self, placements: Mapping[Node, Placement]) -> None:
-        refused = {n: found for n, found in placements.items() if found.provider is None and n.op not in CONTROL_FLOW}
+    def _check(self, placements: Mapping[Node, Placement], outcome: Outcome) -> None:
+        refused = {n: found for n, found in placements.items() if found.provider is None and n.op not in RUN_BY_CORE}
         if refused:
             raise Unsupported(f"no provider in use can run these nodes:\n{summarize(refused)}")
         fallen = {n: found for n, found in placements.items() if found.refusals and _name_of(found) == HOST}
         if fallen and self.strict:
             raise Unsupported(
                 f"session.disable_cpu_ep_fallback is set, but these nodes need the CPU:\n{summarize(fallen)}"
+                + "".join(f"\nThe cause: {failure}" for failure in outcome.failures[:1])
             )
+        if outcome.failures:
+            self.has_warned = True
+            if self.take_engine_warning():
+                warnings.warn(
+                    f"{outcome.failures[0]}. The next provider takes its place.", FallbackWarning, stacklevel=2
+                )
         if fallen and not self.has_warned:
             self.has_warned = True
             warnings.warn(

@@ -9,7 +9,7 @@ from ferrule.formats.model import listing
 from ferrule.graph import Array, Graph, NeedsExample, Node, Value
 from ferrule.module import Call, Callee, Copy, Module, Operand, Statement, Work, guards
 from ferrule.module.interpreter import HOST
-from ferrule.partition import Placement, Segment, segments
+from ferrule.partition import ENGINE, Placement, Segment, segments
 from ferrule.plan.callees import PlacedNode, SegmentCallee
 from ferrule.providers.devices import Device
 from ferrule.providers.selection import OpenProvider
@@ -33,7 +33,7 @@ class SegmentedModule:
         for segment in segments(graph, placements):
             if segment.provider is None:
                 (node,) = segment.nodes
-                self._call(controls[node], [self._operand(value) for value in node.operands], node.outputs, node)
+                self._run_by_core(node, controls[node])
             else:
                 self._run_segment(segment, segment.provider)
         outputs: dict[Operand, None] = {}
@@ -45,6 +45,17 @@ class SegmentedModule:
             outputs[operand] = None
         prologue = guards.prologue(graph)
         self.module = Module(graph.name, inputs, tuple(outputs), prologue, tuple(self._body), (), self._constants)
+
+    def _run_by_core(self, node: Node, callee: Callee) -> None:
+        if node.op != ENGINE:
+            self._call(callee, [self._operand(value) for value in node.operands], node.outputs, node)
+            return
+        has_sizes = bool(node.attributes["executable"].symbols)
+        operands = [self._operand(value) for value in node.operands[:has_sizes]]
+        operands += [self._operand_on(value, callee.device) for value in node.operands[has_sizes:]]
+        self._call(callee, operands, node.outputs, node)
+        for value in node.outputs:
+            self._located[value, callee.device] = self._operands[value]
 
     def _run_segment(self, segment: Segment, provider: OpenProvider) -> None:
         device = provider.provider.device

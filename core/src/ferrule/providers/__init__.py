@@ -2,6 +2,7 @@
 
 from ferrule.providers.contract import Executable, KernelList, KernelTime, Provider, ProviderSettings, Replay
 from ferrule.providers.devices import Buffer, Device, DeviceInfo, Exchange, assign, duplicate, fill, move
+from ferrule.providers.engines import EngineModel, EngineProvider, NodesRefused, ShapeRange
 from ferrule.providers.hooks import hookimpl
 from ferrule.providers.kernels import KernelProvider, data_type
 from ferrule.providers.manifest import API_VERSION, Manifest, Option
@@ -11,16 +12,20 @@ __all__ = [
     "Buffer",
     "Device",
     "DeviceInfo",
+    "EngineModel",
+    "EngineProvider",
     "Exchange",
     "Executable",
     "KernelList",
     "KernelProvider",
     "KernelTime",
     "Manifest",
+    "NodesRefused",
     "Option",
     "Provider",
     "ProviderSettings",
     "Replay",
+    "ShapeRange",
     "assign",
     "data_type",
     "duplicate",

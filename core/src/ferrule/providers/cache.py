@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import os
 import stat
 import sys
@@ -12,9 +11,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+import xxhash
+
 __all__ = ["cache_folder", "read", "write"]
 
-MAGIC = b"ferrule object 1\n"
+MAGIC = b"ferrule object 2\n"
 MAX_BYTES = 256 << 20
 
 _PARTIAL = "partial"  # The folder of files that are being written.
@@ -45,28 +46,35 @@ def is_private(folder: Path) -> bool:
 
 
 def _header(key: str, code: bytes) -> bytes:
-    return MAGIC + hashlib.sha256(key.encode() + code).digest()
+    digest = xxhash.xxh3_128(key.encode())
+    digest.update(code)
+    return MAGIC + digest.digest()
 
 
 def read(folder: Path, key: str) -> bytes | None:
     with contextlib.suppress(OSError):
         path = folder / f"{key}.o"
-        data = path.read_bytes() if is_private(folder) else b""
-        code = data[len(MAGIC) + hashlib.sha256().digest_size :]
-        if data.startswith(_header(key, code)):
+        if not is_private(folder):
+            return None
+        with path.open("rb") as file:
+            header = file.read(len(_header(key, b"")))
+            code = file.read()
+        if header == _header(key, code):
             with contextlib.suppress(OSError):
                 path.touch()
             return code
     return None
 
 
-def write(folder: Path, key: str, code: bytes) -> None:
+def write(folder: Path, key: str, code: bytes, most_bytes: int | None = None) -> None:
+    """Once the folder holds over `most_bytes`, what has gone unused longest is removed."""
     with contextlib.suppress(OSError):
         with atomically(folder / f"{key}.o", folder, os.urandom(8).hex()) as file:
-            file.write(_header(key, code) + code)
+            file.write(_header(key, code))
+            file.write(code)
         # Listing a full folder takes longer than compiling a kernel, so only one small write in 256 does it.
         if len(code) > MAX_BYTES >> 10 or key.startswith("00"):
-            _trim(folder)
+            _trim(folder, most_bytes or MAX_BYTES)
 
 
 @contextlib.contextmanager
@@ -97,11 +105,10 @@ def _remove_leftovers(folder: Path) -> None:
                 os.unlink(entry.path)
 
 
-def _trim(folder: Path) -> None:
-    """Remove what has gone unused longest."""
+def _trim(folder: Path, most_bytes: int) -> None:
     entries = [(entry.stat(), entry.path) for entry in os.scandir(folder) if entry.is_file()]
     total = 0
     for found, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
         total += found.st_size
-        if total > MAX_BYTES:
+        if total > most_bytes:
             os.unlink(path)

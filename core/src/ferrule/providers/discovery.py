@@ -156,13 +156,15 @@ def find_provider(name: str) -> Plugin | None:
 
 
 def usable_providers() -> list[Plugin]:
-    """Accelerators, then the CPU provider, then others that also run on the CPU."""
+    """Accelerators with their engines first, then the CPU provider, then others that also run on the CPU."""
     providers = [plugin for plugin in plugins() if plugin.manifest.kind == "provider"]
     usable = [plugin for plugin in providers if plugin.is_usable]
     for plugin in providers:
         if plugin.has_crashed:
             plugin.warn("so it is not available")
-    return sorted(usable, key=lambda p: (p.devices[0].kind == "cpu", p.name != HOST, p.name))
+    return sorted(
+        usable, key=lambda p: (p.devices[0].kind == "cpu", p.name != HOST, "engine" not in p.manifest.features, p.name)
+    )
 
 
 def load_domain(domain: str) -> None:

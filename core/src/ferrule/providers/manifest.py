@@ -13,8 +13,8 @@ from ferrule.graph import DType
 from ferrule.providers.contract import KernelList
 
 SCHEMA_VERSION = 1
-API_VERSION = "1.1"
-_API_VERSIONS = ("1.0", API_VERSION)  # Each only adds to the one before, so a plugin for any of them works.
+API_VERSION = "1.2"
+_API_VERSIONS = ("1.0", "1.1", API_VERSION)  # Each only adds to the one before, so a plugin for any of them works.
 
 _OPTION_TYPES: dict[str, type] = {"bool": bool, "int": int, "float": float, "str": str}
 _SWITCHES = {"1": True, "true": True, "0": False, "false": False}

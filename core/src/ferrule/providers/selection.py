@@ -11,6 +11,7 @@ from typing import Any
 from ferrule.errors import EPFail, FallbackWarning, FerruleError, InvalidArgument
 from ferrule.providers.contract import Provider, ProviderSettings
 from ferrule.providers.discovery import HOST, Plugin, find_provider, usable_providers
+from ferrule.providers.engines import EngineProvider
 from ferrule.providers.manifest import Manifest
 
 Request = tuple[str, Mapping[str, Any]]
@@ -69,7 +70,9 @@ def open_providers(
         try:
             plugin = require_provider(name)
             if plugin.name not in opened:
-                opened[plugin.name] = open_provider(plugin, options, threads, level)
+                entry = open_provider(plugin, options, threads, level)
+                companions = _companions(entry, asked, opened)
+                opened |= {other.name: other for other in (entry, *companions)}
         except EPFail as error:
             if strict:
                 raise
@@ -78,6 +81,26 @@ def open_providers(
     if HOST not in opened and (not opened or find_provider(HOST) is not None):
         opened[HOST] = open_provider(require_provider(HOST), {}, threads, level)
     return list(opened.values())
+
+
+def _companions(
+    entry: OpenProvider, asked: Sequence[Request], opened: Mapping[str, OpenProvider]
+) -> list[OpenProvider]:
+    """An engine works on its companion's device. The companion gets the engine's options that it also has."""
+    engine = entry.provider
+    if not isinstance(engine, EngineProvider) or engine.companion is None:
+        return []
+    plugin = require_provider(engine.companion)
+    own = next((options for name, options in asked if find_provider(name) is plugin), {})
+    shared = {key: value for key, value in entry.given.items() if key in plugin.manifest.options}
+    settings = engine.settings
+    companion = opened.get(plugin.name)
+    companion = companion or open_provider(plugin, {**shared, **own}, settings.threads, settings.optimization_level)
+    for key in shared.keys() & settings.options.keys():
+        if settings.options[key] != companion.provider.settings.options[key]:
+            raise InvalidArgument(f"'{entry.name}' and '{plugin.name}' share a device, but their '{key}' differs")
+    engine._device = companion.provider.device
+    return [companion]
 
 
 def require_provider(name: str) -> Plugin:

@@ -85,7 +85,13 @@ class Engine:
         with self._lock.held:
             if self._compiler is None:
                 in_segments = self.capturer is not None
-                self._compiler = Compiler(self.providers, self._level, strict=self._strict, in_segments=in_segments)
+                self._compiler = Compiler(
+                    self.providers,
+                    self._level,
+                    strict=self._strict,
+                    in_segments=in_segments,
+                    stores_engines=self._source.path is not None,
+                )
             return self._compiler
 
     @property
