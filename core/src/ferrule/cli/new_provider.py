@@ -14,8 +14,9 @@ from ferrule.providers.discovery import find_provider
 @click.command("new-provider")
 @click.argument("name")
 @click.argument("folder", required=False, type=click.Path(file_okay=False, path_type=Path))
-def command(name: str, folder: Path | None) -> None:
-    """Write an installable provider package, with one kernel and tests.
+@click.option("--engine", is_flag=True, help="For a compiler that takes whole subgraphs, in place of kernels.")
+def command(name: str, folder: Path | None, engine: bool) -> None:
+    """Write an installable provider package that works, with its tests.
 
     FOLDER is ferrule-ep-NAME unless you give one.
     """
@@ -28,9 +29,9 @@ def command(name: str, folder: Path | None) -> None:
     folder = folder or Path(f"ferrule-ep-{words['dashed']}")
     if folder.exists() and any(folder.iterdir()):
         raise InvalidArgument(f"'{folder}' exists and is not empty")
-    templates = Path(__file__).with_name("scaffold")
-    for template in templates.rglob("*.in"):
-        relative = template.relative_to(templates).with_suffix("").as_posix()
+    scaffold = Path(__file__).with_name("scaffold")
+    for template in (*scaffold.glob("common/**/*.in"), *scaffold.glob(f"{'engine' if engine else 'kernels'}/**/*.in")):
+        relative = Path(*template.relative_to(scaffold).parts[1:]).with_suffix("").as_posix()
         target = folder / relative.replace("package/", f"src/ferrule_ep_{name}/")
         target.parent.mkdir(parents=True, exist_ok=True)
         target.write_text(Template(template.read_text("utf-8")).substitute(words), "utf-8")

@@ -97,7 +97,7 @@ class EngineExecutable(Executable):
         binding = self._bindings.get(numbers) or self._bind(numbers)
         build = None if binding.is_empty else self._build_for(numbers)
         if build is None or build.instead is not None:
-            results = self._run_elsewhere(build and build.instead, tensors + binding.untold)
+            results = self._run_elsewhere(build.instead if build else None, tensors + binding.untold)
         else:
             results = self._run_engine(build, binding, tensors, outputs or ())
         return fill(outputs, results[: self._count])

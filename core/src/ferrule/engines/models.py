@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -26,10 +26,10 @@ class SegmentModel:
         self._exported = export_segment(graph, opset)
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         proto = self._exported.model.graph
-        self.inputs = [found.name for found in proto.input]
-        self.outputs = [found.name for found in proto.output]
+        self.inputs: Sequence[str] = [found.name for found in proto.input]
+        self.outputs: Sequence[str] = [found.name for found in proto.output]
         pairs = zip(self.inputs, graph.inputs, strict=True)
-        self.ranges = {name: ranges[value] for name, value in pairs if value in ranges}
+        self.ranges: Mapping[str, ShapeRange] = {name: ranges[value] for name, value in pairs if value in ranges}
         # The user's nodes behind each of this model's.
         self.origins = {
             made.name: node.origins or (node.name,) for made, node in zip(proto.node, graph.nodes, strict=True)
