@@ -15,9 +15,10 @@ from ferrule.engines.builds import engine_for
 from ferrule.engines.checks import checks_of
 from ferrule.engines.closing import closed
 from ferrule.engines.models import SegmentModel
+from ferrule.engines.precision import narrow
 from ferrule.engines.sizes import SegmentSizes, Span
 from ferrule.errors import EPFail, FallbackWarning, FerruleError
-from ferrule.graph import Array, Graph, Sizes, dims
+from ferrule.graph import Array, DType, Graph, Sizes, dims
 from ferrule.graph.dims import Symbol
 from ferrule.locks import Lock
 from ferrule.providers import EngineProvider, Executable, KernelTime, NodesRefused, ShapeRange, fill, move
@@ -186,6 +187,8 @@ class EngineExecutable(Executable):
             triples = zip(self.symbols, span.lowest, span.highest, strict=True)
             pinned = self._sizes.bound({symbol: low for symbol, low, high in triples if low == high})
         graph = closed(self._segment, self._sizes, pinned)
+        if self._provider.float_type is not DType.FLOAT:
+            narrow(graph, self._provider.float_type)
         ranges = {}
         for original, value in zip(self._segment.inputs, graph.inputs, strict=False):
             if span is not None and not value.tensor.is_static:

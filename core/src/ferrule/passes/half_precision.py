@@ -1,10 +1,12 @@
-"""Runs float16 and bfloat16 nodes in float32 where a provider has no kernel for them."""
+"""Runs float16 and bfloat16 nodes in float32 where a provider has no kernel for them, and says which may go back."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from ferrule.graph import Builder, DType, Graph, Node, TensorType, Value, dims
+import numpy as np
+
+from ferrule.graph import Array, Builder, DType, Graph, Node, TensorType, Value, dims
 from ferrule.ops.common import HALVES
 from ferrule.ops.control import CONTROL_FLOW
 from ferrule.passes.driver import finish
@@ -16,6 +18,24 @@ MOVES = frozenset(
     {"Concat", "Expand", "Flatten", "Gather", "Pad", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose",
      "Unsqueeze", "Where"}
 )  # fmt: skip
+_PRODUCTS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
+# Their results are of the size of their operands. Sums of many elements, powers and quotients are not.
+_HARMLESS = frozenset(
+    {"Add", "AveragePool", "Clip", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Max", "MaxPool", "Min", "Neg",
+     "PRelu", "Relu", "Sigmoid", "Sub", "Tanh", *MOVES}
+)  # fmt: skip
+_FLOAT16_RANGE = (6.1e-5, 65504.0)  # Of normal numbers.
+
+
+def wants_narrow(op: str, computed: Sequence[bool]) -> bool:
+    """Whether a float32 node should run in 16 bits. `computed` says which of its computed operands have those."""
+    return op in _PRODUCTS or (op in _HARMLESS and bool(computed) and all(computed))
+
+
+def fits_narrow(constant: Array, dtype: DType) -> bool:
+    """Whether the largest finite element neither overflows nor vanishes."""
+    largest = np.abs(constant).max(initial=0, where=np.isfinite(constant))
+    return dtype is not DType.FLOAT16 or largest == 0 or _FLOAT16_RANGE[0] <= largest <= _FLOAT16_RANGE[1]
 
 
 def half_type(node: Node) -> DType | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
 from ferrule.errors import EPFail
-from ferrule.graph import Graph, Node
+from ferrule.graph import DType, Graph, Node
 from ferrule.providers.contract import Executable, Provider
 from ferrule.providers.devices import Device
 
@@ -53,6 +53,8 @@ class EngineProvider(Provider):
     """Whether one build takes any sizes, those in `EngineModel.ranges`, or those of one run."""
     shape_ranges: Mapping[str, ShapeRange] = {}
     """What the user has said of the whole model's inputs. Without it, a range grows with the sizes that runs bring."""
+    float_type = DType.FLOAT
+    """With a 16-bit type, float32 products and the harmless nodes between them are converted to it."""
     copy_cost = 16.0
     """Passing one element in or out costs as much as this many operations. A claim that does less work is dropped."""
     is_thread_safe = False

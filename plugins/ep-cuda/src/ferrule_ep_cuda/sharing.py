@@ -1,0 +1,37 @@
+"""What an engine provider needs to work in the CUDA provider's memory and on its stream."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, cast
+
+from ferrule.errors import EPFail
+from ferrule.providers import Device
+from ferrule_ep_cuda.libraries import cuda, device_names
+
+if TYPE_CHECKING:
+    from ferrule_ep_cuda.stream_device import StreamDevice
+
+__all__ = ["device_identity", "device_names", "stream_of"]
+
+
+def device_identity(index: int) -> str:
+    """The GPU's name and architecture, and the driver's version."""
+    if not 0 <= index < (count := cuda.runtime.getDeviceCount()):
+        raise EPFail(f"device_id is {index}, but the GPUs are numbered 0 to {count - 1}")
+    found = cuda.runtime.getDeviceProperties(index)
+    return f"{found['name']!r} sm_{found['major']}{found['minor']} {cuda.runtime.driverGetVersion()}"
+
+
+@contextlib.contextmanager
+def stream_of(device: Device | None, buffers: Iterable[Any] = ()) -> Iterator[int]:
+    """Makes the CUDA provider's `device` current, and gives the address of its stream to this thread alone.
+
+    Work on the stream starts after that on `buffers`, and is done when the block ends.
+    """
+    own = cast("StreamDevice", device)
+    own.wait_for(buffers)
+    with own.stream.held():
+        yield own.stream.address
+        own.synchronize()
