@@ -142,7 +142,8 @@ def test_scaffold_and_example_install_run_pass_their_tests_and_uninstall(tmp_pat
     pytest.importorskip("pip")
     site, example = tmp_path / "site", ROOT / "examples/ferrule-ep-toy"
     python("-m", "ferrule", "new-provider", "my-chip", cwd=tmp_path)
-    pip_install(site, tmp_path / "ferrule-ep-my-chip", example)
+    python("-m", "ferrule", "new-provider", "my-engine", "--engine", cwd=tmp_path)
+    pip_install(site, tmp_path / "ferrule-ep-my-chip", tmp_path / "ferrule-ep-my-engine", example)
     listing = python("-m", "ferrule", "providers", path=[site])
     assert "my_chip (ferrule-ep-my-chip 0.1.0): usable" in listing and "toy accelerator" in listing
     onnx.save(model("(float[1, 2] x) => (y) { t = MatMul(x, w) y = Sin(t) }", w=floats([1], [2])), tmp_path / "m.onnx")
@@ -152,7 +153,7 @@ def test_scaffold_and_example_install_run_pass_their_tests_and_uninstall(tmp_pat
 
     split = run(FERRULE_PROVIDERS="my_chip")
     assert "1 of 2 nodes fall back" in split
-    tests = ["ferrule-ep-my-chip", example, "--import-mode=importlib", "-p", "no:cacheprovider"]
+    tests = ["ferrule-ep-my-chip", "ferrule-ep-my-engine", example, "--import-mode=importlib", "-p", "no:cacheprovider"]
     assert re.search(r"\d\d passed", python("-m", "pytest", *tests, path=[site], cwd=tmp_path))
     shutil.rmtree(site)
     alone = run(FERRULE_PROVIDERS="my_chip")

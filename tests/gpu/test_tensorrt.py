@@ -27,7 +27,7 @@ def real(tmp_path_factory):
     return tensorrt.real_bindings(tmp_path_factory.mktemp("libraries"))
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def trt(real, stand_in, monkeypatch):
     from ferrule_ep_tensorrt import library
 
@@ -48,7 +48,6 @@ def check(found, rng, rows, tolerance=1e-5):
     assert_allclose(found.run(None, {"x": x})[0], np.tanh(x @ W) @ W, atol=tolerance * 30, strict=True)
 
 
-@pytest.mark.usefixtures("trt")
 class TestTensorRt(EngineSuite):
     provider = "tensorrt"
     options = {"use_tf32": False}  # noqa: RUF012

@@ -96,6 +96,8 @@ class EngineExecutable(Executable):
         numbers = tuple(inputs[0].tolist()) if self.symbols else ()
         tensors = list(inputs[bool(self.symbols) :])
         binding = self._bindings.get(numbers) or self._bind(numbers)
+        if binding.is_empty and all(0 in shape for shape in binding.shapes):
+            return fill(outputs, self._allocated(binding, ())[: self._count])
         build = None if binding.is_empty else self._build_for(numbers)
         if build is None or build.instead is not None:
             results = self._run_elsewhere(build.instead if build else None, tensors + binding.untold)
@@ -109,10 +111,7 @@ class EngineExecutable(Executable):
             if check.value in segment.inputs:
                 check.verify(move(tensors[segment.inputs.index(check.value)], None), binding.sizes)
         device = self._provider.device
-        allocate = np.empty if device is None else device.allocate
-        targets = [*given, *[None] * (len(self._dtypes) - len(given))]
-        triples = zip(targets, binding.shapes, self._dtypes, strict=True)
-        made = [allocate(shape, dtype) if target is None else target for target, shape, dtype in triples]
+        made = self._allocated(binding, given)
         untold = [move(x, device) for x in binding.untold] if len(build.inputs) > len(tensors) else []
         named = dict(zip(build.inputs, tensors + untold, strict=True)), dict(zip(build.outputs, made, strict=True))
         try:
@@ -131,6 +130,12 @@ class EngineExecutable(Executable):
             if check.value.is_output:
                 check.verify(move(results[segment.outputs.index(check.value)], None), binding.sizes)
         return results
+
+    def _allocated(self, binding: _Binding, given: Sequence[Any]) -> list[Any]:
+        allocate = np.empty if self._provider.device is None else self._provider.device.allocate
+        targets = [*given, *[None] * (len(self._dtypes) - len(given))]
+        triples = zip(targets, binding.shapes, self._dtypes, strict=True)
+        return [allocate(shape, dtype) if target is None else target for target, shape, dtype in triples]
 
     def _run_elsewhere(self, runner: Runner | None, tensors: list[Any], reason: str = "a tensor is empty") -> list[Any]:
         with self._lock.held:
