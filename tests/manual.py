@@ -44,6 +44,7 @@ HOMES = {
     ("training.md", ""): "training/test_manual.py",
     ("pytorch.md", ""): "torch_bridge/test_manual.py",
     ("opencl.md", ""): "gpu/test_manual.py",
+    ("engines.md", ""): "openvino/test_openvino.py",
     ("cuda.md", ""): "gpu/test_manual.py",
     ("standalone.md", ""): "standalone/test_manual.py",
 }

@@ -80,6 +80,9 @@ class EngineExecutable(Executable):
         self._dtypes = [value.dtype.numpy for value in segment.outputs]
         self._sizes = SegmentSizes(segment)
         self.symbols = self._sizes.symbols
+        # Engines get empty tensors wrong. Only joining one, such as a cache before the first token, is usual.
+        read = (x for node in self.nodes if node.op != "Concat" for x in node.operands if not x.is_known)
+        self._never_empty = {dim for x in (*read, *(y for node in self.nodes for y in node.outputs)) for dim in x.shape}
         self._builds: tuple[_Build, ...] = ()
         self._bindings: dict[tuple[int, ...], _Binding] = {}
         self._elsewhere: Runner | None = None
@@ -156,9 +159,7 @@ class EngineExecutable(Executable):
                 check.verify(check.value.read(sizes), sizes)
         shapes = [dims.evaluate_shape(value.shape, sizes) for value in self._segment.outputs]
         untold = [np.array(dims.evaluate_shape(self._sizes.untold, sizes), np.int64)] if self._sizes.untold else []
-        # Engines crash on empty results. An empty input, such as a cache before the first token, is usual.
-        computed = {dim for node in self.nodes for value in node.outputs for dim in value.shape}
-        is_empty = 0 in dims.evaluate_shape(computed, sizes)
+        is_empty = 0 in dims.evaluate_shape(self._never_empty, sizes)
         if len(self._bindings) >= MAX_REMEMBERED_SIZES:
             self._bindings = {}
         binding = self._bindings[numbers] = _Binding(sizes, shapes, untold, is_empty)

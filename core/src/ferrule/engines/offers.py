@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ferrule.formats.downgrades import downgraded
-from ferrule.graph import OPERATORS, Builder, Graph, Node, TensorType, decomposition, dims
+from ferrule.graph import OPERATORS, Builder, Graph, Node, TensorType, decomposition
 from ferrule.graph.nodes import SIZE_READERS
 from ferrule.partition.placement import refusal
 from ferrule.providers import EngineProvider, data_type
@@ -46,8 +46,8 @@ class Offers:
 
     def _obstacle(self, node: Node) -> str | None:
         values = (*node.operands, *node.outputs)
-        if not all(isinstance(value.type, TensorType) for value in values):
-            return "an engine takes only tensors"
+        if is_core_work(node) or not all(isinstance(value.type, TensorType) for value in values):
+            return "an engine takes only plain operators on tensors"
         if OPERATORS[node.op].random:
             return "an engine would not follow Ferrule's seeds"
         if self._graph.revealed_sizes(values):
@@ -55,7 +55,7 @@ class Offers:
         sizes = [dim for value in values for dim in value.shape]
         if self._provider.sizes == "fixed" and self._graph.constraints.epoch(*sizes):
             return "its sizes depend on data, and each would need a build"
-        if any(dims.estimate(value.size) == 0 and value.tensor.is_static for value in node.outputs):
+        if any(value.size == 0 for value in node.outputs):
             return "its result is empty"
         return None
 

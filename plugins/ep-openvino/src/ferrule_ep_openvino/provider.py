@@ -101,8 +101,9 @@ def _config(target: str, options: Mapping[str, Any], threads: int) -> dict[str, 
 
 
 def _unconverted(message: str, path: Path) -> dict[str, str]:
-    """OpenVINO names the nodes that it fails on, and the operators that it lacks."""
+    """OpenVINO names the first output of each node that it fails on, and the operators that it lacks."""
     failed = set(re.findall(r"<Node\(\w+\): (.*?)>'", message))
-    lacking = set(re.findall(r"(\w+)-\d+", message.partition("No conversion rule found")[2]))
+    lacking = set(re.findall(r"(\w+)-\d+", "".join(re.findall("No conversion rule found.*", message))))
     nodes = onnx.load(path, load_external_data=False).graph.node
-    return {node.name: "OpenVINO cannot convert it" for node in nodes if node.name in failed or node.op_type in lacking}
+    culprits = (node for node in nodes if node.output[0] in failed or node.op_type in lacking)
+    return {node.name: "OpenVINO cannot convert it" for node in culprits}
