@@ -65,6 +65,16 @@ def training():
     assert ferrule.InferenceSession("tuned/model.onnx").get_outputs()[0].name == "logits"
 
 
+def openvino():
+    session = ferrule.InferenceSession("model.onnx", providers=["openvino"])
+    assert session.run(None, {"x": [[-3]]})[0].tolist() == [[9]]
+    assert [segment.provider for segment in session.explain().segments] == ["openvino"]
+
+
+def tensorrt():
+    assert "no NVIDIA driver" in command("providers").stdout.partition("tensorrt")[2]
+
+
 def standalone():
     result = command("compile", "model.onnx", "--out", "compiled")
     assert result.returncode == 0, result.stderr
@@ -95,4 +105,4 @@ if __name__ == "__main__":
     assert "site-packages" in ferrule.__file__
     assert (Path(ferrule.__file__).parent / "py.typed").exists()
     onnx.save(MODEL, "model.onnx")
-    {job.__name__: job for job in (core, cpu, lowest, opencl, cuda, training, standalone)}[sys.argv[1]]()
+    {job.__name__: job for job in (core, cpu, lowest, opencl, cuda, training, standalone, openvino, tensorrt)}[sys.argv[1]]()

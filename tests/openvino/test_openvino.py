@@ -29,8 +29,13 @@ def providers_of(found):
     return {node.name: node.providers for node in found.explain().nodes}
 
 
-def test_the_manual(tmp_path):
-    manual.follow("engines.md", "openvino/test_openvino.py", tmp_path)
+def test_the_manual(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "model.onnx").write_bytes(model("(float[n] x) => (float[n] y) { y = Neg(x) }"))
+    names = {"ferrule": ferrule}
+    manual.follow("engines.md", "openvino/test_openvino.py", names)
+    assert "segment 0 on openvino" in names["printed"][0]
+    assert names["session"].run(None, {"x": [3]})[0].tolist() == [-3]
 
 
 def test_no_telemetry_is_imported(tmp_path):
