@@ -16,7 +16,9 @@ RUNTIME = ["./core", "./plugins/ep-cpu"]
 TRAINING = [*RUNTIME, "./plugins/ep-training"]
 GPU = [*TRAINING, "./plugins/simt", "./plugins/ep-opencl", "./plugins/ep-cuda", "./plugins/ep-tensorrt"]
 EVERYTHING = ["./core", *sorted(f"./{path.parent.as_posix()}" for path in Path().glob("plugins/*/pyproject.toml"))]
-OTHER_SESSIONS = [f"--ignore=tests/{folder}" for folder in ("gpu", "lint", "openvino", "standalone", "training", "torch_bridge")]
+OTHER_SESSIONS = [
+    f"--ignore=tests/{folder}" for folder in ("gpu", "lint", "openvino", "standalone", "training", "torch_bridge")
+]
 PARALLEL = ["-n", "auto", "--maxprocesses=8"]
 
 

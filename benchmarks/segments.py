@@ -48,7 +48,7 @@ def cuts(folder: Path, feeds: Feeds, seeds: int) -> tuple[list[list[Any]], str]:
     OracleEngine.cuts = 8
     OracleEngine.models.clear()
     results = []
-    for OracleEngine.seed in range(seeds):  # noqa: B020
+    for OracleEngine.seed in range(seeds):
         results.append(load(folder, "oracle").run(None, feeds))
     return results, f"{len(OracleEngine.models)} segments"
 
@@ -75,7 +75,9 @@ def openvino(folder: Path, feeds: Feeds) -> tuple[list[list[Any]], str]:
         seconds.append(time.perf_counter() - start)
     segments = session.explain().segments
     states = [kernel.kind for segment in segments if segment.provider == "openvino" for kernel in segment.kernels]
-    report = f"{states.count('cached engine')} of {len(states)} engines cached, loads {seconds[0]:.1f} s, {seconds[1]:.1f} s"
+    report = (
+        f"{states.count('cached engine')} of {len(states)} engines cached, loads {seconds[0]:.1f} s, {seconds[1]:.1f} s"
+    )
     try:
         peer = open_model("openvino", folder / "model.onnx", 1)
         peer(feeds)
@@ -101,7 +103,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as os.environ["FERRULE_CACHE_DIR"]:
             right = ferrule.InferenceSession(folder / "model.onnx", providers=[("cpu", {"store_plans": False})])
             expected = right.run(None, feeds)
-            results, report = cuts(folder, feeds, arguments.seeds) if arguments.job == "cuts" else openvino(folder, feeds)
+            results, report = (
+                cuts(folder, feeds, arguments.seeds) if arguments.job == "cuts" else openvino(folder, feeds)
+            )
         gap = max(error(found, expected) for found in results)
         print(f"{name:18} error {gap:.1e}; {report}", flush=True)
         if gap > next((bound for word, bound in LOOSE_TOLERANCE.items() if word in name), TOLERANCE):

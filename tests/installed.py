@@ -105,4 +105,6 @@ if __name__ == "__main__":
     assert "site-packages" in ferrule.__file__
     assert (Path(ferrule.__file__).parent / "py.typed").exists()
     onnx.save(MODEL, "model.onnx")
-    {job.__name__: job for job in (core, cpu, lowest, opencl, cuda, training, standalone, openvino, tensorrt)}[sys.argv[1]]()
+    {job.__name__: job for job in (core, cpu, lowest, opencl, cuda, training, standalone, openvino, tensorrt)}[
+        sys.argv[1]
+    ]()

@@ -1,6 +1,5 @@
 """What the core does for an engine."""
 
-import warnings
 
 import numpy as np
 import onnx
@@ -10,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import ferrule
 from engines.oracle import OracleEngine
 from ferrule.engines import models
-from ferrule.errors import FallbackWarning, InvalidArgument
+from ferrule.errors import InvalidArgument
 from ferrule.errors import NotImplemented as Unsupported
 from ferrule.formats.downgrades import NotStandard
 from ferrule.formats.exporter import write_model
@@ -112,7 +111,8 @@ def test_every_cut_is_a_valid_model_with_the_same_values(engine, seed, rng):
 
 def test_the_engine_sees_the_users_nodes_before_any_fusion(engine, rng):
     text = """(float[n, 4] x) => (y) {
-        [scale] a = Div(x, root) [erf] b = Erf(a) [shift] c = Add(b, one) [gate] d = Mul(x, c) [halve] y = Mul(d, half) }"""
+        [scale] a = Div(x, root) [erf] b = Erf(a) [shift] c = Add(b, one)
+        [gate] d = Mul(x, c) [halve] y = Mul(d, half) }"""
     session(text, root=np.float32(2**0.5), one=np.float32(1), half=np.float32(0.5))
     ((found, _),) = engine.models
     assert [node.name for node in found.graph.node] == ["scale", "erf", "shift", "gate", "halve"]
@@ -164,7 +164,9 @@ def test_sizes_from_data_reach_an_engine(engine, rng):
     found = session(text)
     x = floats(rng, 3, 4)
     for keep in ([True, False, True], [False] * 3, [True] * 3):
-        assert_allclose(found.run(None, {"x": x, "keep": np.array(keep)})[0], np.tanh(x)[keep] @ W, atol=1e-5, strict=True)
+        assert_allclose(
+            found.run(None, {"x": x, "keep": np.array(keep)})[0], np.tanh(x)[keep] @ W, atol=1e-5, strict=True
+        )
     assert operators(engine) == [["Tanh"], ["MatMul"]]
 
 
@@ -179,7 +181,11 @@ def test_a_range_grows_in_powers_of_two_as_far_as_the_model_allows(engine, rng):
     found = session("(float[1, 1, n] x) => (y) { y = Conv(x, w) }", w=np.ones((1, 1, 3), np.float32))
     for length in (5, 8, 9, 4, 16):
         assert_array_equal(found.run(None, {"x": np.ones((1, 1, length), np.float32)})[0], [[[3] * (length - 2)]])
-    assert [(ranges["x"].smallest[2], ranges["x"].largest[2]) for _, ranges in engine.models] == [(5, 8), (5, 16), (4, 16)]
+    assert [(ranges["x"].smallest[2], ranges["x"].largest[2]) for _, ranges in engine.models] == [
+        (5, 8),
+        (5, 16),
+        (4, 16),
+    ]
 
 
 @pytest.mark.parametrize("sizes", ["free", "fixed"])
@@ -246,8 +252,7 @@ def test_a_segment_whose_sizes_come_from_outside_is_not_saved_as_a_whole_model(t
     ferrule.register_provider(Saver, "saver")
     text = "(float[1, 1, n] x) => (y) { s = Shape(x) g = ReduceSum(x) y = Expand(g, s) }"
     try:
-        with warnings.catch_warnings(action="ignore", category=FallbackWarning):
-            with pytest.raises(NotStandard, match="no input of the graph gives the size n"):
-                ferrule.InferenceSession(model(text), providers=["saver"])
+        with pytest.raises(NotStandard, match="no input of the graph gives the size n"):
+            ferrule.InferenceSession(model(text), providers=["saver"])
     finally:
         unregister_provider("saver")

@@ -97,11 +97,15 @@ def test_it_runs_on_the_stream_that_the_user_gives_cuda(trt, stand_in, rng):
 
 def test_two_gpus_for_one_device_are_refused(trt):
     with pytest.raises(InvalidArgument, match="share a device, but their 'device_id' differs"):
-        ferrule.InferenceSession(model(LAYERS, w=W), providers=[("tensorrt", {"device_id": 1}), ("cuda", {"device_id": 0})])
+        ferrule.InferenceSession(
+            model(LAYERS, w=W), providers=[("tensorrt", {"device_id": 1}), ("cuda", {"device_id": 0})]
+        )
 
 
 def test_a_stated_profile_is_built_at_load_and_grows_past_its_end(trt, rng):
-    found = session(trt_profile_min_shapes="x:2x128", trt_profile_opt_shapes="x:8x128", trt_profile_max_shapes="x:20x128")
+    found = session(
+        trt_profile_min_shapes="x:2x128", trt_profile_opt_shapes="x:8x128", trt_profile_max_shapes="x:20x128"
+    )
     assert [plan.ranges for plan in trt.plans] == [{"x": [[2, 128], [8, 128], [20, 128]]}]
     for rows in (2, 20, 21, 1, 32):
         check(found, rng, rows)

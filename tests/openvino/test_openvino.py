@@ -46,7 +46,9 @@ def test_no_telemetry_is_imported(tmp_path):
 
 @pytest.mark.filterwarnings("error", "ignore:[0-9]+ of [0-9]+ nodes fall back")
 def test_a_node_that_it_cannot_convert_is_left_out_of_the_engine(rng):
-    text = "(float[n, 256] x) => (y) { [product] a = MatMul(x, w) [wrap] y = Pad<mode='wrap'>(a, pads) }".replace("'", '"')
+    text = "(float[n, 256] x) => (y) { [product] a = MatMul(x, w) [wrap] y = Pad<mode='wrap'>(a, pads) }".replace(
+        "'", '"'
+    )
     w = floats(rng, 256, 256)
     found = session(text, w=w, pads=[0, 1, 0, 1])
     x = floats(rng, 3, 256)

@@ -68,7 +68,9 @@ def module(real, runtime):
         for name, member in list(vars(cls).items()):
             if not name.startswith("_"):
                 assert isinstance(getattr(twin, name), property) == isinstance(member, property), name
-            if callable(member) and (not name.startswith("_") or (name == "__init__" and "->" in twin.__init__.__doc__)):
+            if callable(member) and (
+                not name.startswith("_") or (name == "__init__" and "->" in twin.__init__.__doc__)
+            ):
                 setattr(cls, name, judged(name, member))
         cls.__setattr__ = set_attribute
         return cls

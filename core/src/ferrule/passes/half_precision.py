@@ -21,8 +21,8 @@ MOVES = frozenset(
 _PRODUCTS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
 # Their results are of the size of their operands. Sums of many elements, powers and quotients are not.
 _HARMLESS = frozenset(
-    {"Add", "AveragePool", "Clip", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Max", "MaxPool", "Min", "Neg",
-     "PRelu", "Relu", "Sigmoid", "Sub", "Tanh", *MOVES}
+    {"Add", "AveragePool", "Clip", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Max", "MaxPool", "Min",
+     "Neg", "PRelu", "Relu", "Sigmoid", "Sub", "Tanh", *MOVES}
 )  # fmt: skip
 _FLOAT16_RANGE = (6.1e-5, 65504.0)  # Of normal numbers.
 

@@ -171,7 +171,9 @@ def _joined(stage: Stage, body: Graph) -> Graph:
     later = stage.rest.nodes if stage.rest else []
     outputs = (stage.rest or typed).outputs
     sizes = SizeNodes.of_whole(typed)
-    nodes = [copies.node(node) for node in sizes.for_all([*typed.nodes, *later], [*typed.outputs, *outputs], typed.inputs)]
+    nodes = [
+        copies.node(node) for node in sizes.for_all([*typed.nodes, *later], [*typed.outputs, *outputs], typed.inputs)
+    ]
     for graph in filter(None, (typed, stage.rest)):
         if graph is not typed:
             copies.update(zip(graph.inputs, [copies[value] for value in typed.outputs], strict=True))

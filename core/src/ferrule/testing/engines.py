@@ -104,7 +104,9 @@ class EngineSuite(ProviderSuite):
         _check(session, lambda x: np.maximum(x, 0), (3,), c=np.array(False))
         assert self.engine_states(session) == ["built", "built"]
 
-    @pytest.mark.parametrize("damage", [lambda data: data[: len(data) // 2], lambda data: data[:-1] + b"?", lambda _: b""])
+    @pytest.mark.parametrize(
+        "damage", [lambda data: data[: len(data) // 2], lambda data: data[:-1] + b"?", lambda _: b""]
+    )
     def test_the_cache_is_used_unless_it_is_damaged(
         self, load: Any, engine_class: type[EngineProvider], tmp_path: Path, damage: Callable[[bytes], bytes]
     ) -> None:

@@ -96,7 +96,9 @@ def _config(target: str, options: Mapping[str, Any], threads: int) -> dict[str, 
             by_device = json.loads(text if text.lstrip().startswith("{") else Path(text).read_bytes())
             config |= by_device.get(re.split("[.:]", target)[0], {})
         except (OSError, ValueError, AttributeError, TypeError) as error:
-            raise InvalidArgument(f"load_config must be JSON, or its file, with an object for each device: {error}") from None
+            raise InvalidArgument(
+                f"load_config must be JSON, or its file, with an object for each device: {error}"
+            ) from None
     return config
 
 

@@ -24,6 +24,8 @@ def _shapes(option: str, text: str) -> dict[str, tuple[int, ...]]:
         if not name or not all(size.isdecimal() and len(size) < 19 for size in sizes):
             raise InvalidArgument(f"{option} holds {entry!r}, but must look like 'input_ids:1x128,mask:1x128'")
         if name in shapes:
-            raise InvalidArgument(f"{option} names '{name}' twice, but an engine has one profile. Give their whole range.")
+            raise InvalidArgument(
+                f"{option} names '{name}' twice, but an engine has one profile. Give their whole range."
+            )
         shapes[name] = tuple(map(int, sizes))
     return shapes
