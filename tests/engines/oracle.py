@@ -20,7 +20,8 @@ class OracleEngine(EngineProvider):
         if self.seed is None:
             return {}
         chance = random.Random(self.seed)
-        return {node: "it is a cut" for node in graph.nodes if chance.random() * len(graph.nodes) < self.cuts}
+        share = min(self.cuts / max(len(graph.nodes), 1), 0.25)
+        return {node: "it is a cut" for node in graph.nodes if chance.random() < share}
 
     def build(self, model):
         onnx.checker.check_model(model.path, full_check=True)

@@ -29,11 +29,12 @@ def providers_of(found):
     return {node.name: node.providers for node in found.explain().nodes}
 
 
-def test_the_manual(tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", manual.pages(HOME := "openvino/test_openvino.py"))
+def test_a_reader_can_follow(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "model.onnx").write_bytes(model("(float[n] x) => (float[n] y) { y = Neg(x) }"))
     names = {"ferrule": ferrule}
-    manual.follow("engines.md", "openvino/test_openvino.py", names)
+    manual.follow(page, HOME, names)
     assert "segment 0 on openvino" in names["printed"][0]
     assert names["session"].run(None, {"x": [3]})[0].tolist() == [-3]
 
