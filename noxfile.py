@@ -14,8 +14,11 @@ PROJECT = nox.project.load_toml("pyproject.toml")
 # Siblings are always named by path, so that no index is asked for a package of the same name.
 RUNTIME = ["./core", "./plugins/ep-cpu"]
 TRAINING = [*RUNTIME, "./plugins/ep-training"]
-EVERYTHING = [*TRAINING, "./plugins/simt", "./plugins/ep-opencl", "./plugins/ep-cuda", "./plugins/standalone"]
-OTHER_SESSIONS = [f"--ignore=tests/{folder}" for folder in ("gpu", "lint", "standalone", "training", "torch_bridge")]
+GPU = [*TRAINING, "./plugins/simt", "./plugins/ep-opencl", "./plugins/ep-cuda", "./plugins/ep-tensorrt"]
+EVERYTHING = ["./core", *sorted(f"./{path.parent.as_posix()}" for path in Path().glob("plugins/*/pyproject.toml"))]
+OTHER_SESSIONS = [
+    f"--ignore=tests/{folder}" for folder in ("gpu", "lint", "openvino", "standalone", "training", "torch_bridge")
+]
 PARALLEL = ["-n", "auto", "--maxprocesses=8"]
 
 
@@ -70,24 +73,24 @@ def training(session: nox.Session) -> None:
 @nox.session
 def gpu(session: nox.Session) -> None:
     """OpenCL on a real driver, and CUDA on the stand-in and through NVRTC. It needs g++ and pocl-opencl-icd."""
-    install(session, EVERYTHING, "test", "nvidia")
-    session.env["FERRULE_TEST_REQUIRE"] = "opencl,cuda,nvrtc,training"
+    install(session, GPU, "test", "nvidia")
+    session.env["FERRULE_TEST_REQUIRE"] = "opencl,cuda,nvrtc,tensorrt,training"
     without_zoo = ("FERRULE_ZOO does not hold", r"empty parameter set for \(path\)")  # The zoo is too large for CI.
-    reasons = ("it needs a GPU", "the CPU runs all of this model", *without_zoo)
+    reasons = ("it needs a GPU", "the CPU runs all of this model", "the provider has no kernel_list", *without_zoo)
     pytest(session, *PARALLEL, "tests/gpu", may_skip=reasons)
 
 
 @nox.session
 def oclgrind(session: nox.Session) -> None:
     """Look for races, divergent barriers and stray accesses in the GPU kernels. It needs the package oclgrind."""
-    install(session, EVERYTHING, "test")
+    install(session, GPU, "test")
     session.run("python", "tests/gpu/oclgrind.py", *session.posargs)
 
 
 @nox.session
 def opencl_conformance(session: nox.Session) -> None:
     """ONNX's node tests on an OpenCL device, with no fallback. PoCL takes about ten minutes."""
-    install(session, EVERYTHING, "test")
+    install(session, GPU, "test")
     options = ["--provider", "opencl", "--strict", "--common-types", "--at-least", "90"]
     session.run("python", "benchmarks/conformance.py", *options, *session.posargs)
 
@@ -104,6 +107,14 @@ def standalone(session: nox.Session) -> None:
         session.env["DOTNET_ROOT"] = str(tools / "dotnet/lib/dotnet")
         session.env["ONNXRUNTIME_ROOT"] = str(tools / "ort")
     pytest(session, *PARALLEL, "--dist=loadfile", "tests/standalone")
+
+
+@nox.session
+def openvino(session: nox.Session) -> None:
+    """The OpenVINO provider, on the CPU."""
+    install(session, [*RUNTIME, "./plugins/ep-openvino"], "test")
+    reasons = ("the provider works in host memory", "the provider has no kernel_list")
+    pytest(session, *PARALLEL, "tests/openvino", may_skip=reasons)
 
 
 @nox.session
