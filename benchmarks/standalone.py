@@ -4,7 +4,7 @@
 
 A C program and the session take turns. Another target's library runs under qemu or wine, and is not timed.
 --start times a process from its start to its first answer: the C program, and onnxruntime in Python.
-Needs: gcc; for the other targets, qemu-user and libc6-arm64-cross, or wine.
+Needs: threadpoolctl and gcc; for the other targets, qemu-user and libc6-arm64-cross, or wine.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from typing import Any
 
 import numpy as np
 from race import LOOSE_TOLERANCE, SETTLE_SECONDS, TOLERANCE, TURN_SECONDS, error
+from threadpoolctl import threadpool_limits
 
 import ferrule
 from ferrule_standalone import compile_model
@@ -92,12 +93,13 @@ def main() -> int:
     parser.add_argument("zoo", type=Path)
     parser.add_argument("models", nargs="*", metavar="MODEL[:CASE]")
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--target")
     parser.add_argument("--start", action="store_true")
     options = parser.parse_intermixed_args()
     names = options.models or sorted(path.parent.name for path in options.zoo.glob("*/model.onnx"))
-    with tempfile.TemporaryDirectory() as work:
+    # The session leaves float64 products to NumPy, whose own threads must be no more than the C program's.
+    with tempfile.TemporaryDirectory() as work, threadpool_limits(options.threads):
         verdicts = [measure(*name.partition(":")[::2], Path(work), options) for name in names]
     return 0 if all(verdicts) else 1
 

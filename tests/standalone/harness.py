@@ -22,7 +22,7 @@ MOST_SECONDS = 300  # For any one program.
 VALGRIND = ["valgrind", "-q", "--error-exitcode=9", "--leak-check=full", "--fair-sched=yes"]
 
 REQUEST = struct.Struct("<qqq32s")
-TENSOR = struct.Struct("<qqqii16q")
+TENSOR = struct.Struct("<qii16q")
 
 
 class Refused(Exception):
@@ -60,7 +60,7 @@ def build(source, folder, program, *options, compiler="gcc"):
 class Runner:
     """Builds programs/runner.c in the compiled `folder`. wine keeps its state in `wine_prefix`."""
 
-    def __init__(self, folder, wine_prefix=None):
+    def __init__(self, folder, wine_prefix=None, c_options=()):
         self.folder = folder = Path(folder).absolute()
         described = json.loads((folder / "ferrule.json").read_text())
         self.environment = dict(os.environ)
@@ -72,7 +72,7 @@ class Runner:
             tools.run("ld.lld", *options, "--allow-shlib-undefined", tools.compile(source), *libraries, "-o", "runner")
             self.command = ["qemu-aarch64", "-L", ARM_ROOT, folder / "runner"]
         elif described["target"] == "windows-x86_64":
-            names = "LIBRARY ucrtbase.dll\nEXPORTS\nfopen\nfread\nfwrite\nfclose\nputs\ncalloc\nfree\nexit\n"
+            names = "LIBRARY ucrtbase.dll\nEXPORTS\nfopen\nfread\nfwrite\nmemcpy\nmemset\nfclose\nputs\ncalloc\nfree\nexit\n"
             tools.run("dlltool", "-m", "i386:x86-64", "-d", tools.write("c.def", names), "-l", "c.lib")
             options = ["-entry:start", "-subsystem:console", "-nodefaultlib", "-out:runner.exe"]
             tools.run("lld-link", *options, tools.compile(source), "c.lib", described["library"][:-4] + ".lib")
@@ -81,14 +81,14 @@ class Runner:
                 call("wineboot", "-i", env=self.environment)
             self.command = [shutil.which("wine"), folder / "runner.exe"]
         else:
-            self.command = [build(source, folder, folder / "runner", "-fno-builtin")]
+            self.command = [build(source, folder, folder / "runner", "-fno-builtin", *c_options)]
 
     def prepare(self, feed, *, threads=0, cpu="", timed_runs=0):
         with (self.folder / "feeds.bin").open("wb") as file:
             file.write(REQUEST.pack(threads, timed_runs, len(feed), cpu.encode()))
             for name, x in feed.items():
                 shape = [*x.shape, *[0] * (16 - x.ndim)]
-                file.write(TENSOR.pack(0, 0, x.nbytes, DType.from_numpy(x.dtype), x.ndim, *shape))
+                file.write(TENSOR.pack(x.nbytes, DType.from_numpy(x.dtype), x.ndim, *shape))
                 file.write(name.encode().ljust(256, b"\0") + x.tobytes())
 
     def start(self, command=None):
@@ -107,6 +107,6 @@ class Runner:
         with (self.folder / "results.bin").open("rb") as file:
             outputs = []
             for _ in range(int.from_bytes(file.read(8), "little")):
-                _, _, length, code, rank, *shape = TENSOR.unpack(file.read(TENSOR.size))
+                length, code, rank, *shape = TENSOR.unpack(file.read(TENSOR.size))
                 outputs.append(np.frombuffer(file.read(length), DType(code).numpy).reshape(shape[:rank]))
             return Outcome(outputs, cpu, np.frombuffer(file.read(), np.int64) / 1e9)

@@ -14,7 +14,7 @@ from harness import Refused, Runner, call
 
 from ferrule_standalone import compile_model
 from ferrule_standalone.build import layout
-from ferrule_standalone.systems import SYSTEMS, find_system
+from ferrule_standalone.systems import SYSTEMS, Cpu, System, find_system
 from ferrule_standalone.toolchain import SOURCES
 
 
@@ -78,6 +78,24 @@ def test_windows_under_wine(tmp_path):
             runner.run({"image": feed["image"]})
     finally:
         call("wineserver", "--wait", env=runner.environment)
+
+
+def test_nothing_assumes_pointers_of_64_bits(tmp_path, monkeypatch, encoder_file):
+    """No target has narrower ones yet, so this adds one that runs here."""
+    cpu = Cpu("sse2", "0", "generic", frozenset({"sse2"}))
+    monkeypatch.setitem(SYSTEMS, "linux-i686", System("linux-i686", "i686-unknown-linux-gnu", "elf", "linux.c", (cpu,)))
+
+    def run(model, name, feed):
+        folder = compile_model(model, tmp_path / name, target="linux-i686", static=True)
+        options = ["-m32", "-Wl,--no-as-needed", "-latomic"]  # This ABI aligns an int64 too loosely for instructions.
+        return Runner(folder, c_options=options).run(feed, threads=2)
+
+    feed = small_models.images()
+    assert_right(run(small_models.mixed(), "mixed", feed), feed)
+    feed = small_models.tokens(3, 70)
+    expected = onnxruntime.InferenceSession(encoder_file).run(None, feed)
+    for got, wanted in zip(run(encoder_file, "encoder", feed).outputs, expected, strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-5, strict=True)
 
 
 def macho_commands(content):

@@ -20,6 +20,14 @@ typedef struct {
     char cpu[32];
 } Request;
 
+/* A tensor in either file, whatever the width of a pointer. Its data follows, after an input's name. */
+typedef struct {
+    int64_t bytes;
+    int32_t type;
+    int32_t rank;
+    int64_t shape[FERRULE_MAX_RANK];
+} Head;
+
 #define NAME_BYTES 256
 
 static void check(FerruleStatus status) {
@@ -32,10 +40,10 @@ static int64_t nanoseconds(void) {
 #ifdef _WIN32
     return 0;
 #else
-    int clock_gettime(int clock, int64_t time[2]);
-    int64_t now[2];
+    int clock_gettime(int clock, long time[2]);
+    long now[2];
     clock_gettime(1, now);
-    return now[0] * 1000000000 + now[1];
+    return (int64_t)now[0] * 1000000000 + now[1];
 #endif
 }
 
@@ -46,7 +54,10 @@ int main(void) {
     size_t input_count = (size_t)request.input_count;
     FerruleTensor *inputs = calloc(input_count + 1, sizeof *inputs);
     for (FerruleTensor *input = inputs; input < inputs + input_count; input++) {
-        fread(input, sizeof *input, 1, file);
+        Head head;
+        fread(&head, sizeof head, 1, file);
+        *input = (FerruleTensor){.bytes = (size_t)head.bytes, .type = head.type, .rank = head.rank};
+        for (int axis = 0; axis < FERRULE_MAX_RANK; axis++) input->shape[axis] = head.shape[axis];
         char *name = calloc(NAME_BYTES, 1);
         fread(name, 1, NAME_BYTES, file);
         input->name = name;
@@ -67,7 +78,9 @@ int main(void) {
     int64_t count = (int64_t)output_count;
     fwrite(&count, sizeof count, 1, file);
     for (FerruleTensor *output = outputs; output < outputs + output_count; output++) {
-        fwrite(output, sizeof *output, 1, file);
+        Head head = {(int64_t)output->bytes, output->type, output->rank};
+        for (int axis = 0; axis < FERRULE_MAX_RANK; axis++) head.shape[axis] = output->shape[axis];
+        fwrite(&head, sizeof head, 1, file);
         fwrite(output->data, 1, output->bytes, file);
     }
     for (int64_t n = 0; n < request.timed_runs; n++) {

@@ -105,12 +105,11 @@ def compile_model(
 
 def _build(settings: _Settings, tools: Toolchain, model: Model, compiler: AheadCompiler, source: Any) -> list[str]:
     """Returns the names of the files to keep, with the description last."""
-    triple = settings.system.triple
     with (tools.folder / settings.weights_file).open("wb") as file:
         weights = WeightsFile(file)
         tables = Tables(f"{settings.symbol('own')}_", weights)
         for cpu in reversed(settings.cpus):
-            modules = compiler.modules(AheadProvider(cpu.target(triple)))
+            modules = compiler.modules(AheadProvider(cpu.target(settings.system)))
             tables.add(cpu, [*modules, *compiler.refusals])
             del modules  # With their packed weights.
         identity = weights.finish()
@@ -162,7 +161,7 @@ def _objects(settings: _Settings, tools: Toolchain, tables: Tables, fields: Mapp
 
     def kernels(cpu: Cpu) -> str:
         named = {name: kernel for kernel, name in tables.kernels[cpu].items()}
-        return tools.write(f"kernels-{cpu.name}.o", kernels_object(named, cpu.target(system.triple)))
+        return tools.write(f"kernels-{cpu.name}.o", kernels_object(named, cpu.target(system)))
 
     with ThreadPoolExecutor(usable_cores()) as pool:
         jobs = [

@@ -22,13 +22,15 @@ class Cpu:
     base: str | None = None
     l2_bytes: int = 1 << 20
 
-    def target(self, triple: str) -> Target:
-        plain = targets()[self.tiles]
-        return replace(plain, features=plain.features | self.extra, l2_bytes=self.l2_bytes, triple=triple)
+    def target(self, system: System) -> Target:
+        plain = replace(targets()[self.tiles], architecture=system.architecture, triple=system.triple)
+        return replace(plain, features=plain.features | self.extra, l2_bytes=self.l2_bytes)
 
 
 @dataclass(frozen=True)
 class System:
+    """Only `triple` decides the width of a pointer. What Python lays out holds each address in 64 bits."""
+
     name: str
     triple: str
     object_format: Literal["elf", "coff", "macho"]

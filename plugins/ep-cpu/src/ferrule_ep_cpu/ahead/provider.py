@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ferrule.graph import Evaluator, Graph, Node
+from ferrule.lowering import NodeRule
 from ferrule.module import Callee, Entry, Interpreter, Module, ModuleProvider
 from ferrule.providers import Executable, KernelList, ProviderSettings
 from ferrule_ep_cpu.ahead.rewrites import without_numpy
@@ -13,6 +14,7 @@ from ferrule_ep_cpu.ahead.units import KernelText
 from ferrule_ep_cpu.compiler.graphs import GraphCompiler, kernel_list
 from ferrule_ep_cpu.compiler.native import NativeCompiler
 from ferrule_ep_cpu.compiler.objects import Generated, KernelCache
+from ferrule_ep_cpu.kernels.float64_matmul import lower_float64_product, takes_float64_product
 from ferrule_ep_cpu.numpy_ops import numpy_kernel
 from ferrule_ep_cpu.target import Target
 
@@ -22,7 +24,7 @@ class AheadProvider(ModuleProvider):
 
     def __init__(self, target: Target) -> None:
         super().__init__(ProviderSettings({}, 1, 99))
-        self._compiler = _AllNative(NativeCompiler(target, _Texts(target, None), fuse=True, winograd=True))
+        self._compiler = _AllNative(_WithoutBlas(target, _Texts(target, None), fuse=True, winograd=True))
 
     @classmethod
     def kernel_list(cls) -> KernelList:
@@ -47,6 +49,11 @@ class AheadProvider(ModuleProvider):
 
     def load(self, module: Module, callees: Sequence[Callee]) -> Entry:
         return Interpreter(module, callees)
+
+
+class _WithoutBlas(NativeCompiler):
+    def own_rule(self, node: Node) -> NodeRule | None:
+        return lower_float64_product if takes_float64_product(node) else super().own_rule(node)
 
 
 class _AllNative(GraphCompiler):

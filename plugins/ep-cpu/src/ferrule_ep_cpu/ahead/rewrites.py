@@ -7,6 +7,7 @@ import math
 from ferrule.graph import Builder, DType, Node, Value
 from ferrule.lowering import COMPUTED
 from ferrule.passes import Rewrites
+from ferrule_ep_cpu.kernels.float64_matmul import takes_float64_product
 
 without_numpy = Rewrites("without NumPy")
 
@@ -26,9 +27,9 @@ def cast_through_float(g: Builder, node: Node) -> Value | None:
 
 @without_numpy("MatMul")
 def sum_of_products(g: Builder, node: Node) -> Value | None:
-    """For float64 and integers, which the matrix kernel lacks. The two nodes fuse, so the products take no memory."""
+    """For integers and float64 vectors, which no kernel takes. The nodes fuse, so the products take no memory."""
     a, b = node.operands
-    if a.dtype is DType.FLOAT or a.dtype not in COMPUTED:
+    if a.dtype is DType.FLOAT or a.dtype not in COMPUTED or takes_float64_product(node):
         return None
     if b.rank == 1:
         return g.ReduceSum(a * b, [-1], keepdims=False)

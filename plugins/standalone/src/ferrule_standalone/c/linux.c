@@ -12,6 +12,7 @@ typedef struct {
     unsigned long total_memory;
     unsigned long others[8];
     unsigned unit;
+    char padding[8]; /* Only where a long has 32 bits. */
 } SystemInfo;
 
 int madvise(const void *address, size_t bytes, int advice);
