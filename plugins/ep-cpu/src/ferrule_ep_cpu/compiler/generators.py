@@ -7,6 +7,7 @@ from typing import Any
 
 from ferrule.lowering import Attention, Nest
 from ferrule_ep_cpu.kernels.attention import generate_attention
+from ferrule_ep_cpu.kernels.float64_matmul import Float64Product, generate_float64_product
 from ferrule_ep_cpu.kernels.kernel import Kernel
 from ferrule_ep_cpu.kernels.loops import generate_nest
 from ferrule_ep_cpu.kernels.masks import CountFlags, ListFlags, generate_count, generate_flag_list
@@ -24,6 +25,7 @@ GENERATORS: dict[type, Callable[[Kernel, Any], None]] = {
     Attention: generate_attention,
     BlockedWinograd: generate_winograd,
     CountFlags: generate_count,
+    Float64Product: generate_float64_product,
     Forest: generate_forest,
     GroupRows: generate_groups,
     ListChoices: generate_choice_list,

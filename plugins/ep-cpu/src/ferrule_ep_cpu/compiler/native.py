@@ -83,8 +83,12 @@ class NativeCompiler:
             self._group_rules.append(functools.partial(lower_winograd, target))
         self._kernels = kernels
 
+    def own_rule(self, node: Node) -> NodeRule | None:
+        takes, rule = OWN_KERNELS.get(node.op, (None, None))
+        return rule if takes is not None and takes(node) else None
+
     def takes(self, node: Node) -> bool:
-        if _own_rule(node) is not None or node.op == RANDOM_DRAW:
+        if self.own_rule(node) is not None or node.op == RANDOM_DRAW:
             return True
         if not can_lower(node):
             return False
@@ -97,7 +101,7 @@ class NativeCompiler:
         """With the node behind each callee."""
         backend = Backend(
             fuse=self.fuse,
-            node_rule=_own_rule,
+            node_rule=self.own_rule,
             group_rule=self._lower_group,
             is_called=lambda node: not (is_native and self.takes(node)),
             has_kernels=is_native,
@@ -139,8 +143,3 @@ class NativeCompiler:
             packed.append(self.weights.get(panels))
             words = INT8 if packed[-1].itemsize == 1 else INT16
         return PanelProduct(product, words, target, is_packed=True, is_shallow=is_shallow(product))
-
-
-def _own_rule(node: Node) -> NodeRule | None:
-    takes, rule = OWN_KERNELS.get(node.op, (None, None))
-    return rule if takes is not None and takes(node) else None
