@@ -140,7 +140,8 @@ class Val:
         return x
 
     def at(self, offset: ValLike, element: str = "i8") -> Val:
-        """This pointer, `offset` elements on."""
+        """This pointer, `offset` elements on. A table gives each pointer 64 bits, whatever the target's width."""
+        element = "i64" if element == "ptr" else element
         position = self.f.lift(offset)
         if position.number == 0:
             return self
