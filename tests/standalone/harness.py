@@ -72,7 +72,8 @@ class Runner:
             tools.run("ld.lld", *options, "--allow-shlib-undefined", tools.compile(source), *libraries, "-o", "runner")
             self.command = ["qemu-aarch64", "-L", ARM_ROOT, folder / "runner"]
         elif described["target"] == "windows-x86_64":
-            names = "LIBRARY ucrtbase.dll\nEXPORTS\nfopen\nfread\nfwrite\nmemcpy\nmemset\nfclose\nputs\ncalloc\nfree\nexit\n"
+            functions = ["fopen", "fread", "fwrite", "fclose", "puts", "calloc", "free", "memcpy", "memset", "exit"]
+            names = "\n".join(["LIBRARY ucrtbase.dll", "EXPORTS", *functions, ""])
             tools.run("dlltool", "-m", "i386:x86-64", "-d", tools.write("c.def", names), "-l", "c.lib")
             options = ["-entry:start", "-subsystem:console", "-nodefaultlib", "-out:runner.exe"]
             tools.run("lld-link", *options, tools.compile(source), "c.lib", described["library"][:-4] + ".lib")

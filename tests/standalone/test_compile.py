@@ -87,6 +87,18 @@ def test_a_session_has_the_usual_calls(encoder):
     assert kept.tolist() == np.array(np.nonzero(feed["attention_mask"])).tolist()
 
 
+def test_a_session_says_which_settings_it_cannot_follow(encoder):
+    with pytest.warns(errors.FallbackWarning, match="ignores 'CUDAExecutionProvider'"):
+        session = ferrule.InferenceSession(encoder, providers=["CUDAExecutionProvider", "CPUExecutionProvider"])
+    assert session.get_providers() == ["CPUExecutionProvider"]
+    assert "to profile them with" in CliRunner().invoke(main, ["profile", str(encoder)]).output
+
+
+def test_a_folder_that_cannot_be_written_is_named(encoder_file):
+    with pytest.raises(errors.Fail, match=r"cannot write the compiled model to '.*encoder\.onnx/out'"):
+        compile_model(encoder_file, encoder_file / "out")
+
+
 def test_another_thread_stops_a_run(mixed):
     session = ferrule.InferenceSession(mixed)
     options = ferrule.RunOptions()

@@ -9,6 +9,7 @@ import pytest
 from examples import assert_embeds, npm_install
 from harness import PROGRAMS, VALGRIND, call
 
+from ferrule_standalone import compile_model
 from ferrule_standalone.toolchain import SOURCES
 
 ROOT = Path(os.environ.get("ONNXRUNTIME_ROOT", "absent"))
@@ -38,6 +39,17 @@ def test_a_cpp_program_that_was_linked_to_onnxruntime(encoder, encoder_file, tmp
     swap(encoder, tmp_path)
     assert_embeds(call(*VALGRIND, program, encoder_file), encoder_file)
     assert_embeds(call(program, encoder), encoder_file)
+
+
+def test_a_dll_has_the_ordinals_that_programs_import(encoder_file, tmp_path):
+    folder = compile_model(encoder_file, tmp_path, target="windows-x86_64", cpus=["avx2"], ort_api=True)
+    listed = call("objdump", "-p", folder / "model.dll")
+    names = dict(
+        re.findall(r"^\t\[ *(\d)\] Ort(?:SessionOptionsAppendExecutionProvider_)?(\w+)$", listed, re.MULTILINE)
+    )
+    addresses = dict(re.findall(r"\+base\[ *(\d)\] (\w+) Export RVA", listed))
+    assert [names[index] for index in "013"] == ["GetApiBase", "CPU", "DML"]
+    assert addresses["2"] == addresses["3"] != addresses["4"]
 
 
 @needs_headers

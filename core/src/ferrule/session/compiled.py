@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ferrule.errors import Fail, FerruleError, InvalidArgument, NoSuchFile
+from ferrule.errors import Fail, FallbackWarning, FerruleError, InvalidArgument, NoSuchFile
 from ferrule.errors import NotImplemented as Unsupported
 from ferrule.formats.declarations import with_shape
 from ferrule.formats.model import Declaration, Model, listing, suggestion
@@ -25,6 +26,7 @@ DESCRIPTION = "ferrule.json"
 FORMAT = 1
 _MOST_DESCRIPTION_BYTES = 1 << 26
 _PROVIDER = "CPUExecutionProvider"
+_NAMES = ("cpu", _PROVIDER.lower())
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +57,10 @@ class CompiledEngine:
         self._folder = Path(folder)
         if options._initializers or options.optimized_model_filepath:
             raise self.lacks("graph to save, or to replace initializers in")
+        if options.enable_profiling:
+            raise self.lacks("clock around its kernels to profile them with")
+        if others := [name for name, _ in asked if name.lower() not in _NAMES]:
+            warnings.warn(f"'{folder}' is compiled for the CPU, and ignores {listing(others)}", FallbackWarning, 4)
         if not hasattr(threads := options.intra_op_num_threads, "__index__"):
             raise InvalidArgument(f"intra_op_num_threads is {threads!r}, but must be an integer")
         described = _read_description(self._folder / DESCRIPTION)
@@ -63,7 +69,7 @@ class CompiledEngine:
         self.output_types: list[Type] = [UNKNOWN] * len(interface.outputs)
         self.recordings: dict[int, Any] = {}
         path = self._library(described)
-        cpu = next((given.get("target", "") for name, given in asked if name in ("cpu", _PROVIDER)), "")
+        cpu = next((given.get("target", "") for name, given in asked if name.lower() in _NAMES), "")
         try:
             program = LibraryProgram(path, described.digest, len(interface.outputs), max(int(threads), 0), str(cpu))
         except OSError as error:

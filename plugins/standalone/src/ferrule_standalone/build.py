@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 import ferrule
-from ferrule.errors import InvalidArgument
+from ferrule.errors import Fail, InvalidArgument
 from ferrule.formats import Declaration, Model
 from ferrule.graph import Array, DType
 from ferrule.runtime import AheadCompiler
@@ -90,15 +90,17 @@ def compile_model(
         feeds = [{key: np.asarray(x) for key, x in feed.items()} for feed in examples]
         compiler = AheadCompiler(loaded, sizes or {}, feeds)
         is_new = not folder.exists()
-        folder.mkdir(parents=True, exist_ok=True)
         try:
+            folder.mkdir(parents=True, exist_ok=True)
             # On the same file system, so that each file arrives whole, and a running program keeps the one it mapped.
             with tempfile.TemporaryDirectory(prefix=".ferrule-", dir=folder) as work:
                 tools = Toolchain(system, Path(work).absolute())
                 for file in _build(settings, tools, loaded, compiler, source):
                     os.replace(tools.folder / file, folder / file)
+        except OSError as error:
+            raise Fail(f"cannot write the compiled model to '{folder}': {error}") from None
         finally:
-            if is_new and not any(folder.iterdir()):
+            if is_new and folder.is_dir() and not any(folder.iterdir()):
                 folder.rmdir()
     return folder
 

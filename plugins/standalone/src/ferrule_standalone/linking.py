@@ -13,6 +13,9 @@ _ANDROID_PAGE = 16384
 
 # A program that was linked to onnxruntime asks for the symbol version of that release, and fails to start without it.
 _ORT_VERSIONS = [f"VERS_1.{minor}.{patch}" for minor in range(14, 50) for patch in range(5)]
+# On Windows it imports by number. The CPU's function is the second, or the third in a build with DirectML.
+_APPEND = "OrtSessionOptionsAppendExecutionProvider"
+_ORT_ORDINALS = ["OrtGetApiBase,@1", f"{_APPEND}_CPU,@2", f"third={_APPEND}_CPU,@3,NONAME", f"{_APPEND}_DML,@4"]
 
 
 def link_shared(tools: Toolchain, result: str, objects: Sequence[str], *, ort_api: bool) -> list[str]:
@@ -23,7 +26,7 @@ def link_shared(tools: Toolchain, result: str, objects: Sequence[str], *, ort_ap
         case "macho":
             _link_macho(tools, result, objects)
         case "coff":
-            return [result, _link_coff(tools, result, objects)]
+            return [result, _link_coff(tools, result, objects, _ORT_ORDINALS if ort_api else [])]
     return [result]
 
 
@@ -50,7 +53,7 @@ def _elf_stub(tools: Toolchain, library: str, symbols: Mapping[str, Sequence[str
     return f"{stem}.so"
 
 
-def _link_coff(tools: Toolchain, result: str, objects: Sequence[str]) -> str:
+def _link_coff(tools: Toolchain, result: str, objects: Sequence[str], ordinals: Sequence[str]) -> str:
     """Returns the name of the import library, which a program links to."""
     stubs = []
     for library, symbols in IMPORTS[tools.system.name].items():
@@ -59,6 +62,7 @@ def _link_coff(tools: Toolchain, result: str, objects: Sequence[str]) -> str:
         tools.run("dlltool", "-m", "i386:x86-64", "-d", definitions, "-l", stubs[-1])
     imports = result.removesuffix(".dll") + ".lib"
     options = ["-dll", "-noentry", "-nodefaultlib", "-Brepro", "-opt:ref", "-opt:icf", f"-implib:{imports}"]
+    options += [f"-export:{ordinal}" for ordinal in ordinals]
     tools.run("lld-link", *options, *objects, *stubs, f"-out:{result}")
     return imports
 

@@ -59,3 +59,14 @@ FERRULE_API const void *OrtGetApiBase(void) {
 FERRULE_API OrtStatus *OrtSessionOptionsAppendExecutionProvider_CPU(OrtSessionOptions *options, int use_arena) {
     return NULL;
 }
+
+/* Bindings link to these, whether or not they are asked for another provider. */
+#define OTHER_PROVIDER(name)                                                                                           \
+    FERRULE_API OrtStatus *OrtSessionOptionsAppendExecutionProvider_##name(void) {                                     \
+        return not_implemented("OrtSessionOptionsAppendExecutionProvider_" #name);                                     \
+    }
+
+OTHER_PROVIDER(CUDA)
+OTHER_PROVIDER(CoreML)
+OTHER_PROVIDER(DML)
+OTHER_PROVIDER(Nnapi)
