@@ -84,6 +84,20 @@ def mixed():
     )
 
 
+def arithmetic():
+    """Each operator and cast for which LLVM may call a function that a target's library must import."""
+    unary = ("Ceil", "Cos", "Cosh", "Exp", "Floor", "Log", "Round", "Sin", "Sqrt", "Tan", "Tanh")
+    lines = []
+    for x in "fdh":
+        lines += [f"{op}({x})" for op in unary] + [f"Pow({x}, {x})", f"Mod<fmod = 1>({x}, {x})", f"Max({x}, {x})"]
+    lines += [f"{op}({x}, {x})" for op in ("Div", "Mod") for x in "iu"]
+    lines += [f"Cast<to = {code}>({x})" for x in "fdiu" for code in (1, 7, 11, 13)]
+    lines += ["Cast<to = 10>(f)", "Cast<to = 16>(f)"]
+    outputs = ", ".join(f"y{n}" for n in range(len(lines)))
+    body = " ".join(f"y{n} = {line}" for n, line in enumerate(lines))
+    return parse(f"g (float[n] f, double[n] d, float16[n] h, int64[n] i, uint64[n] u) => ({outputs}) {{ {body} }}")
+
+
 def images(count=3, turns=4):
     image = np.random.default_rng(count).normal(0, 1, (count, 8, 12, 12)).astype(np.float32)
     return {"image": image, "turns": np.array(turns)}

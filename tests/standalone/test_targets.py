@@ -123,6 +123,14 @@ def test_androids_library_links_with_large_pages(tmp_path):
     assert {line.split()[-1] for line in described.splitlines() if " LOAD " in line} == {"0x4000"}
 
 
+@pytest.mark.parametrize("target", SYSTEMS)
+def test_all_arithmetic_links(tmp_path, target):
+    """The linker fails on a function that the target's list of imports lacks."""
+    folder = compile_model(small_models.arithmetic(), tmp_path, target=target, cpus=[SYSTEMS[target].cpus[-1].name])
+    described = json.loads((folder / "ferrule.json").read_text())
+    assert b"fmod" in (folder / described["library"]).read_bytes()
+
+
 def test_the_same_model_gives_the_same_bytes_for_every_target(tmp_path):
     onnx.save(small_models.encoder(), tmp_path / "model.onnx")
     program = f"""if True:

@@ -15,12 +15,15 @@ _HEADER = struct.Struct("<8sQ32s")
 _MAGIC = b"FERRULEW"
 _VERSION = 1
 _ALIGNMENT = 128
+# Linux can cache an aligned write of this size as a huge page, which makes a decoder a few percent faster.
+_PAGE = 2 << 20
 
 
 class WeightsFile:
     def __init__(self, file: IO[bytes]) -> None:
         self.size = 0
         self._file = file
+        self._page = bytearray()
         self._offsets: dict[bytes, int] = {}
         self._append(bytes(_HEADER.size))
 
@@ -36,6 +39,7 @@ class WeightsFile:
     def finish(self) -> bytes:
         """Returns the identity that ties the file to its library."""
         self._append(bytes(_ALIGNMENT))  # A vector may be read from an array's last element on.
+        self._file.write(self._page)
         identity = hashlib.sha256(b"".join(self._offsets)).digest()
         self._file.seek(0)
         self._file.write(_HEADER.pack(_MAGIC, _VERSION, identity))
@@ -43,6 +47,12 @@ class WeightsFile:
 
     def _append(self, content: bytes | memoryview) -> None:
         padding = -len(content) % _ALIGNMENT
-        self._file.write(content)
-        self._file.write(bytes(padding))
         self.size += len(content) + padding
+        for rest in (memoryview(content), memoryview(bytes(padding))):
+            while rest:
+                room = _PAGE - len(self._page)
+                self._page += rest[:room]
+                rest = rest[room:]
+                if len(self._page) == _PAGE:
+                    self._file.write(self._page)
+                    self._page.clear()
