@@ -41,6 +41,12 @@ def test_a_fault_in_a_settings_file_is_named(text, message, tmp_path):
     assert message in command("finetune", "m", "--data=a", "--out=b", "--settings", file, status=1).stderr
 
 
+def test_a_job_does_not_replace_the_users_own_settings_file(tmp_path):
+    (file := tmp_path / "finetune.toml").write_text('model = "m"\ndata = "a.csv"\nout = "."\n')
+    assert "would replace your" in command("finetune", "--settings", file, "--overwrite", status=1).stderr
+    assert file.read_text().startswith("model")
+
+
 def test_a_dry_run_shows_what_is_learnt_and_writes_nothing(tmp_path):
     model = tiny.transformer(tmp_path / "model", causal=True, chat=True)
     data = tiny.write_csv(tmp_path / "a.csv", [{"question": "w1 w2", "answer": "w3"}] * 20)

@@ -19,6 +19,7 @@ from ferrule_ep_training.settings import Settings
 
 SETTINGS_FILE = "finetune.toml"
 VERSION = 1
+_FIRST_LINE = f"# To repeat this job: ferrule finetune --settings {SETTINGS_FILE} --out DIR"
 _PLACES = ("model", "data", "eval_data", "out")
 _ALTERNATIVES = (("epochs", "steps"), ("task", "loss"))
 
@@ -67,13 +68,18 @@ def merged(file: str, given: dict[str, Any]) -> dict[str, Any]:
     return found | given
 
 
+def is_users_own(path: Path) -> bool:
+    """Whether it exists, and no job wrote it."""
+    return path.is_file() and not path.read_bytes().startswith(_FIRST_LINE.encode())
+
+
 def job_file(job: Job, given: Settings, data: Any, eval_data: Any) -> str:
     """What repeats the job, with the defaults that it chose."""
     chosen = dataclasses.asdict(job.settings) | {"eval_steps": given.eval_steps}
     if given.steps is None:
         chosen |= {"steps": None, "epochs": job.steps // job.order().steps_per_epoch}
     entries: dict[str, Any] = {"version": VERSION, "model": job.origin}
-    lines = [f"# To repeat this job: ferrule finetune --settings {SETTINGS_FILE} --out DIR"]
+    lines = [_FIRST_LINE]
     for name, source in (("data", data), ("eval_data", eval_data)):
         if paths := paths_of(source):
             entries[name] = [os.path.abspath(path) for path in paths]

@@ -138,6 +138,8 @@ class Trainer:
         source = Path(self._model).resolve()
         if source.exists() and out.resolve() in (source, source.parent if source.is_file() else None):
             raise InvalidArgument(f"'{out}' holds the model to train. Choose another folder for the result.")
+        if is_users_own(out / SETTINGS_FILE):
+            raise InvalidArgument(f"the job would replace your '{out / SETTINGS_FILE}' with its own. Rename that file.")
         is_unfinished = any(out.glob(f"{STATE_FOLDER}/*/step-*/*.json"))
         if is_unfinished and not (resume or overwrite):
             raise InvalidArgument(
