@@ -31,7 +31,7 @@ from ferrule_ep_training.paths import local_path
 from ferrule_ep_training.preparation import prepare
 from ferrule_ep_training.progress import Progress
 from ferrule_ep_training.settings import Settings
-from ferrule_ep_training.settings_file import SETTINGS_FILE, job_file
+from ferrule_ep_training.settings_file import SETTINGS_FILE, is_users_own, job_file
 from ferrule_ep_training.step.process_group import ProcessGroup
 from ferrule_ep_training.step.worker import Diverged
 
