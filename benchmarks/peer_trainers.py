@@ -38,6 +38,7 @@ class Peer(transformers.TrainerCallback):
         folder.mkdir()
         write_result(job, network, {name: x.read() for name, x in network.parameters.items()}, folder)
         transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
         datasets.disable_progress_bars()
         self.trainer = TRAINERS[job.settings.task](self, rows)
         self.trainer.remove_callback(transformers.PrinterCallback)
@@ -62,7 +63,7 @@ class Peer(transformers.TrainerCallback):
         settings = self.job.settings
         usual = {"per_device_train_batch_size": settings.batch_size, "max_steps": self.job.steps}
         usual |= {"max_grad_norm": settings.clip, "train_sampling_strategy": "sequential", "logging_steps": 1}
-        usual |= {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "dataloader_pin_memory": False}
+        usual |= {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "dataloader_pin_memory": False}
         usual |= {"save_strategy": "no", "report_to": "none", "disable_tqdm": True}
         given = arguments(str(self.folder / "trainer"), **usual, **more)
         return {"args": given, "optimizers": self._optimizer(), "callbacks": [self]}

@@ -43,7 +43,8 @@ def write_result(job: Job, network: Network, trained: Mapping[str, Array], folde
         has_cache = name == MODEL_FILE and (job.folder / CACHED_FILE).exists()
         if (source := job.folder / (CACHED_FILE if has_cache else name)).exists():
             _write_graph(source, folder / name, network, trained)
-    if job.source.stored is not None and network.adapters and not job.settings.merge:
+    is_merged = job.settings.merge or job.task_class.head.is_always_merged
+    if job.source.stored is not None and network.adapters and not is_merged:
         _write_adapter(job, network, trained, folder)
     elif job.source.stored is not None:
         tensors = {name: network.initializer(name, trained) for name in job.source.stored}

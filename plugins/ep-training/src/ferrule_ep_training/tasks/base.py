@@ -41,6 +41,7 @@ class Head:
     auto_class: str
     peft_type: str | None
     outputs: tuple[str, ...] = ("logits",)
+    is_always_merged: bool = False  # Its users' library takes no adapter from a folder that has a config.json.
 
     def request(self, *, has_pairs: bool = False) -> dict[str, Any]:
         """What to export. It names no labels and no seed, so that one export serves all."""

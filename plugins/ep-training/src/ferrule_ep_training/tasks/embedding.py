@@ -94,7 +94,7 @@ class Embedding(TextTask):
         Form(_KIND, (_ANCHOR, _POSITIVE, SCORE), fits=only_if_named),
         Form(_KIND, (_ANCHOR, _POSITIVE), (_NAMED_NEGATIVES, _NEGATIVES), _names_positives, _names_queries),
     )
-    head = Head("AutoModel", "FEATURE_EXTRACTION", ("last_hidden_state",))
+    head = Head("AutoModel", None, ("last_hidden_state",), is_always_merged=True)
     defaults = Defaults(epochs=3, fewest_steps=0, rate_factor=1 / 6, lora_rate=5e-4)
     metrics = ("spearman", "mrr", "recall_at_1", "recall_at_5", "recall_at_10", "pearson", "loss")
     side_files = (_MODULES_FILE, _POOLING_FILE, _LENGTH_FILE, _PROMPTS_FILE)
