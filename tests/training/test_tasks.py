@@ -122,6 +122,20 @@ def test_two_workers_give_the_losses_of_one(task, encoder, decoder, tmp_path, re
             assert found[1] == pytest.approx(scores, rel=1e-4, abs=1e-4)
 
 
+def test_an_embeddings_gradient_is_that_of_its_loss_under_dropout(encoder, tmp_path):
+    """The loss comes from one pass and the gradient from another, so both must draw the same masks."""
+    settings = Settings(batch_size=8, dropout=0.3, micro_batch_tokens=16)
+    job = prepare(str(encoder), task_data.triplets(), None, tmp_path / "job", settings)
+    worker, batch = job.worker(), (job.examples(), job.order().batch(1), 1)
+    worker.backward(*batch)
+    norm = np.linalg.norm(worker.state.gradients)
+    nudge = worker.state.gradients * (1e-3 / norm)
+    worker.state.parameters += nudge
+    above = worker.backward(*batch)
+    worker.state.parameters -= 2 * nudge
+    assert (above - worker.backward(*batch)) / 2e-3 == pytest.approx(norm, rel=1e-2)
+
+
 def test_a_passage_longer_than_the_model_is_read_in_windows(encoder, tmp_path):
     Trainer(encoder, task_data.questions(200), tmp_path, max_length=16, **QUICK).fit()
     context = "w20 " * 50 + "w0 w1" + " w21" * 9
