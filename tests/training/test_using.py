@@ -2,13 +2,17 @@
 
 import csv
 import json
+import runpy
 import struct
+import sys
+from unittest import mock
 
 import openpyxl
 import pyarrow.parquet
 import pytest
 from click.testing import CliRunner
 
+import manual
 from ferrule.cli import main
 from ferrule_ep_training import Trainer, evaluate, predict
 from training import tiny
@@ -125,6 +129,14 @@ def test_callbacks_and_tensorboard_get_every_row(encoder, tmp_path):
         logged |= {(value.tag, event.step): value.simple_value for value in event.summary.value}
     assert [logged["train/loss", step] for step in range(1, 13)] == pytest.approx(tiny.losses(heard))
     assert logged["eval/f1", 12] == pytest.approx(result.evaluation["f1"])
+
+
+def test_the_example_for_mlflow_logs_each_step(encoder, tmp_path, monkeypatch):
+    data = tiny.write_csv(tmp_path / "a.csv", tiny.labelled(30))
+    monkeypatch.setitem(sys.modules, "mlflow", mlflow := mock.MagicMock())
+    monkeypatch.setattr(sys, "argv", ["example", str(encoder), str(data), str(tmp_path / "out")])
+    result = runpy.run_path(manual.ROOT / "examples/train_with_mlflow.py")["result"]
+    assert [row | {"step": step} for (row, step), _ in mlflow.log_metrics.call_args_list] == result.metrics
 
 
 def test_a_callback_may_end_the_job_and_one_that_fails_costs_no_steps(encoder, tmp_path):

@@ -43,10 +43,11 @@ def write_result(job: Job, network: Network, trained: Mapping[str, Array], folde
         has_cache = name == MODEL_FILE and (job.folder / CACHED_FILE).exists()
         if (source := job.folder / (CACHED_FILE if has_cache else name)).exists():
             _write_graph(source, folder / name, network, trained)
-    is_merged = job.settings.merge or job.task_class.head.is_always_merged
-    if job.source.stored is not None and network.adapters and not is_merged:
+    if job.source.stored is None:
+        return
+    if network.adapters and not (job.settings.merge or job.task_class.head.is_always_merged):
         _write_adapter(job, network, trained, folder)
-    elif job.source.stored is not None:
+    else:
         tensors = {name: network.initializer(name, trained) for name in job.source.stored}
         _save(tensors | safetensors.numpy.load_file(job.folder / UNUSED_FILE), folder / "model.safetensors")
 
