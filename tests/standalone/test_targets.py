@@ -148,6 +148,20 @@ def test_the_same_model_gives_the_same_bytes_for_every_target(tmp_path):
     assert [name for name in first if first[name] != second[name]] == []
 
 
+def test_the_bytes_do_not_depend_on_what_the_process_compiled_before(tmp_path):
+    attention = "g (float[b, n, 32] q, float[b, 32, n] k) => (y) { s = MatMul(q, k) p = Softmax(s) y = MatMul(p, q) }"
+    onnx.save(small_models.parse(attention), tmp_path / "earlier.onnx")
+    onnx.save(small_models.mixed(), tmp_path / "model.onnx")
+    program = """if True:
+        import sys, ferrule_standalone
+        for model in sys.argv[2:]:
+            ferrule_standalone.compile_model(model, sys.argv[1], cpus=["avx2"])"""
+    call(sys.executable, "-c", program, "alone", "model.onnx", cwd=tmp_path)
+    call(sys.executable, "-c", program, "after", "earlier.onnx", "model.onnx", cwd=tmp_path)
+    is_same = (tmp_path / "alone/libmodel.so").read_bytes() == (tmp_path / "after/libmodel.so").read_bytes()
+    assert is_same
+
+
 @pytest.mark.parametrize("name", ["linux-arm64", "Linux-AArch64"])
 def test_an_architecture_has_several_names(name):
     assert find_system(name).name == "linux-aarch64"

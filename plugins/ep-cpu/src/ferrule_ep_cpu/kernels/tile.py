@@ -154,7 +154,7 @@ def _tile(words: Words, is_dense: bool, name: str, target: Target) -> IrFunction
             for total, place in pairs:
                 total.set(f.load(place, words.element, lanes))
         # A short tile has too few sums to hide their latency, so steps of the depth take turns among copies.
-        copies = max(_SUMS_IN_FLIGHT // len(pairs), 1) if is_dense and words is FLOAT32 else 1
+        copies = max(_SUMS_IN_FLIGHT // len(pairs), 1) if is_dense and words == FLOAT32 else 1
         spares = [[[f.variable(f.const(0, "float", lanes)) for _ in row] for row in sums] for _ in range(copies - 1)]
         cursor = f.variable(panel)
         future = f.variable(ahead[0])
