@@ -46,7 +46,7 @@ class Target:
 
     @property
     def converts_halves(self) -> bool:
-        return not self.features.isdisjoint({"f16c", "neon"})
+        return not self.features.isdisjoint({"f16c", "neon", "simd128"})  # WebAssembly's host has the functions.
 
     @property
     def has_bfloat16_dot(self) -> bool:

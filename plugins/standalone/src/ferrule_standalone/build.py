@@ -24,8 +24,9 @@ from ferrule.graph import Array, DType
 from ferrule.runtime import AheadCompiler
 from ferrule.toolkit import usable_cores
 from ferrule_ep_cpu.ahead import AheadProvider, driver_object, kernels_object, layout_header
+from ferrule_standalone import web
 from ferrule_standalone.c_source import literal, struct
-from ferrule_standalone.linking import link_shared
+from ferrule_standalone.linking import link_shared, link_wasm
 from ferrule_standalone.systems import Cpu, System, find_system
 from ferrule_standalone.tables import Tables, dtype_of
 from ferrule_standalone.toolchain import SOURCES, Toolchain
@@ -81,6 +82,9 @@ def compile_model(
         raise InvalidArgument(f"the name {name!r} must be a letter and up to 63 more letters, digits or underscores")
     system = find_system(target)
     settings = _Settings(name, system, system.chosen_cpus([cpus] if isinstance(cpus, str) else cpus), static, ort_api)
+    is_for_web = system.object_format == "wasm"
+    if is_for_web and (static or ort_api):
+        raise InvalidArgument(f"--static and --ort-api are for C libraries, and not for the target {system.name}")
     source = model.SerializeToString() if hasattr(model, "SerializeToString") else model
     folder = Path(out)
     if folder.exists() and not folder.is_dir():
@@ -95,7 +99,11 @@ def compile_model(
             # On the same file system, so that each file arrives whole, and a running program keeps the one it mapped.
             with tempfile.TemporaryDirectory(prefix=".ferrule-", dir=folder) as work:
                 tools = Toolchain(system, Path(work).absolute())
-                for file in _build(settings, tools, loaded, compiler, source):
+                if is_for_web:
+                    files = _build_for_web(settings, tools, loaded, compiler)
+                else:
+                    files = _build(settings, tools, loaded, compiler, source)
+                for file in files:
                     os.replace(tools.folder / file, folder / file)
         except OSError as error:
             raise Fail(f"cannot write the compiled model to '{folder}': {error}") from None
@@ -116,17 +124,7 @@ def _build(settings: _Settings, tools: Toolchain, model: Model, compiler: AheadC
             del modules  # With their packed weights.
         identity = weights.finish()
     cpus = [cpu for cpu in settings.cpus if cpu in tables.kernels]
-    fields = {
-        "inputs": tables.declarations(compiler.inputs),
-        "input_count": len(compiler.inputs),
-        "outputs": tables.declarations(compiler.outputs),
-        "output_count": len(compiler.outputs),
-        "tiers": tables.source.array("Tier", map(tables.tier, cpus)),
-        "tier_count": len(cpus),
-        "weights_file": literal(settings.weights_file),
-        "weights_id": literal(identity),
-        "weights_bytes": weights.size,
-    }
+    fields = _fields(settings, tables, compiler, identity, weights.size)
     if settings.ort_api:
         fields |= _for_onnxruntime(tables, model, source)
     objects = _objects(settings, tools, tables, fields)
@@ -136,9 +134,64 @@ def _build(settings: _Settings, tools: Toolchain, model: Model, compiler: AheadC
     else:
         libraries = link_shared(tools, settings.library_file, objects, ort_api=settings.ort_api)
     shutil.copyfile(SOURCES / HEADER, tools.folder / HEADER)
-    description = _description(settings, cpus, model, compiler, (tools.folder / settings.library_file).read_bytes())
+    description = {
+        "format": FORMAT,
+        "library": settings.library_file,
+        "library_sha256": hashlib.sha256((tools.folder / settings.library_file).read_bytes()).hexdigest(),
+        "weights": settings.weights_file,
+        "static": settings.static,
+        "target": settings.system.name,
+        "cpus": [cpu.name for cpu in cpus],
+        "api_version": API_VERSION,
+        "ort_api": settings.ort_api,
+        **_interface(model, compiler),
+    }
     tools.write(DESCRIPTION, json.dumps(description, indent=2) + "\n")
     return [settings.weights_file, *libraries, HEADER, DESCRIPTION]
+
+
+def _build_for_web(settings: _Settings, tools: Toolchain, model: Model, compiler: AheadCompiler) -> list[str]:
+    """An engine refuses a module that holds any instruction that it lacks, so each instruction set gets its own."""
+    with (tools.folder / settings.weights_file).open("wb") as file:
+        weights = WeightsFile(file)
+        tables = {cpu: Tables(f"{settings.symbol('own')}_", weights) for cpu in settings.cpus}
+        for cpu, own in tables.items():
+            own.add(cpu, [*compiler.modules(AheadProvider(cpu.target(settings.system))), *compiler.refusals])
+            web.require_addressable(weights.size)
+        identity = weights.finish()
+    modules = []
+    for cpu, own in tables.items():
+        objects = _objects(settings, tools, own, _fields(settings, own, compiler, identity, weights.size))
+        for is_shared in (False, True):
+            name = f"{settings.name}.{cpu.name}{'.threads' if is_shared else ''}.wasm"
+            modules.append(web.describe_module(tools.folder / link_wasm(tools, name, objects, is_shared=is_shared), cpu, is_shared))
+    description = {
+        "format": FORMAT,
+        "target": settings.system.name,
+        "cpus": [cpu.name for cpu in settings.cpus],
+        "wasm": {"modules": modules, "weights": web.describe_weights(tools.folder / settings.weights_file, identity)},
+        **_interface(model, compiler),
+    }
+    tools.write(DESCRIPTION, json.dumps(description, indent=2) + "\n")
+    return [settings.weights_file, *(module["file"] for module in modules), *web.write_loader(tools), DESCRIPTION]
+
+
+def _fields(
+    settings: _Settings, tables: Tables, compiler: AheadCompiler, identity: bytes, weights_bytes: int
+) -> dict[str, Any]:
+    """Of `FerruleCode`."""
+    cpus = [cpu for cpu in settings.cpus if cpu in tables.kernels]
+    return {
+        "inputs": tables.declarations(compiler.inputs),
+        "input_count": len(compiler.inputs),
+        "outputs": tables.declarations(compiler.outputs),
+        "output_count": len(compiler.outputs),
+        "tiers": tables.source.array("Tier", map(tables.tier, cpus)),
+        "tier_count": len(cpus),
+        "weights_file": literal(settings.weights_file),
+        "weights_id": literal(identity),
+        "weights_bytes": weights_bytes,
+    }
 
 
 def _objects(settings: _Settings, tools: Toolchain, tables: Tables, fields: Mapping[str, object]) -> list[str]:
@@ -213,22 +266,11 @@ def source_checksum(content: Array) -> int:
     return total % 2**64
 
 
-def _description(
-    settings: _Settings, cpus: Sequence[Cpu], model: Model, compiler: AheadCompiler, library: bytes
-) -> dict[str, Any]:
+def _interface(model: Model, compiler: AheadCompiler) -> dict[str, Any]:
     def declared(found: Declaration) -> dict[str, Any]:
         return {"name": found.name, "type": str(dtype_of(found)), "shape": found.shape}
 
     return {
-        "format": FORMAT,
-        "library": settings.library_file,
-        "library_sha256": hashlib.sha256(library).hexdigest(),
-        "weights": settings.weights_file,
-        "static": settings.static,
-        "target": settings.system.name,
-        "cpus": [cpu.name for cpu in cpus],
-        "api_version": API_VERSION,
-        "ort_api": settings.ort_api,
         "inputs": [declared(found) for found in compiler.inputs],
         "outputs": [declared(found) for found in compiler.outputs],
         "metadata": {

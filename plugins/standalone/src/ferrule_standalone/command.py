@@ -8,6 +8,7 @@ import click
 from ferrule.cli.common import echo, parse_sizes, read_feed
 from ferrule_standalone.build import DESCRIPTION, compile_model
 from ferrule_standalone.systems import SYSTEMS
+from ferrule_standalone.web import LOADER
 
 
 @click.command("compile")
@@ -23,10 +24,17 @@ from ferrule_standalone.systems import SYSTEMS
 @click.option("-d", "--dim", "sizes", multiple=True, metavar="NAME=SIZE", help="Fix a free dimension.")
 @click.option("--example", "examples", multiple=True, metavar="FILE", help="A .npz file of inputs that must run.")
 def command(model: str, out: str, sizes: list[str], examples: list[str], **settings: Any) -> None:
-    """Compile a model to a C library, for this system or another."""
+    """Compile a model to a C library for any system, or for browsers."""
     feeds = [read_feed(path) for path in examples]
     folder = compile_model(model, out, sizes=parse_sizes(sizes), examples=feeds, **settings)
     described = json.loads((folder / DESCRIPTION).read_bytes())
     echo(f"wrote {out} for {described['target']} ({', '.join(described['cpus'])})")
-    for name in (described["library"], described["weights"]):
+    for name in _main_files(described):
         echo(f"  {name}  {(folder / name).stat().st_size / 1000:,.0f} kB")
+
+
+def _main_files(described: dict[str, Any]) -> list[str]:
+    if "library" in described:
+        return [described["library"], described["weights"]]
+    parts = [*described["wasm"]["modules"], described["wasm"]["weights"], *described.get("webgpu", {}).values()]
+    return [LOADER, *(part["file"] for part in parts)]

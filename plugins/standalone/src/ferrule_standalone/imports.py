@@ -8,6 +8,7 @@ _names = str.split
 _MATHS_OF_DOUBLES = _names("""acos asin atan atan2 ceil cos cosh exp exp2 floor fma fmax fmin fmod log log10 log2
     nearbyint pow rint round sin sinh sqrt tan tanh trunc""")
 _MATHS = [name + suffix for name in _MATHS_OF_DOUBLES for suffix in ("", "f")]
+_WASM_MATHS = [name + suffix for name in _names("cos exp fmod log pow sin tanh") for suffix in ("", "f")]
 _MEMORY = _names("calloc free malloc memcmp memcpy memmove memset strcmp strlen")
 _POSIX = _names("close getpid lseek mmap munmap open sched_yield")
 _LINUX = _names("madvise read sysinfo")
@@ -48,5 +49,6 @@ IMPORTS: dict[str, dict[str, dict[str, list[str]]]] = {
         "libdl.so": {"": ["dladdr"]},
     },
     "windows-x86_64": {"kernel32.dll": {"": _KERNEL32}, "ucrtbase.dll": {"": [*_MEMORY, *_MATHS]}},
+    "wasm32": {"env": {"": [*_WASM_MATHS, "start_thread", "entropy"]}},
     "ios-arm64": {"/usr/lib/libSystem.B.dylib": {"": [*_MEMORY, *_MATHS, *_POSIX, *_THREADS, *_CONDITIONS, *_APPLE]}},
 }

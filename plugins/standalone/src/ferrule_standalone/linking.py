@@ -10,6 +10,11 @@ from ferrule_standalone.imports import IMPORTS
 from ferrule_standalone.toolchain import Toolchain
 
 _ANDROID_PAGE = 16384
+_WASM_STACK = 1 << 18  # As in c/wasm.c.
+_WASM_EXPORTS = (
+    "ferrule_open_memory", "ferrule_run", "ferrule_free", "ferrule_last_error", "ferrule_enter_thread", "malloc",
+    "free", "__stack_pointer",
+)  # fmt: skip
 
 # A program that was linked to onnxruntime asks for the symbol version of that release, and fails to start without it.
 _ORT_VERSIONS = [f"VERS_1.{minor}.{patch}" for minor in range(14, 50) for patch in range(5)]
@@ -28,6 +33,18 @@ def link_shared(tools: Toolchain, result: str, objects: Sequence[str], *, ort_ap
         case "coff":
             return [result, _link_coff(tools, result, objects, _ORT_ORDINALS if ort_api else [])]
     return [result]
+
+
+def link_wasm(tools: Toolchain, result: str, objects: Sequence[str], *, is_shared: bool) -> str:
+    """The host gives the memory, and the functions of `IMPORTS`."""
+    imported = tools.write("imports.txt", "\n".join(IMPORTS["wasm32"]["env"][""]))
+    options = ["--no-entry", "--strip-all", "--compress-relocations", "--gc-sections", "--fatal-warnings"]
+    options += ["--import-memory", f"--max-memory={2**32}", "--stack-first", "-z", f"stack-size={_WASM_STACK}"]
+    options += [f"--allow-undefined-file={imported}", *(f"--export={name}" for name in _WASM_EXPORTS)]
+    if is_shared:
+        options.append("--shared-memory")
+    tools.run("wasm-ld", *options, *objects, "-o", result)
+    return result
 
 
 def _link_elf(tools: Toolchain, result: str, objects: Sequence[str], versions: Sequence[str]) -> None:

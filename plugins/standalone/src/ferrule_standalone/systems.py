@@ -21,10 +21,12 @@ class Cpu:
     extra: frozenset[str] = frozenset()
     base: str | None = None
     l2_bytes: int = 1 << 20
+    tile_rows: int | None = None
 
     def target(self, system: System) -> Target:
         plain = replace(targets()[self.tiles], architecture=system.architecture, triple=system.triple)
-        return replace(plain, features=plain.features | self.extra, l2_bytes=self.l2_bytes)
+        rows = self.tile_rows or plain.tile_rows
+        return replace(plain, features=plain.features | self.extra, l2_bytes=self.l2_bytes, tile_rows=rows)
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class System:
 
     name: str
     triple: str
-    object_format: Literal["elf", "coff", "macho"]
+    object_format: Literal["elf", "coff", "macho", "wasm"]
     services: str  # The C file that provides `system.h`.
     cpus: tuple[Cpu, ...]  # Best first.
 
@@ -44,7 +46,8 @@ class System:
     @property
     def baseline(self) -> Target:
         """What every processor of the architecture runs."""
-        return replace(targets()["generic"], architecture=self.architecture, triple=self.triple)
+        features = _WASM_FEATURES if self.object_format == "wasm" else frozenset()
+        return replace(targets()["generic"], architecture=self.architecture, triple=self.triple, features=features)
 
     def library_file(self, name: str, *, static: bool) -> str:
         shared, archive = _FILE_NAMES[self.object_format]
@@ -69,6 +72,12 @@ _X86 = (
 )
 _ARM = (Cpu("neon-dotprod", "CPU_DOTPROD", "neon", frozenset({"dotprod"}), base="neon"), Cpu("neon", "0", "neon"))
 _MAC = (Cpu("neon-dotprod", "0", "neon", frozenset({"dotprod"})),)  # Every Mac with an Arm processor has it.
+# Every engine with SIMD has the others. Atomic instructions also work on memory that is not shared.
+_WASM_FEATURES = frozenset({"simd128", "atomics", "bulk-memory", "mutable-globals", "nontrapping-fptoint", "sign-ext"})
+_WASM = (
+    Cpu("relaxed-simd", "0", "generic", _WASM_FEATURES | {"relaxed-simd"}, l2_bytes=_HALF_MEGABYTE, tile_rows=6),
+    Cpu("simd", "0", "generic", _WASM_FEATURES, l2_bytes=_HALF_MEGABYTE, tile_rows=6),
+)
 
 SYSTEMS = {
     system.name: system
@@ -79,6 +88,7 @@ SYSTEMS = {
         System("macos-arm64", "arm64-apple-macosx11.0.0", "macho", "apple.c", _MAC),
         System("ios-arm64", "arm64-apple-ios13.0.0", "macho", "apple.c", _ARM),
         System("android-arm64", "aarch64-unknown-linux-android24", "elf", "linux.c", _ARM),
+        System("wasm32", "wasm32-unknown-unknown", "wasm", "wasm.c", _WASM),
     )
 }
 
@@ -86,6 +96,8 @@ SYSTEMS = {
 def find_system(name: str | None) -> System:
     """None is this one. `arm64` and `aarch64` are one architecture, as are `amd64`, `x64` and `x86_64`."""
     name = name or host_target()
+    if name.lower() in SYSTEMS:
+        return SYSTEMS[name.lower()]
     family, _, machine = name.lower().partition("-")
     machine = {"arm64": "aarch64", "amd64": "x86_64", "x64": "x86_64", "x86-64": "x86_64"}.get(machine, machine)
     for system in SYSTEMS.values():

@@ -52,7 +52,9 @@ class Toolchain:
         """Returns the object file's name."""
         result = f"{Path(source).stem}.o"
         options = [*_C_OPTIONS, *(f"-D{name}={value}" for name, value in (definitions or {}).items())]
-        if self.system.object_format != "coff":
+        if self.system.object_format == "wasm":
+            options += [f"-m{feature}" for feature in sorted(self.system.baseline.features)]
+        elif self.system.object_format != "coff":
             options.append("-fPIC")
         else:
             options.append("-mno-incremental-linker-compatible")  # Or the object holds the time.

@@ -33,6 +33,8 @@ def dot_pairs(f: IrFunction, target: Target, a: Val, b: Val, total: Val) -> Val:
     a, b = (x.convert("bitcast", "i16", 2 * lanes) for x in (a, b))
     if _has_vnni(target, lanes):
         return f.intrinsic(f"x86.avx512.vpdpwssd.{32 * lanes}", total, a, b)
+    if "simd128" in target.features and lanes == 4:
+        return total + f.intrinsic("wasm.dot", a, b, element="i32", lanes=lanes)
     if not _has_madd(target, lanes):
         return _sum_neighbours(a.convert("sext", "i32") * b.convert("sext", "i32"), total)
     name = "x86.avx512.pmaddw.d.512" if lanes == 16 else "x86.avx2.pmadd.wd"
@@ -53,17 +55,21 @@ def dot_quads(f: IrFunction, target: Target, a: Val, b: Val, total: Val) -> Val:
 
 
 def has_nibble_dot(target: Target) -> bool:
-    return _has_madd(target, target.lanes) or byte_operand(target) is not None
+    return _has_madd(target, target.lanes) or byte_operand(target) is not None or "relaxed-simd" in target.features
 
 
 def dot_nibbles(f: IrFunction, target: Target, pairs: list[tuple[Val, Val]], total: Val) -> Val:
     """`dot_quads` of up to eight pairs whose first bytes are under 16, so that their sums fit 16 bits."""
     lanes = total.lanes
-    if _has_vnni(target, lanes) or not _has_madd(target, lanes):
+    if "relaxed-simd" in target.features:
+        name = "wasm.relaxed.dot.i8x16.i7x16.signed"
+        pairs = [(b, a) for a, b in pairs]  # It is exact where the second bytes have seven bits.
+    elif _has_madd(target, lanes) and not _has_vnni(target, lanes):
+        name = "x86.avx512.pmaddubs.w.512" if lanes == 16 else "x86.avx2.pmadd.ub.sw"
+    else:
         for a, b in pairs:
             total = dot_quads(f, target, a, b, total)
         return total
-    name = "x86.avx512.pmaddubs.w.512" if lanes == 16 else "x86.avx2.pmadd.ub.sw"
     halves = [
         f.intrinsic(name, *(x.convert("bitcast", "i8", 4 * lanes) for x in pair), element="i16", lanes=2 * lanes)
         for pair in pairs

@@ -112,15 +112,15 @@ def inline_tile(k: Kernel, words: Words, starts: list[Val], depth: Dim, panel: V
     sums = [[k.variable(zeros) for _ in range(target.tile_vectors)] for _ in starts]
     for position, steps in k.vectors(0, k.dim(depth), 2, is_exact=depth % 2 == 0):
         for n in range(steps):
-            lefts = [start.at(position * 4).at(4 * n) for start in starts]
-            _add_products(k, target, words, lefts, panel.at(position * line_bytes).at(n * line_bytes), sums)
+            lefts = [start.at(position * 4).further(4 * n) for start in starts]
+            _add_products(k, target, words, lefts, panel.at(position * line_bytes).further(n * line_bytes), sums)
     return [[total.get() for total in row] for row in sums]
 
 
 def _add_products(
     f: IrFunction, target: Target, words: Words, lefts: list[Val], line: Val, sums: list[list[Variable]]
 ) -> None:
-    right = [words.load(f, line.at(words.bytes * target.lanes * v), target.lanes) for v in range(target.tile_vectors)]
+    right = [words.load(f, line.further(words.bytes * target.lanes * v), target.lanes) for v in range(target.tile_vectors)]
     for address, row in zip(lefts, sums, strict=True):
         left = f.load(address, words.element).splat(target.lanes)
         for total, column in zip(row, right, strict=True):
@@ -162,8 +162,8 @@ def _tile(words: Words, is_dense: bool, name: str, target: Target) -> IrFunction
         def advance(starts: list[Val], position: Val, steps: int) -> None:
             line = cursor.get()
             for n in range(steps):
-                lefts = [start.at(position * step).at(step * n) for start in starts]
-                _add_products(f, target, words, lefts, line.at(stride * n), [sums, *spares][n % copies])
+                lefts = [start.at(position * step).further(step * n) for start in starts]
+                _add_products(f, target, words, lefts, line.further(stride * n), [sums, *spares][n % copies])
             cursor.set(line.at(stride * steps))
 
         with f.loop(0, taps) as tap:

@@ -59,7 +59,10 @@ def _machine(target: Target, seat: int) -> tuple[Any, str]:
     with lock:
         _register_targets()
     features = ",".join(f"+{name}" for name in sorted(target.features))
-    machine = llvm.Target.from_triple(triple).create_target_machine(target.cpu, features, 2, "pic", code_model(target))
+    relocation = "static" if target.architecture == "wasm32" else "pic"
+    machine = llvm.Target.from_triple(triple).create_target_machine(
+        target.cpu, features, 2, relocation, code_model(target)
+    )
     return machine, f'target triple = "{machine.triple}"\ntarget datalayout = "{machine.target_data}"\n'
 
 

@@ -147,6 +147,13 @@ class Val:
             return self
         return self.f.pure(f"getelementptr {element}, {self}, {position}", "ptr", position.lanes, self, position)
 
+    def further(self, offset: ValLike) -> Val:
+        """`at`, for a pointer into memory and bytes that are not negative. WebAssembly folds only these into a load."""
+        position = self.f.lift(offset)
+        if not position.number:
+            return self.at(position)
+        return self.f.pure(f"getelementptr nuw i8, {self}, {position}", "ptr", 1, self)
+
 
 ValLike: TypeAlias = Val | int | float
 
@@ -283,7 +290,7 @@ class IrFunction:
 
     def fma(self, *operands: ValLike) -> Val:
         a, b, c = self.alike(*operands)
-        return self.intrinsic(f"fma.{a.suffix}", a, b, c) if self.has_fma else a * b + c
+        return self.intrinsic(f"{'fma' if self.has_fma else 'fmuladd'}.{a.suffix}", a, b, c)
 
     def load(self, address: Val, element: str, lanes: int = 1) -> Val:
         return self.effect(f"load {type_name(element, lanes)}, {address}, align 1", element, lanes)
