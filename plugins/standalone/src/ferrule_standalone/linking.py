@@ -44,6 +44,8 @@ def link_wasm(tools: Toolchain, result: str, objects: Sequence[str], *, is_share
     if is_shared:
         options.append("--shared-memory")
     tools.run("wasm-ld", *options, *objects, "-o", result)
+    path = tools.folder / result
+    path.chmod(path.stat().st_mode & ~0o111)  # It is no program.
     return result
 
 

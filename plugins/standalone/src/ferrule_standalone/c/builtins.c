@@ -23,7 +23,7 @@ int strcmp(const char *a, const char *b) { return memcmp(a, b, strlen(a) + 1); }
 unsigned __int128 __multi3(unsigned __int128 a, unsigned __int128 b) {
     uint64_t x = (uint64_t)a, y = (uint64_t)b;
     uint64_t x_low = (uint32_t)x, x_high = x >> 32, y_low = (uint32_t)y, y_high = y >> 32;
-    uint64_t first = x_high * y_low + (x_low * y_low >> 32);
+    volatile uint64_t first = x_high * y_low + (x_low * y_low >> 32); /* Or LLVM sees the product, and calls this. */
     uint64_t second = x_low * y_high + (uint32_t)first;
     uint64_t high = x_high * y_high + (first >> 32) + (second >> 32) + (uint64_t)(a >> 64) * y + x * (uint64_t)(b >> 64);
     return (unsigned __int128)high << 64 | x * y;
