@@ -25,7 +25,7 @@ from ferrule_standalone import compile_model
 
 engines = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "tests/web/engines.py")))
 
-MODELS = ["minilm:1x16,1x128", "minilm_int8:1x16,1x128", "mobilenet", "ssdlite", "lstm_loop", "smollm2_q4:decode", "lightgbm"]
+MODELS = ["minilm:1x16,1x128", "minilm_int8", "mobilenet", "ssdlite", "lstm_loop", "smollm2_q4:decode", "lightgbm"]
 TURN_MILLISECONDS = 600
 
 

@@ -10,6 +10,8 @@ import pytest
 MAKE = Path(__file__).parents[2] / "examples/search/make.py"
 SLOW = 120_000  # Milliseconds.
 
+pytestmark = pytest.mark.hub
+
 
 @pytest.fixture(scope="module")
 def site(root, url):

@@ -134,18 +134,7 @@ def _build(settings: _Settings, tools: Toolchain, model: Model, compiler: AheadC
     else:
         libraries = link_shared(tools, settings.library_file, objects, ort_api=settings.ort_api)
     shutil.copyfile(SOURCES / HEADER, tools.folder / HEADER)
-    description = {
-        "format": FORMAT,
-        "library": settings.library_file,
-        "library_sha256": hashlib.sha256((tools.folder / settings.library_file).read_bytes()).hexdigest(),
-        "weights": settings.weights_file,
-        "static": settings.static,
-        "target": settings.system.name,
-        "cpus": [cpu.name for cpu in cpus],
-        "api_version": API_VERSION,
-        "ort_api": settings.ort_api,
-        **_interface(model, compiler),
-    }
+    description = _description(settings, cpus, model, compiler, tools.folder / settings.library_file)
     tools.write(DESCRIPTION, json.dumps(description, indent=2) + "\n")
     return [settings.weights_file, *libraries, HEADER, DESCRIPTION]
 
@@ -164,13 +153,12 @@ def _build_for_web(settings: _Settings, tools: Toolchain, model: Model, compiler
         objects = _objects(settings, tools, own, _fields(settings, own, compiler, identity, weights.size))
         for is_shared in (False, True):
             name = f"{settings.name}.{cpu.name}{'.threads' if is_shared else ''}.wasm"
-            modules.append(web.describe_module(tools.folder / link_wasm(tools, name, objects, is_shared=is_shared), cpu, is_shared))
-    description = {
-        "format": FORMAT,
-        "target": settings.system.name,
-        "cpus": [cpu.name for cpu in settings.cpus],
-        "wasm": {"modules": modules, "weights": web.describe_weights(tools.folder / settings.weights_file, identity)},
-        **_interface(model, compiler),
+            link_wasm(tools, name, objects, is_shared=is_shared)
+            modules.append(web.describe_module(tools.folder / name, cpu, is_shared))
+    description = _description(settings, settings.cpus, model, compiler, tools.folder / modules[0]["file"])
+    description["wasm"] = {
+        "modules": modules,
+        "weights": web.describe_weights(tools.folder / settings.weights_file, identity),
     }
     tools.write(DESCRIPTION, json.dumps(description, indent=2) + "\n")
     return [settings.weights_file, *(module["file"] for module in modules), *web.write_loader(tools), DESCRIPTION]
@@ -266,11 +254,22 @@ def source_checksum(content: Array) -> int:
     return total % 2**64
 
 
-def _interface(model: Model, compiler: AheadCompiler) -> dict[str, Any]:
+def _description(
+    settings: _Settings, cpus: Sequence[Cpu], model: Model, compiler: AheadCompiler, library: Path
+) -> dict[str, Any]:
     def declared(found: Declaration) -> dict[str, Any]:
         return {"name": found.name, "type": str(dtype_of(found)), "shape": found.shape}
 
     return {
+        "format": FORMAT,
+        "library": library.name,
+        "library_sha256": hashlib.sha256(library.read_bytes()).hexdigest(),
+        "weights": settings.weights_file,
+        "static": settings.static,
+        "target": settings.system.name,
+        "cpus": [cpu.name for cpu in cpus],
+        "api_version": API_VERSION,
+        "ort_api": settings.ort_api,
         "inputs": [declared(found) for found in compiler.inputs],
         "outputs": [declared(found) for found in compiler.outputs],
         "metadata": {

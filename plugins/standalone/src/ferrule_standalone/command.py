@@ -34,7 +34,7 @@ def command(model: str, out: str, sizes: list[str], examples: list[str], **setti
 
 
 def _main_files(described: dict[str, Any]) -> list[str]:
-    if "library" in described:
+    if "wasm" not in described:
         return [described["library"], described["weights"]]
     parts = [*described["wasm"]["modules"], described["wasm"]["weights"], *described.get("webgpu", {}).values()]
     return [LOADER, *(part["file"] for part in parts)]

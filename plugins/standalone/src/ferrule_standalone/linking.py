@@ -35,7 +35,7 @@ def link_shared(tools: Toolchain, result: str, objects: Sequence[str], *, ort_ap
     return [result]
 
 
-def link_wasm(tools: Toolchain, result: str, objects: Sequence[str], *, is_shared: bool) -> str:
+def link_wasm(tools: Toolchain, result: str, objects: Sequence[str], *, is_shared: bool) -> None:
     """The host gives the memory, and the functions of `IMPORTS`."""
     imported = tools.write("imports.txt", "\n".join(IMPORTS["wasm32"]["env"][""]))
     options = ["--no-entry", "--strip-all", "--compress-relocations", "--gc-sections", "--fatal-warnings"]
@@ -46,7 +46,6 @@ def link_wasm(tools: Toolchain, result: str, objects: Sequence[str], *, is_share
     tools.run("wasm-ld", *options, *objects, "-o", result)
     path = tools.folder / result
     path.chmod(path.stat().st_mode & ~0o111)  # It is no program.
-    return result
 
 
 def _link_elf(tools: Toolchain, result: str, objects: Sequence[str], versions: Sequence[str]) -> None:
