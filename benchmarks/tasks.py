@@ -168,7 +168,10 @@ def trained_peer(job: Job, rows: Rows, folder: Path) -> Any:
 def speed(name: str, folder: Path, options: argparse.Namespace) -> None:
     job, rows = job_for(CASES[name], folder, options)
     seconds = train(job, job.worker())
-    peer = trained_peer(job, rows, folder)
+    show_speeds(name, job, seconds, trained_peer(job, rows, folder))
+
+
+def show_speeds(name: str, job: Job, seconds: list[float], peer: Any) -> None:
     ours, theirs = (job.settings.batch_size / np.mean(found[WARM_STEPS:]) for found in (seconds, peer.seconds))
     trainer = type(peer.trainer).__name__
     print(f"{name:15} Ferrule {ours:6.1f}  {trainer:26} {theirs:6.1f} samples a second  ratio {ours / theirs:.2f}")
@@ -185,12 +188,14 @@ def quality(name: str, folder: Path, options: argparse.Namespace) -> None:
 
     print(f"{name}: {job.steps} steps of {job.settings.batch_size} at the rate {job.settings.learning_rate:.2g}")
     show("before")
-    train(job, worker)
+    seconds = train(job, worker)
     show("Ferrule")
-    for key, weight in trained_peer(job, rows, folder).model.named_parameters():
+    peer = trained_peer(job, rows, folder)
+    for key, weight in peer.model.named_parameters():
         if key in worker.state.parameter_views:
             worker.state.write(key, weight.detach().numpy())
     show("peer")
+    show_speeds(name, job, seconds, peer)
 
 
 def start(folder: Path, options: argparse.Namespace) -> None:
