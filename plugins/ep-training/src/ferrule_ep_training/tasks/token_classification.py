@@ -23,7 +23,7 @@ from ferrule_ep_training.models.draft import Draft, Targets
 from ferrule_ep_training.models.heads import fit_head
 from ferrule_ep_training.models.inputs import BATCH, LENGTH
 from ferrule_ep_training.settings import Settings
-from ferrule_ep_training.tasks.base import Head, Report, TextTask
+from ferrule_ep_training.tasks.base import Defaults, Head, Report, TextTask
 from ferrule_ep_training.tasks.classes import Classes, chosen_weights
 
 if TYPE_CHECKING:
@@ -66,6 +66,7 @@ _TAGS = Role("tags", "the tags", "nertags tags labels ner label tag upos postags
 class TokenClassification(TextTask):
     forms = (Form("words to tag", (_WORDS, _TAGS), fits=lambda x: _has_lists(x) or _has_entity_tags(x)),)
     head = Head("AutoModelForTokenClassification", "TOKEN_CLS")
+    defaults = Defaults(epochs=3)
     metrics = ("f1", "macro_f1", "precision", "recall", "accuracy", "loss")
     own_settings = ("class_weights",)
 
