@@ -122,9 +122,10 @@ def test_two_workers_give_the_losses_of_one(task, encoder, decoder, tmp_path, re
             assert found[1] == pytest.approx(scores, rel=1e-4, abs=1e-4)
 
 
-def test_an_embeddings_gradient_is_that_of_its_loss_under_dropout(encoder, tmp_path):
+@pytest.mark.parametrize("tokens", [16, 64], ids=["run twice", "activations kept"])
+def test_an_embeddings_gradient_is_that_of_its_loss_under_dropout(tokens, encoder, tmp_path):
     """The loss comes from one pass and the gradient from another, so both must draw the same masks."""
-    settings = Settings(batch_size=8, dropout=0.3, micro_batch_tokens=16)
+    settings = Settings(batch_size=8, dropout=0.3, micro_batch_tokens=tokens)
     job = prepare(str(encoder), task_data.triplets(), None, tmp_path / "job", settings)
     worker, batch = job.worker(), (job.examples(), job.order().batch(1), 1)
     worker.backward(*batch)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
-from ferrule.graph import Graph, Value
+from ferrule.graph import Graph, Node, Value
 from ferrule_ep_training.gradients.reverse import differentiate
 
 
@@ -30,6 +30,24 @@ def split(graph: Graph, wrt: Sequence[Value], results: Sequence[Value]) -> tuple
         backward,
         [None if value is None else next(positions) for value in gradients],
     )
+
+
+def second_half(graph: Graph, first_half: Collection[Node]) -> tuple[list[Value], Graph]:
+    """The activations that the other nodes read, and a graph of those nodes. It takes the inputs, and then these."""
+    saved: dict[Value, None] = {}
+    seen = set(graph.outputs)
+    pending = list(graph.outputs)
+    while pending:
+        value = pending.pop()
+        if (node := value.producer) is None:
+            continue
+        if node in first_half and value.dtype.is_float and value.rank and _viewed(value) is value:
+            saved[value] = None
+        else:  # Masks and sizes are made again.
+            pending += [x for x in dict.fromkeys(node.operands) if x not in seen]
+            seen.update(node.operands)
+    fresh = {value: Value(value.name, value.type) for value in saved}
+    return list(saved), graph.copy([*graph.inputs, *saved], graph.outputs, fresh)
 
 
 def _viewed(value: Value) -> Value:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 from tqdm import tqdm  # type: ignore[import-untyped]
@@ -15,10 +15,10 @@ from ferrule import passes
 from ferrule.cli.common import parse_provider
 from ferrule.errors import InvalidArgument
 from ferrule.formats import Declaration, read_model
-from ferrule.graph import Array, Builder, DType, Graph, Node, TensorType, Value, dims
+from ferrule.graph import Array, Builder, Constant, DType, Graph, Node, TensorType, Value, dims
 from ferrule.providers import move
 from ferrule.runtime import Function, Runtime
-from ferrule_ep_training.gradients import differentiate
+from ferrule_ep_training.gradients import differentiate, second_half
 from ferrule_ep_training.models.config import MODEL_FILE
 from ferrule_ep_training.models.network import Network
 from ferrule_ep_training.settings import Settings
@@ -34,6 +34,9 @@ _SCALAR = TensorType(DType.FLOAT, [])
 # What one more pass costs, in tokens. A CPU reads the weights and gradients again; a GPU also wants large launches.
 _HOST_OVERHEAD = 64
 _DEVICE_OVERHEAD = 1024
+_MOST_WAITING = 4  # Full micro-batches whose activations may be kept at once.
+
+Finish: TypeAlias = Callable[[Sequence[Array]], object]  # Takes the micro-batch with its targets.
 
 half_products = passes.Rewrites("mixed precision")
 
@@ -86,6 +89,7 @@ class Passes:
         self._casts = casts
         self._sites = sum(node.op == "Dropout" for node in network.model.graph.nodes)
         self._parts: dict[str, tuple[Function, list[Declaration], list[str]]] = {}
+        self._second_halves: list[Function] = []
         self.workers = self._group.size
         self.shows_progress = False
         self.has_reference = start is not None
@@ -148,7 +152,10 @@ class Passes:
 
     @functools.cached_property
     def _train(self) -> Function:
-        return self._runtime.compile(self._training_graph(), self._add_backward)
+        def finish(typed: Graph) -> None:
+            self._add_backward(typed)
+
+        return self._runtime.compile(self._training_graph(), finish)
 
     def _training_graph(self) -> Graph:
         """It also takes keys, a scale and the gradients."""
@@ -158,24 +165,43 @@ class Passes:
         graph.inputs += [Value("loss scale", _SCALAR), *sums]
         return graph
 
-    def _add_backward(self, graph: Graph) -> None:
+    @functools.cached_property
+    def _train_until_loss(self) -> Function:
+        return self._runtime.compile(self._training_graph(), self._keep_first_half)
+
+    def _keep_first_half(self, graph: Graph) -> None:
+        """It then gives the readout, the activations, and which of `_second_halves` takes them."""
+        (readout,), forward = self._add_backward(graph, with_readout=True)
+        late = {value for value in graph.inputs if value.name.startswith("target.")}
+        for node in forward:
+            if not late.isdisjoint(node.operands):
+                late.update(node.outputs)
+        graph.set_outputs(graph.outputs[:-1])  # Without the loss.
+        saved, rest = second_half(graph, {node for node in forward if late.isdisjoint(node.outputs)})
+        self._second_halves.append(self._runtime.compile(rest))
+        graph.set_outputs([readout, *saved, Value.of(Constant.of(len(self._second_halves) - 1, DType.INT64))])
+        graph.remove_dead_nodes()
+
+    def _add_backward(self, graph: Graph, *, with_readout: bool = False) -> tuple[list[Value], list[Node]]:
+        """Returns the readout, and the nodes of the forward pass."""
         count = len(self._parameters)
         fed = len(graph.inputs) - 2 * count - 2
         parameters = graph.inputs[fed:][:count]
         keys, scale, *sums = graph.inputs[fed + count :]
         _hash_dropouts(graph, keys)
-        self._add_loss(graph, fed)
+        self._add_loss(graph, fed, with_readout=with_readout)
         passes.optimize(graph, 2)  # Fused operators have the better gradients.
-        (loss,) = graph.outputs
-        forward_count = len(graph.nodes)
+        loss, *readout = graph.outputs
+        forward = list(graph.nodes)
         totals = differentiate(graph, {loss: scale}, parameters, into=sums)
         if totals == sums:
             raise InvalidArgument("the loss does not depend on any of the trained weights")
         graph.set_outputs([*filter(None, totals), loss])
         if self._settings.recompute:
-            recompute(graph, forward_count)
+            recompute(graph, len(forward))
         if self._casts:
             _round_products(graph)
+        return readout, forward
 
     def _training_inputs(self, batch: Sequence[Array], rows: Array, step: int, scale: float) -> list[Any]:
         keys = dropout_keys(self._settings.seed, step, rows, self._sites)
@@ -189,10 +215,21 @@ class Passes:
         """The summed loss, and then the task's readout."""
         return _on_host(self._evaluate([*batch, *self._parameters]))
 
-    def rehearse(self, batch: Sequence[Array], rows: Array, step: int) -> list[Array]:
-        """As `forward`, with the dropout that `accumulate` will have."""
-        keys = dropout_keys(self._settings.seed, step, rows, self._sites)
-        return _on_host(self._rehearse([*batch, *self._parameters, keys]))
+    def begin(self, batch: Sequence[Array], rows: Array, step: int, tokens: int) -> tuple[Array, Finish]:
+        """A training pass whose targets depend on its readout. Returns that, and what finishes the pass.
+
+        `tokens` are those of all passes that wait at once. Many, or rewritten ones, keep no activations and run twice.
+        """
+        settings = self._settings
+        if tokens > _MOST_WAITING * settings.micro_batch_tokens or settings.recompute or self._casts:
+            keys = dropout_keys(settings.seed, step, rows, self._sites)
+            readout = self._rehearse([*batch, *self._parameters, keys])[1]
+            return move(readout, None), lambda whole: self.accumulate(whole, rows, step, 1)
+        readout, *saved, which = self._train_until_loss(self._training_inputs(batch, rows, step, 1))
+        rest = self._second_halves[int(move(which, None))]
+        return move(readout, None), lambda whole: rest(
+            [*self._training_inputs(whole, rows, step, 1), *saved], self._gradients
+        )
 
     def reference(self, batch: Sequence[Array]) -> list[Array]:
         """As `forward`, for the model before training."""

@@ -1,8 +1,8 @@
 """A vector for each text, so that texts which belong together lie close.
 
 The loss compares every text of a batch with all others, whichever worker or micro-batch they are in. So a step first
-embeds all, then finds the loss's gradient for each vector, and then runs each micro-batch again to take that back to
-the weights (Gao et al., 2021). Dropout draws the same masks both times.
+embeds all, then finds the loss's gradient for each vector, and then takes that back to the weights. In a large batch,
+each micro-batch runs again for that, with the same dropout, so that memory stays small (Gao et al., 2021).
 """
 
 from __future__ import annotations
@@ -166,23 +166,28 @@ class Embedding(TextTask):
         """A stand-in with the gradients of the real one."""
         return g.ReduceSum(outputs[0] * inputs[-1], keepdims=0)
 
-    def _embed(self, passes: Passes, texts: Sequence[Array], dropout: tuple[Array, int] | None = None) -> Array:
-        """`dropout` is each text's key, and the step."""
+    def _embed(self, passes: Passes, texts: Sequence[Array]) -> Array:
         found: dict[int, Array] = {}
         for piece in passes.pieces(np.array([len(text) for text in texts])):
-            batch = self._batch([texts[n] for n in piece])
-            outputs = (
-                passes.forward(batch) if dropout is None else passes.rehearse(batch, dropout[0][piece], dropout[1])
-            )
-            found |= dict(zip(piece.tolist(), outputs[1], strict=True))
+            _, vectors = passes.forward(self._batch([texts[n] for n in piece]))
+            found.update(zip(piece.tolist(), vectors, strict=True))
         return np.array(passes.gather_in_order(found), np.float64)
 
     def backward(self, passes: Passes, examples: Examples, samples: Array, step: int) -> float:
         texts, owners, positions = self._texts_of(examples, samples)
         keys = owners * _MOST_TEXTS + positions
-        loss, gradients = _loss(self._embed(passes, texts, (keys, step)), positions, examples.rows("score", samples))
-        for piece in passes.pieces(np.array([len(text) for text in texts])):
-            passes.accumulate(self._batch([texts[n] for n in piece], gradients[piece]), keys[piece], step, 1)
+        lengths = np.array([len(text) for text in texts])
+        tokens = int(lengths.sum()) // passes.workers
+        found: dict[int, Array] = {}
+        waiting = []
+        for piece in passes.pieces(lengths):
+            vectors, finish = passes.begin(self._batch([texts[n] for n in piece]), keys[piece], step, tokens)
+            found.update(zip(piece.tolist(), vectors, strict=True))
+            waiting.append((piece, finish))
+        vectors = np.array(passes.gather_in_order(found), np.float64)
+        loss, gradients = _loss(vectors, positions, examples.rows("score", samples))
+        for piece, finish in waiting:
+            finish(self._batch([texts[n] for n in piece], gradients[piece]))
         return loss / passes.workers
 
     def evaluate(self, passes: Passes, examples: Examples, samples: Array) -> Report:
