@@ -1,6 +1,5 @@
 """What the core does for an engine."""
 
-
 import numpy as np
 import onnx
 import pytest

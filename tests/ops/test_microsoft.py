@@ -121,11 +121,28 @@ def test_a_sliding_cache_gives_what_a_whole_one_gives(capacity, extra):
         assert_same([x[:, :, :kept] for x in ours], [x[:, :, -kept:] for x in theirs])
 
 
-@pytest.mark.parametrize("name, value", [("kv_cache_bit_width", 8), ("k_quant_type", "PER_TENSOR"), ("qk_output", 1)])
-def test_group_query_attention_refuses_by_name_what_it_lacks(name, value):
-    inputs = normal(1, 1, 48), None, None, normal(1, 1, 2, 16), normal(1, 1, 2, 16), int32([2]), int32(3)
-    with pytest.raises(errors.NotImplemented, match=f"'it'.*'{name}'"):
-        run(MS + "GroupQueryAttention", *inputs, num_heads=1, kv_num_heads=1, outputs=3, **{name: value})
+@pytest.mark.parametrize("kind", ["PER_TENSOR", "PER_CHANNEL"])
+@pytest.mark.parametrize("bits", [8, 4])
+def test_group_query_attention_with_a_quantized_cache(kind, bits):
+    caches = [codes(1, 2, 4, 2 * bits, dtype=np.int8 if bits == 8 else np.uint8)] * 2
+    scales = [Fixed((abs(normal(*((1,) if kind == "PER_TENSOR" else (2, 1, 16)), seed=n)) + 1) / 2**bits) for n in (0, 1)]
+    inputs = normal(1, 2, 128), None, None, *caches, int32([5]), int32(6), *[None] * 5, *scales
+    options = {"k_quant_type": kind, "v_quant_type": kind, "kv_cache_bit_width": bits}
+    agrees(MS + "GroupQueryAttention", *inputs, num_heads=4, kv_num_heads=2, outputs=3, tolerance=1e-4, **options)
+
+
+@pytest.mark.parametrize("mode", [1, 2])
+def test_group_query_attention_gives_its_scores(mode):
+    inputs = normal(1, 3, 128), None, None, normal(1, 2, 4, 16), normal(1, 2, 4, 16), int32([6]), int32(7)
+    agrees(MS + "GroupQueryAttention", *inputs, num_heads=4, kv_num_heads=2, outputs=4, qk_output=mode)
+
+
+def test_a_padded_chunk_gives_what_its_real_tokens_give():
+    x, caches = normal(1, 5, 128), (normal(1, 2, 6, 16), normal(1, 2, 6, 16, seed=1))
+    rest = None, None, *caches, int32([5]), int32(6), Fixed(np.cos(normal(6, 8))), Fixed(np.sin(normal(6, 8)))
+    options = {"num_heads": 4, "kv_num_heads": 2, "outputs": 3, "do_rotary": 1, "local_window_size": 3}
+    y, *held = run(MS + "GroupQueryAttention", x, *rest, *[None] * 7, int32([2]), **options)
+    assert_same([y[:, :2], *held], run(MS + "GroupQueryAttention", x[:, :2].copy(), *rest, **options))
 
 
 def test_group_query_attention_refuses_a_position_past_its_cache():

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from ferrule.errors import InvalidArgument
 from ferrule.errors import NotImplemented as Unsupported
+from ferrule.formats.advice import advice
 from ferrule.graph import Constant, Graph, MapType, Node, OptionalType, SequenceType, Type, Value
 
 NO_VERSION = 2**63 - 1  # What onnxruntime reports for a model that gives none.
@@ -36,6 +37,11 @@ class UnknownOperator:
     def __str__(self) -> str:
         version = "not imported" if self.version is None else f"version {self.version}"
         return f"{self.op_type} (domain {self.domain or 'ai.onnx'}, {version})"
+
+    @property
+    def remedy(self) -> str:
+        text = advice(self.domain, self.op_type)
+        return f". To do without it, {text}." if text else ""
 
 
 @dataclass(eq=False)
@@ -92,7 +98,10 @@ class Model:
 
     def require_known_operators(self) -> None:
         if self.unknown_operators:
-            lines = [f"  {found}: {listing(node.name for node in found.nodes)}" for found in self.unknown_operators]
+            lines = [
+                f"  {found}: {listing(node.name for node in found.nodes)}{found.remedy}"
+                for found in self.unknown_operators
+            ]
             raise Unsupported(
                 f"{self.source} uses operators that Ferrule does not know:\n" + "\n".join(lines) + "\n"
                 "Install the plugin that defines them, add them with ferrule.register_operator, or export without them."

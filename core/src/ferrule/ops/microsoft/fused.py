@@ -181,3 +181,32 @@ def pairwise_distances(g: Builder, a: Value, b: Value, *, metric: str = "sqeucli
     g.check.choice("metric", metric, "sqeuclidean", "euclidean")
     squares = cast(g, squared_distances(g, a, b), a.dtype)
     return g.Sqrt(squares) if metric == "euclidean" else squares
+
+
+@composite("com.microsoft.SkipGroupNorm", inline=True)
+def skip_group_norm(
+    g: Builder, x: Value, gamma: Value, beta: Value, skip: Value, bias: Value | None = None, **attributes: Any
+) -> list[Value]:
+    """`skip` has the shape of `x`, or one number for each sample and channel."""
+    is_last = attributes.get("channels_last", 1)
+    if skip.rank == 2:
+        skip = g.Unsqueeze(skip, [1, 2] if is_last else [2, 3])
+    total = x + skip
+    if bias is not None:
+        total = total + (bias if is_last else g.Unsqueeze(bias, [1, 2]))
+    return [*g.emit("com.microsoft.GroupNorm", total, gamma, beta, **attributes), total]
+
+
+@composite("com.microsoft.NhwcConv", inline=True)
+def channels_last_conv(g: Builder, x: Value, weight: Value, bias: Value | None = None, **attributes: Any) -> Value:
+    return move_axis(g, g.Conv(move_axis(g, x, -1, 1), move_axis(g, weight, -1, 1), bias, **attributes), 1, -1)
+
+
+@composite("com.microsoft.GemmFastGelu", inline=True)
+def gemm_fast_gelu(g: Builder, x: Value, weight: Value, bias: Value | None = None) -> Value:
+    return g.Gelu(x @ weight if bias is None else x @ weight + bias, approximate="tanh")
+
+
+@composite("com.microsoft.ScaledSiLU", inline=True)
+def scaled_silu(g: Builder, x: Value, scale: Value | None = None, *, alpha: float = 1.0) -> Value:
+    return g.Swish(x * (alpha if scale is None else scale))

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from ferrule.errors import NotImplemented as Unsupported
-from ferrule.graph import Builder, Checker, DType, TensorType, Value, dims
+from ferrule.graph import Array, Builder, Checker, Constant, DType, TensorType, Value, dims
 from ferrule.graph.rules import composite, decomposition, type_rule
 from ferrule.ops.common import (
     FLOATS,
@@ -104,6 +106,52 @@ def matmul_n_bits(
     w = (codes - (2 ** (bits - 1) if zero_points is None else per_code(zero_points))) * per_code(scales)
     y = x @ transpose(g, section(g, reshape(g, w, [N, blocks * block_size]), 1, 0, K), 1, 0)
     return cast(g, y if bias is None else y + widen(g, bias), a.dtype)
+
+
+# bitsandbytes' codes: a tiny float, and the quantiles of a normal distribution.
+_FP4 = tuple(sign * size / 12 for sign in (1, -1) for size in (0, 0.0625, 8, 12, 4, 6, 2, 3))
+_NF4 = (
+    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635, -0.18477343022823334,
+    -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+    0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+)  # fmt: skip
+
+
+@composite("com.microsoft.MatMulBnb4", inline=True)
+def matmul_bnb4(
+    g: Builder,
+    a: Value,
+    b: Value,
+    absmax: Value,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    transB: int = 1,
+    training_mode: int = 0,
+) -> Value:
+    """The codes are not evenly spaced, so no kernel multiplies by them: the weight is decoded when the model loads."""
+    g.check.choice("quant_type", quant_type, 0, 1)
+    g.check.positive(K=K, N=N, block_size=block_size)
+    g.check.dtype(b, among=[DType.UINT8])
+    for value, size in ((b, dims.ceildiv(N * K, 2)), (absmax, dims.ceildiv(N * K, block_size))):
+        g.check.equal(
+            value.size, size, "'{}' has the shape {}, but must have {} elements", value.name, value.shape, size
+        )
+    if b.constant is None or absmax.constant is None:
+        raise Unsupported(f"{g.check.subject}: its weight is not a constant; export the model with its weights in it")
+    key = "bnb4", b.constant.key, absmax.constant.key, K, N, block_size, quant_type, transB
+
+    def decode() -> Array:
+        packed = b.read({}).reshape(-1, 1)
+        codes = np.concatenate([packed >> 4, packed & 15], axis=1).reshape(-1)[: N * K]
+        peaks = absmax.read({}).astype(np.float32).repeat(block_size)[: N * K]
+        weight = (np.array(_NF4 if quant_type else _FP4, np.float32)[codes] * peaks).reshape(N, K)
+        return weight.T if transB else weight
+
+    weight = Constant(DType.FLOAT, (K, N) if transB else (N, K), decode, key)
+    return cast(g, widen(g, a) @ Value.of(weight), a.dtype)
 
 
 @composite("com.microsoft.GatherBlockQuantized")

@@ -8,6 +8,7 @@ from typing import Any
 from ferrule.lowering import Attention, Nest
 from ferrule_ep_cpu.kernels.attention import generate_attention
 from ferrule_ep_cpu.kernels.kernel import Kernel
+from ferrule_ep_cpu.kernels.linear_attention import LinearAttention, generate_linear_attention
 from ferrule_ep_cpu.kernels.loops import generate_nest
 from ferrule_ep_cpu.kernels.masks import CountFlags, ListFlags, generate_count, generate_flag_list
 from ferrule_ep_cpu.kernels.matmul import PanelProduct, generate_product
@@ -26,6 +27,7 @@ GENERATORS: dict[type, Callable[[Kernel, Any], None]] = {
     CountFlags: generate_count,
     Forest: generate_forest,
     GroupRows: generate_groups,
+    LinearAttention: generate_linear_attention,
     ListChoices: generate_choice_list,
     ListFlags: generate_flag_list,
     Nest: generate_nest,

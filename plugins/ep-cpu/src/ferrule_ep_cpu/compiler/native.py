@@ -26,6 +26,7 @@ from ferrule.module import Module
 from ferrule_ep_cpu.compiler.objects import KernelCache, ModuleKernels
 from ferrule_ep_cpu.compiler.weights import Weights
 from ferrule_ep_cpu.kernels.elements import has_stored_operands
+from ferrule_ep_cpu.kernels.linear_attention import lower_linear_attention, takes_linear_attention
 from ferrule_ep_cpu.kernels.masks import lower_compress, lower_non_zero
 from ferrule_ep_cpu.kernels.matmul import PanelProduct, is_shallow
 from ferrule_ep_cpu.kernels.packing import BLOCK, CodePanels, Panels
@@ -66,6 +67,7 @@ OWN_KERNELS = {
     "Unique": (has_stored_operands, lower_unique),
     "ai.onnx.ml.LabelEncoder": (takes_labels, lower_labels),
     "ai.onnx.ml.OneHotEncoder": (takes_categories, lower_categories),
+    "ferrule.LinearAttentionScan": (takes_linear_attention, lower_linear_attention),
     RANDOM_KEY: (has_stored_operands, lower_random_key),
     FOREST: (takes_forest, lower_forest),
     **dict.fromkeys(SCANS, (takes_scan, lower_scan)),

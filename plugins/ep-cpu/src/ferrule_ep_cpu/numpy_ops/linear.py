@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from ferrule.errors import InvalidArgument
 from ferrule.graph import Array, Node
 from ferrule_ep_cpu.numpy_ops.table import kernel, wide
 
@@ -31,6 +32,14 @@ def matmul_integer(node: Node, a: Array, b: Array, a_zero: Array | None = None, 
     if b_zero is not None:
         right -= b_zero.reshape(()) if b_zero.size == 1 else b_zero
     return _product(left, right).astype(np.int64).astype(np.int32)
+
+
+@kernel("com.microsoft.Inverse")
+def inverse(node: Node, x: Array) -> Array:
+    try:
+        return np.linalg.inv(x.astype(np.float64))
+    except np.linalg.LinAlgError:
+        raise InvalidArgument(f"{node} has a singular matrix, which has no inverse") from None
 
 
 @kernel("Det")
