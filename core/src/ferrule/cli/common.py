@@ -68,12 +68,15 @@ def parse_provider(text: str) -> Request:
     return name, options
 
 
+def options_at(level: str, threads: int, **settings: Any) -> ferrule.SessionOptions:
+    chosen = ferrule.GraphOptimizationLevel(LEVELS[level])
+    return ferrule.SessionOptions(graph_optimization_level=chosen, intra_op_num_threads=threads, **settings)
+
+
 def open_session(
     model: str, providers: Sequence[str] = (), level: str = "all", threads: int = 0, **settings: Any
 ) -> ferrule.InferenceSession:
-    chosen = ferrule.GraphOptimizationLevel(LEVELS[level])
-    options = ferrule.SessionOptions(graph_optimization_level=chosen, intra_op_num_threads=threads, **settings)
-    return ferrule.InferenceSession(model, options, [parse_provider(text) for text in providers])
+    return ferrule.InferenceSession(model, options_at(level, threads, **settings), [parse_provider(text) for text in providers])
 
 
 def make_feed(model: Model | Interface, files: Sequence[str], sizes: Sequence[str], seed: int) -> dict[str, Any]:

@@ -1,94 +1,231 @@
-"""Feeds a decoder its tokens, and carries its key-value cache from step to step."""
+"""A decoder's sessions, and the sequences that take their steps together."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from ferrule.errors import InvalidArgument
-from ferrule.graph import Array, DType
+from ferrule.generation.signature import Kind, Signature, State
+from ferrule.graph import Array
+from ferrule.providers import Device, move
+from ferrule.session.binding import IOBinding
 from ferrule.session.session import InferenceSession
 from ferrule.session.values import OrtValue
 
-_PAST = re.compile(r"^past(_key_values)?")
-_KNOWN = ("input_ids", "attention_mask", "position_ids", "use_cache_branch")
+PROMPT_PIECE = 256  # Tokens. Most models give the logits of every position, which take memory.
+_LEAST_CAPACITY = 256
+_SOURCE_ROLES = ("encoder_hidden_states", "encoder_attention_mask")
 
 
+@dataclass(frozen=True)
 class Decoder:
-    """With a `capacity`, past and present share buffers of that length, and a step copies none of the cache."""
+    session: InferenceSession
+    signature: Signature
+    starter: InferenceSession | None = None
+    device: Device | None = None  # Where caches stay.
 
-    def __init__(self, session: InferenceSession, settings: Mapping[str, Any], capacity: int | None = None) -> None:
-        self._session = session
-        self._capacity = capacity
-        self._seen: list[int] = []
-        inputs = session.get_inputs()
-        outputs = [found.name for found in session.get_outputs()]
-        self._dtypes = {
-            found.name: DType[found.type[7:-1].upper()].numpy for found in inputs if "tensor(" in found.type[:7]
+    @property
+    def extends(self) -> bool:
+        """Whether several tokens can follow a cache at once. Optimum's decoders with two branches take one."""
+        return self.starter is None and "use_cache_branch" not in self.signature.inputs
+
+    def start(self, source: Mapping[str, Array] | None = None) -> Batch:
+        """One sequence with no tokens. `source` has the encoder's results, by their names or roles."""
+        source = source or {}
+        arrays = {role: source[role] for role in _SOURCE_ROLES if role in source}
+        for state in self.signature.states:
+            given = source.get(state.present) if state.kind is Kind.SOURCE else None
+            arrays[state.name] = np.zeros((1, *state.shape), state.dtype) if given is None else given
+        return Batch(self, [[]], arrays)
+
+
+class Batch:
+    """Sequences with their caches. A growing cache is padded on the left, and every other on the right."""
+
+    def __init__(self, decoder: Decoder, tokens: list[list[int]], arrays: Mapping[str, Array]) -> None:
+        self.tokens = tokens
+        self._decoder = decoder
+        self._signature = decoder.signature
+        self._states = {state.name: state for state in decoder.signature.states}
+        self._tensors = {name: move(x, decoder.device) for name, x in arrays.items()}
+        self._binding: IOBinding | None = None
+
+    @property
+    def length(self) -> int:
+        return max(map(len, self.tokens))
+
+    def is_long(self, more: int = 0) -> bool:
+        limit = self._signature.short_context
+        return limit is not None and self.length + more > limit
+
+    def crosses_over(self, row: int) -> bool:
+        """Whether its next token voids the cache."""
+        return len(self.tokens[row]) == self._signature.short_context
+
+    def read(self, prompt: Sequence[int]) -> Array:
+        """Give the one sequence more tokens. Returns the logits of what follows."""
+        is_first = not self.length
+        size = PROMPT_PIECE if self._decoder.extends else 1
+        if self._signature.takes_one_token and not (is_first and self._decoder.starter):
+            size = 1
+        elif not self._states or (is_first and (not self._decoder.extends or self.is_long(len(prompt)))):
+            size = len(prompt)
+        for start in range(0, len(prompt), size):
+            logits = self.step([prompt[start : start + size]])
+        return logits[0]
+
+    def step(self, new: Sequence[Sequence[int]]) -> Array:
+        """Equally many tokens for each sequence. Returns the float32 logits of what follows each."""
+        held = np.array([len(tokens) if self._states else 0 for tokens in self.tokens])
+        for tokens, added in zip(self.tokens, new, strict=True):
+            tokens += added
+        feed = self._feed(np.array(new if self._states else self.tokens), held)
+        starter = self._decoder.starter
+        logits = self._start(starter, feed) if starter is not None and not held.any() else self._advance(feed, held)
+        return logits.reshape(len(self.tokens), -1, logits.shape[-1])[:, -1].astype(np.float32)
+
+    def _feed(self, ids: Array, held: Array) -> dict[str, Array]:
+        """By role."""
+        places = held[:, None] + np.arange(ids.shape[1])
+        mask = np.arange(self.length) <= places[:, -1:]
+        return {
+            "input_ids": ids,
+            "attention_mask": mask[:, ::-1] if Kind.GROWING in self._signature.kinds else mask,
+            "position_ids": places,
+            "cache_position": places[0],
+            "token_type_ids": np.zeros_like(ids),
+            "use_cache_branch": held[:1] > 0,
+            "num_logits_to_keep": np.array(1),
         }
-        self._present = {found.name: _PAST.sub("present", found.name) for found in inputs if _PAST.match(found.name)}
-        unknown = [x.name for x in inputs if x.name not in _KNOWN and self._present.get(x.name) not in outputs]
-        if unknown or "input_ids" not in self._dtypes:
-            problem = f"it has the input '{unknown[0]}'" if unknown else "it has no input 'input_ids'"
-            raise InvalidArgument(
-                f"this is not a causal language model that Ferrule can drive: {problem}. It takes "
-                f"{', '.join(_KNOWN)}, and past_key_values.* with a present.* output for each."
-            )
-        self._logits = "logits" if "logits" in outputs else outputs[0]
-        self._cache = {
-            found.name: np.zeros(_cache_shape(found, settings, capacity or 0), self._dtypes[found.name])
-            for found in inputs
-            if found.name in self._present
-        }
-        self._binding = session.io_binding()
-        self._binding.bind_output(self._logits)
-        for name, array in self._cache.items() if capacity else ():
-            self._binding.bind_cpu_input(name, array)
-            self._binding.bind_ortvalue_output(self._present[name], OrtValue.ortvalue_from_numpy(array))
 
-    def step(self, tokens: list[int]) -> Array:
-        """The logits of what follows `tokens`, which follow those of earlier steps."""
-        start = len(self._seen) if self._cache else 0
-        self._seen += tokens
-        total = len(self._seen)
-        given: dict[str, Any] = {
-            "input_ids": [self._seen[start:]],
-            "attention_mask": np.ones((1, total)),
-            "position_ids": [np.arange(start, total)],
-            "use_cache_branch": [start > 0],
-        }
-        feed = {name: np.asarray(x, self._dtypes[name]) for name, x in given.items() if name in self._dtypes}
-        if self._capacity:
-            for name, array in feed.items():
-                self._binding.bind_cpu_input(name, array)
-            self._session.run_with_iobinding(self._binding)
-            logits = self._binding.get_outputs()[0].numpy()
-        else:
-            logits, *present = self._session.run([self._logits, *self._present.values()], feed | self._cache)
-            self._cache = dict(zip(self._present, present, strict=True))
-        return logits.reshape(-1, logits.shape[-1])[-1]
+    def _start(self, starter: InferenceSession, feed: Mapping[str, Array]) -> Array:
+        given = {**feed, **self._tensors}
+        names = [found.name for found in starter.get_outputs()]
+        results = dict(zip(names, starter.run(None, {x.name: given[x.name] for x in starter.get_inputs()}), strict=True))
+        self._tensors |= {name: move(results[x.present], self._decoder.device) for name, x in self._states.items()}
+        return results[self._signature.logits]
 
-    def generate(self, prompt: list[int], pick: Callable[[Array], int], stops: set[int], limit: int) -> Iterator[int]:
-        tokens = prompt
-        for _ in range(limit):
-            tokens = [pick(self.step(tokens))]
-            if tokens[0] in stops:
-                return
-            yield tokens[0]
+    def _advance(self, feed: Mapping[str, Array], held: Array) -> Array:
+        self._make_room()
+        is_first = not held.any()
+        outputs = {found.name for found in self._decoder.session.get_outputs()} if is_first else ()
+        # Only a first step gives the source's keys and values, unless the encoder has.
+        replaced = [
+            state
+            for state in self._states.values()
+            if state.kind in (Kind.GROWING, Kind.FIXED) or (state.kind is Kind.SOURCE and state.present in outputs)
+        ]
+        binding = self._binding = self._binding or self._bound(replaced)
+        for role, found in self._signature.inputs.items():
+            if role in feed:
+                x = np.asarray(feed[role], found.type.dtype.numpy, order="C")  # type: ignore[union-attr]
+                rank = x.ndim if found.shape is None else len(found.shape)
+                if role == "position_ids" and rank == 3:  # Text has the same position in time, height and width.
+                    x = np.stack([x] * 3)
+                binding.bind_cpu_input(found.name, x.reshape([1] * rank) if x.size == 1 else x)
+        self._decoder.session.run_with_iobinding(binding)
+        logits, *results = binding.get_outputs()
+        for state, result in zip(replaced, results, strict=False):
+            self._tensors[state.name] = result.data
+            binding.bind_ortvalue_input(state.name, result)
+        if is_first and Kind.SOURCE in self._signature.kinds:
+            self._binding = None
+        return logits.numpy()
+
+    def _bound(self, replaced: Sequence[State]) -> IOBinding:
+        binding = self._decoder.session.io_binding()
+        binding.bind_output(self._signature.logits)
+        binding.outputs.update((state.present, self._decoder.device) for state in replaced)
+        for role in _SOURCE_ROLES:
+            if (found := self._signature.inputs.get(role)) is not None:
+                if role not in self._tensors:
+                    raise InvalidArgument(f"the decoder takes '{found.name}', but no encoder's file lies beside it")
+                binding.bind_ortvalue_input(found.name, OrtValue(self._tensors[role]))
+        for name, state in self._states.items():
+            binding.bind_ortvalue_input(name, OrtValue(self._tensors[name]))
+            if state.kind in (Kind.IN_PLACE, Kind.WINDOW):
+                binding.bind_ortvalue_output(state.present, OrtValue(self._tensors[name]))
+        return binding
+
+    def _make_room(self) -> None:
+        """A buffer that is exactly full would be taken for a cache that grows."""
+        length = self.length
+        names = [name for name, state in self._states.items() if state.kind is Kind.IN_PLACE]
+        if names and self._tensors[names[0]].shape[2] <= length:
+            for name in names:
+                self._tensors[name] = move(_stacked([move(self._tensors[name], None)], 2, _capacity(length)), self._decoder.device)
+            self._binding = None
+
+    def _used(self, name: str, rows: Sequence[int], length: int) -> Array:
+        """Without the room that no token of `rows` takes."""
+        x = move(self._tensors[name], None)
+        kind = self._states[name].kind if name in self._states else None
+        if kind is Kind.IN_PLACE:
+            x = x[:, :, :length]
+        elif kind is Kind.GROWING:
+            x = x[:, :, x.shape[2] - length :]
+        return x if list(rows) == list(range(len(x))) else x[list(rows)]
+
+    def select(self, rows: Sequence[int]) -> Batch:
+        """A copy of these sequences. One may come twice."""
+        return _gathered([(self, rows)])
+
+    def can_join(self, other: Batch) -> bool:
+        is_aligned = self._signature.is_ragged or self.length == other.length
+        return self._signature.takes_batches and is_aligned and self.is_long(1) == other.is_long(1)
+
+    def joined(self, others: Sequence[Batch]) -> Batch:
+        return _gathered([(batch, range(len(batch.tokens))) for batch in (self, *others)])
+
+    def reusable(self, prompt: Sequence[int]) -> int:
+        """How many tokens of `prompt` the one sequence has read. The last is always read anew, for its logits."""
+        (tokens,) = self.tokens
+        count = next((n for n, pair in enumerate(zip(tokens, prompt[:-1], strict=False)) if pair[0] != pair[1]), None)
+        count = min(len(tokens), len(prompt) - 1) if count is None else count
+        rewinds = self._signature.kinds <= {Kind.IN_PLACE, Kind.GROWING}
+        is_valid = self._decoder.extends and self.is_long() == self.is_long(len(prompt) - len(tokens))
+        if self.is_long() and count <= (self._signature.short_context or 0):
+            return 0  # The pieces that follow would be read with the short table.
+        return count if self._states and is_valid and (rewinds or count == len(tokens)) else 0
+
+    def rewound(self, length: int) -> Batch:
+        """A copy of the one sequence, with only its first tokens."""
+        arrays = {}
+        for name, state in self._states.items():
+            x = self._used(name, [0], self.length)
+            x = x[:, :, :length] if state.kind in (Kind.IN_PLACE, Kind.GROWING) else x
+            arrays[name] = _stacked([x], 2, _capacity(length)) if state.kind is Kind.IN_PLACE else x.copy()
+        return Batch(self._decoder, [self.tokens[0][:length]], arrays)
 
 
-def _cache_shape(found: Any, settings: Mapping[str, Any], length: int) -> tuple[int, ...]:
-    """[batch, heads, length, size], with what the file leaves open taken from the model's settings."""
-    decoder = settings.get("decoder", {})
-    heads, size = found.shape[1::2] if len(found.shape) == 4 else (None, None)
-    heads = heads if isinstance(heads, int) else decoder.get("num_key_value_heads", settings.get("num_key_value_heads"))
-    size = size if isinstance(size, int) else decoder.get("head_size", settings.get("head_dim"))
-    if len(found.shape) != 4 or not isinstance(heads, int) or not isinstance(size, int):
-        raise InvalidArgument(
-            f"the cache '{found.name}' has the shape {found.shape}, but must be [batch, heads, length, size], with "
-            "heads and size fixed in the model, or given as num_key_value_heads and head_dim in config.json"
-        )
-    return 1, heads, length, size
+def _capacity(length: int) -> int:
+    return max(_LEAST_CAPACITY, length + length // 2 + 1)
+
+
+def _gathered(parts: Sequence[tuple[Batch, Sequence[int]]]) -> Batch:
+    first = parts[0][0]
+    tokens = [list(batch.tokens[row]) for batch, rows in parts for row in rows]
+    arrays = {}
+    for name in first._tensors:
+        pieces = [batch._used(name, rows, max(len(batch.tokens[row]) for row in rows)) for batch, rows in parts]
+        kind = first._states[name].kind if name in first._states else None
+        axis = 1 if kind in (None, Kind.FIXED) else 2
+        size = max(piece.shape[axis] for piece in pieces)
+        arrays[name] = _stacked(pieces, axis, _capacity(size) if kind is Kind.IN_PLACE else size, kind is Kind.GROWING)
+    return Batch(first._decoder, tokens, arrays)
+
+
+def _stacked(pieces: Sequence[Array], axis: int, size: int, pads_left: bool = False) -> Array:
+    """One after another along the first axis, each filled up with zeros to `size` along `axis`."""
+    shape = [sum(map(len, pieces)), *pieces[0].shape[1:]]
+    shape[axis] = size
+    whole = np.zeros(shape, pieces[0].dtype)
+    row = 0
+    for piece in pieces:
+        start = size - piece.shape[axis] if pads_left else 0
+        whole[(slice(row, row + len(piece)), *[slice(None)] * (axis - 1), slice(start, start + piece.shape[axis]))] = piece
+        row += len(piece)
+    return whole

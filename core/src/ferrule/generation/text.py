@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -85,7 +85,8 @@ class TextFiles:
 
     @property
     def context_length(self) -> int | None:
-        lengths = (self.settings.get(name) for name in ("context_length", "max_position_embeddings", "n_positions"))
+        settings = self.settings.get("text_config", {}) | self.settings
+        lengths = (settings.get(name) for name in ("context_length", "max_position_embeddings", "n_positions"))
         return next((length for length in lengths if isinstance(length, int)), None)
 
     @functools.cached_property
@@ -106,9 +107,14 @@ class TextFiles:
 
     def stream(self, context: list[int], tokens: Iterable[int]) -> Iterator[str]:
         """A character that spans tokens comes once it is whole."""
-        from tokenizers.decoders import DecodeStream
+        return filter(None, map(piece_decoder(self.tokenizer, context), tokens))
 
-        decoder = DecodeStream(skip_special_tokens=True)
-        for token in context[-_LOOKBACK:]:
-            decoder.step(self.tokenizer, token)
-        return filter(None, (decoder.step(self.tokenizer, token) for token in tokens))
+
+def piece_decoder(tokenizer: Any, context: list[int]) -> Callable[[int], str]:
+    """From each next token to the text that it completes."""
+    from tokenizers.decoders import DecodeStream
+
+    decoder = DecodeStream(skip_special_tokens=True)
+    for token in context[-_LOOKBACK:]:
+        decoder.step(tokenizer, token)
+    return lambda token: decoder.step(tokenizer, token) or ""
