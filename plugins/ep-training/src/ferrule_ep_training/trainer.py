@@ -31,7 +31,7 @@ from ferrule_ep_training.paths import local_path
 from ferrule_ep_training.preparation import prepare
 from ferrule_ep_training.progress import Progress
 from ferrule_ep_training.settings import Settings
-from ferrule_ep_training.settings_file import SETTINGS_FILE, job_file
+from ferrule_ep_training.settings_file import SETTINGS_FILE, is_users_own, job_file
 from ferrule_ep_training.step.process_group import ProcessGroup
 from ferrule_ep_training.step.worker import Diverged
 
@@ -138,6 +138,8 @@ class Trainer:
         source = Path(self._model).resolve()
         if source.exists() and out.resolve() in (source, source.parent if source.is_file() else None):
             raise InvalidArgument(f"'{out}' holds the model to train. Choose another folder for the result.")
+        if is_users_own(out / SETTINGS_FILE):
+            raise InvalidArgument(f"the job would replace your '{out / SETTINGS_FILE}' with its own. Rename that file.")
         is_unfinished = any(out.glob(f"{STATE_FOLDER}/*/step-*/*.json"))
         if is_unfinished and not (resume or overwrite):
             raise InvalidArgument(
