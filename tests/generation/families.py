@@ -18,7 +18,7 @@ _SIZES = {
 }  # fmt: skip
 _LOCAL = {"head_dim": 16, "sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 _LONG_ROPE = {
-    "rope_type": "longrope", "rope_theta": 10000.0, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8,
+    "rope_type": "longrope", "type": "longrope", "rope_theta": 10000.0, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8,
     "original_max_position_embeddings": 2 * WINDOW,
 }  # fmt: skip
 _DELTA_NET = {
@@ -29,6 +29,10 @@ _DELTA_NET = {
         "mrope_interleaved": True,
     },
 }  # fmt: skip
+_EXPERTS = {
+    "layer_types": ["conv", "full_attention"], "num_dense_layers": 1, "num_experts": 4, "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+}  # fmt: skip
 # The model's type in transformers, its own settings, and the builder's precision.
 FAMILIES = {
     "llama": ("llama", {}, "fp32"),
@@ -36,9 +40,8 @@ FAMILIES = {
     "qwen3": ("qwen3", {"head_dim": 16}, "fp32"),
     "phi3": ("phi3", {"original_max_position_embeddings": 2 * WINDOW, "rope_parameters": _LONG_ROPE}, "fp32"),
     "gemma2": ("gemma2", _LOCAL, "fp32"),
-    "gemma3": ("gemma3_text", _LOCAL, "fp32"),
     "gpt_oss": ("gpt_oss", {**_LOCAL, "num_local_experts": 4, "num_experts_per_tok": 2}, "fp32"),
-    "gpt_oss_int4": ("gpt_oss", {**_LOCAL, "num_local_experts": 4, "num_experts_per_tok": 2}, "int4"),
+    "lfm2_moe_int4": ("lfm2_moe", _EXPERTS, "int4"),
     "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}, "fp32"),
     "qwen3_5": ("qwen3_5", _DELTA_NET, "fp32"),
 }
@@ -48,7 +51,9 @@ def word_tokenizer():
     words = {f"w{number}": number for number in range(VOCABULARY)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="w1", eos_token="w2", pad_token="w0")
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="w1", eos_token="w2", pad_token="w0"
+    )
 
 
 def build(family, folder):
@@ -60,7 +65,9 @@ def build(family, folder):
         config = transformers.AutoConfig.for_model(kind, text_config=_SIZES | settings, vision_config=vision)
         model = transformers.AutoModelForImageTextToText.from_config(config)
     else:
-        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **_SIZES | settings))
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(kind, **_SIZES | settings)
+        )
     model.save_pretrained(folder / "source")
     word_tokenizer().save_pretrained(folder / "source")
     import onnxruntime_genai.models

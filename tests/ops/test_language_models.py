@@ -44,19 +44,29 @@ def test_experts_with_a_separate_gate_and_weights_that_are_fed():
 def test_only_the_chosen_experts_are_computed():
     weights = np.full((4, 8, 8), np.nan, np.float32)
     weights[2] = np.eye(8)
-    model, feeds = one_node(MS + "MoE", normal(3, 8), np.eye(4, dtype=np.float32)[[2, 2, 2]] * 50, Fixed(weights), None, Fixed(weights))
+    model, feeds = one_node(
+        MS + "MoE", normal(3, 8), np.eye(4, dtype=np.float32)[[2, 2, 2]] * 50, Fixed(weights), None, Fixed(weights)
+    )
     running = session(model)
     assert_same(running.run(None, feeds)[0], np.maximum(feeds["x0"], 0))
     assert {kernel.kind for segment in running.explain().segments for kernel in segment.kernels} == {"native"}
 
 
-@pytest.mark.parametrize(("bits", "block", "has_zeros"), [(4, 0, False), (4, 0, True), (4, 16, False), (4, 16, True), (8, 0, False), (2, 16, False)])
+@pytest.mark.parametrize(
+    ("bits", "block", "has_zeros"),
+    [(4, 0, False), (4, 0, True), (4, 16, False), (4, 16, True), (8, 0, False), (2, 16, False)],
+)
 @pytest.mark.parametrize("normalize", [0, 1])
 def test_quantized_experts(bits, block, has_zeros, normalize):
     def layer(columns, depth):
         scales = (abs(normal(3, columns, *([depth // block] if block else []))) + 0.5) / 2**bits / 4
         zeros = codes(3, columns, -(-depth // block * bits // 8)) if block else codes(3, columns * bits // 8)
-        return codes(3, columns, depth * bits // 8), Fixed(scales), Fixed(normal(3, columns)), zeros if has_zeros else None
+        return (
+            codes(3, columns, depth * bits // 8),
+            Fixed(scales),
+            Fixed(normal(3, columns)),
+            zeros if has_zeros else None,
+        )
 
     first, second = layer(64, 64), layer(64, 32)
     inputs = normal(5, 64), normal(5, 3), *first[:3], *second[:3], None, None, None, first[3], second[3]
@@ -99,7 +109,11 @@ def test_gated_delta_net(gate, is_packed):
     agrees(MS + "GatedDeltaNet", *inputs, gate_activation=gate, beta_activation="sigmoid", qk_l2_norm=1, outputs=2)
 
 
-@pytest.mark.parametrize("options", [{}, {"mrope_layout": 1}, {"interleaved": 1, "scale": 2.0}, {"rotary_embedding_dim": 16, "num_heads": 1}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"mrope_layout": 1}, {"interleaved": 1, "scale": 2.0}, {"rotary_embedding_dim": 16, "num_heads": 1}],
+    ids=str,
+)
 def test_rotary_embedding_with_three_positions(options):
     tables = Fixed(np.cos(normal(9, 8))), Fixed(np.sin(normal(9, 8)))
     options = {"num_heads": 2, "mrope_section": [4, 2, 2], **options}
@@ -129,7 +143,9 @@ def test_operators_of_gpu_exports_are_their_definitions():
     agrees(MS + "NhwcConv", x, w, expected=[expected.transpose(0, 2, 3, 1)])
     total = x + skip + scale
     (normed,) = run(MS + "GroupNorm", total, scale, scale, groups=2, activation=1)
-    agrees(MS + "SkipGroupNorm", x, scale, scale, skip, scale, groups=2, activation=1, outputs=2, expected=[normed, total])
+    agrees(
+        MS + "SkipGroupNorm", x, scale, scale, skip, scale, groups=2, activation=1, outputs=2, expected=[normed, total]
+    )
     model, feeds = one_node(MS + "FastGelu", x @ w[0, 0].T)
     agrees(MS + "GemmFastGelu", x, w[0, 0].T.copy(), expected=oracle(model).run(None, feeds))
 
@@ -139,7 +155,14 @@ def test_a_singular_matrix_is_an_error():
         run(MS + "Inverse", np.ones((2, 2), np.float32))
 
 
-@pytest.mark.parametrize(("op", "advice"), [("WhisperBeamSearch", "ferrule generate"), ("PagedAttention", "without use_paged_attention"), ("AttnLSTM", "standard operators")])
+@pytest.mark.parametrize(
+    ("op", "advice"),
+    [
+        ("WhisperBeamSearch", "ferrule generate"),
+        ("PagedAttention", "without use_paged_attention"),
+        ("AttnLSTM", "standard operators"),
+    ],
+)
 def test_an_absent_operator_is_named_with_what_to_export(op, advice):
     with pytest.raises(errors.NotImplemented, match=f"{op} .*'it'. To do without it, .*{advice}"):
         run(MS + op, normal(2))

@@ -125,7 +125,9 @@ def test_a_sliding_cache_gives_what_a_whole_one_gives(capacity, extra):
 @pytest.mark.parametrize("bits", [8, 4])
 def test_group_query_attention_with_a_quantized_cache(kind, bits):
     caches = [codes(1, 2, 4, 2 * bits, dtype=np.int8 if bits == 8 else np.uint8)] * 2
-    scales = [Fixed((abs(normal(*((1,) if kind == "PER_TENSOR" else (2, 1, 16)), seed=n)) + 1) / 2**bits) for n in (0, 1)]
+    scales = [
+        Fixed((abs(normal(*((1,) if kind == "PER_TENSOR" else (2, 1, 16)), seed=n)) + 1) / 2**bits) for n in (0, 1)
+    ]
     inputs = normal(1, 2, 128), None, None, *caches, int32([5]), int32(6), *[None] * 5, *scales
     options = {"k_quant_type": kind, "v_quant_type": kind, "kv_cache_bit_width": bits}
     agrees(MS + "GroupQueryAttention", *inputs, num_heads=4, kv_num_heads=2, outputs=3, tolerance=1e-4, **options)

@@ -76,7 +76,9 @@ def options_at(level: str, threads: int, **settings: Any) -> ferrule.SessionOpti
 def open_session(
     model: str, providers: Sequence[str] = (), level: str = "all", threads: int = 0, **settings: Any
 ) -> ferrule.InferenceSession:
-    return ferrule.InferenceSession(model, options_at(level, threads, **settings), [parse_provider(text) for text in providers])
+    return ferrule.InferenceSession(
+        model, options_at(level, threads, **settings), [parse_provider(text) for text in providers]
+    )
 
 
 def make_feed(model: Model | Interface, files: Sequence[str], sizes: Sequence[str], seed: int) -> dict[str, Any]:

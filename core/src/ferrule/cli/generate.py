@@ -14,15 +14,21 @@ from ferrule.generation import Generation, Generator
 
 @click.command("generate")
 @session_options
-@click.option("--prompt", help="The text to answer or continue. Without it, each line that you type is a turn of a chat.")
+@click.option(
+    "--prompt", help="The text to answer or continue. Without it, each line that you type is a turn of a chat."
+)
 @click.option("--audio", type=click.Path(dir_okay=False, path_type=Path), help="A WAV file, for a speech model.")
 @click.option("--system", help="A system message for the chat.")
 @click.option("--chat/--no-chat", default=None, help="Use the model's chat template. The default is to, if it has one.")
 @click.option("--max-tokens", type=click.IntRange(1), default=256, show_default=True, help="The most to generate.")
 @click.option("--temperature", type=click.FloatRange(0), default=0.0, help="0, the default, takes the likeliest token.")
-@click.option("--top-k", type=click.IntRange(0), default=50, show_default=True, help="Sample among this many; 0 is all.")
+@click.option(
+    "--top-k", type=click.IntRange(0), default=50, show_default=True, help="Sample among this many; 0 is all."
+)
 @click.option("--top-p", type=click.FloatRange(0, 1), default=1.0, help="Sample among those that make up this share.")
-@click.option("--min-p", type=click.FloatRange(0, 1), default=0.0, help="Sample among those this likely, beside the best.")
+@click.option(
+    "--min-p", type=click.FloatRange(0, 1), default=0.0, help="Sample among those this likely, beside the best."
+)
 @click.option("--repetition-penalty", type=float, default=1.0, help="Above 1, earlier tokens become less likely.")
 @click.option("--seed", type=click.IntRange(0), help="Makes sampling repeatable.")
 @click.option("--stop", multiple=True, help="End before this text. It may be repeated.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ferrule.graph import Graph, Node, dims
 
 # Starting an engine from Python costs about as much as passing this many elements.
-_ELEMENTS_FOR_A_CALL = 4096
+_ELEMENTS_FOR_A_CALL = 1 << 18
 _MOVES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Concat", "Expand"})
 _PRODUCTS = ("Conv", "MatMul", "Gemm", "Einsum", "Attention", "LSTM", "GRU", "RNN")
 

@@ -104,7 +104,9 @@ class Batch:
     def _start(self, starter: InferenceSession, feed: Mapping[str, Array]) -> Array:
         given = {**feed, **self._tensors}
         names = [found.name for found in starter.get_outputs()]
-        results = dict(zip(names, starter.run(None, {x.name: given[x.name] for x in starter.get_inputs()}), strict=True))
+        results = dict(
+            zip(names, starter.run(None, {x.name: given[x.name] for x in starter.get_inputs()}), strict=True)
+        )
         self._tensors |= {name: move(results[x.present], self._decoder.device) for name, x in self._states.items()}
         return results[self._signature.logits]
 
@@ -156,7 +158,9 @@ class Batch:
         names = [name for name, state in self._states.items() if state.kind is Kind.IN_PLACE]
         if names and self._tensors[names[0]].shape[2] <= length:
             for name in names:
-                self._tensors[name] = move(_stacked([move(self._tensors[name], None)], 2, _capacity(length)), self._decoder.device)
+                self._tensors[name] = move(
+                    _stacked([move(self._tensors[name], None)], 2, _capacity(length)), self._decoder.device
+                )
             self._binding = None
 
     def _used(self, name: str, rows: Sequence[int], length: int) -> Array:
@@ -226,6 +230,8 @@ def _stacked(pieces: Sequence[Array], axis: int, size: int, pads_left: bool = Fa
     row = 0
     for piece in pieces:
         start = size - piece.shape[axis] if pads_left else 0
-        whole[(slice(row, row + len(piece)), *[slice(None)] * (axis - 1), slice(start, start + piece.shape[axis]))] = piece
+        whole[(slice(row, row + len(piece)), *[slice(None)] * (axis - 1), slice(start, start + piece.shape[axis]))] = (
+            piece
+        )
         row += len(piece)
     return whole

@@ -51,7 +51,9 @@ class Generator:
         self._files = TextFiles(layout.decoder)
         session = InferenceSession(layout.decoder, options, providers)
         self._refuse_classifier(session, model)
-        starter, encoder = (path and InferenceSession(path, options, providers) for path in (layout.starter, layout.encoder))
+        starter, encoder = (
+            path and InferenceSession(path, options, providers) for path in (layout.starter, layout.encoder)
+        )
         signature = Signature(read_model(layout.decoder), self._files.settings)
         self._encoder = encoder and Encoder(encoder)
         self._decoder = Decoder(session, signature, starter, session._engine.providers[0].provider.device)
@@ -118,7 +120,9 @@ class Generator:
     def _tokens(self, prompt: Any, spare: int) -> list[int]:
         if isinstance(prompt, str):
             tokens = self._files.encode(prompt.encode(errors="replace").decode())  # A lone surrogate is no character.
-        elif isinstance(prompt, list | tuple | np.ndarray) and all(isinstance(x, numbers.Integral) and int(x) >= 0 for x in prompt):
+        elif isinstance(prompt, list | tuple | np.ndarray) and all(
+            isinstance(x, numbers.Integral) and int(x) >= 0 for x in prompt
+        ):
             tokens = list(map(int, prompt))
         else:
             raise InvalidArgument(f"a prompt is a text or a list of tokens, not {prompt!r:.80}. Messages go to `chat`.")
@@ -126,15 +130,21 @@ class Generator:
         if not tokens:
             raise InvalidArgument("the prompt has 0 tokens. Give a longer one.")
         if context is not None and len(tokens) + spare > context:
-            raise InvalidArgument(f"the prompt has {len(tokens)} tokens, and the model reads at most {context}. Give a shorter one.")
+            raise InvalidArgument(
+                f"the prompt has {len(tokens)} tokens, and the model reads at most {context}. Give a shorter one."
+            )
         return tokens
 
     def _speech_task(self, source: Mapping[str, Array], settings: Settings) -> list[int]:
-        vocabulary = {token.content: number for number, token in self._files.tokenizer.get_added_tokens_decoder().items()}
+        vocabulary = {
+            token.content: number for number, token in self._files.tokenizer.get_added_tokens_decoder().items()
+        }
         if "<|startoftranscript|>" not in vocabulary:
             raise InvalidArgument("of the models that take sound, Ferrule drives only Whisper")
         is_multilingual = self._files.settings.get("is_multilingual", True)
-        return speech.task_tokens(vocabulary, settings, is_multilingual, lambda start: self._decoder.start(source).read([start]))
+        return speech.task_tokens(
+            vocabulary, settings, is_multilingual, lambda start: self._decoder.start(source).read([start])
+        )
 
     def _refuse_classifier(self, session: InferenceSession, name: object) -> None:
         labels = self._files.settings.get("id2label")

@@ -79,4 +79,6 @@ class Job:
 
 def _longest_start(text: str, stops: Sequence[str]) -> int:
     """Of a stop text, at the end of `text`."""
-    return max((n for stop in stops for n in range(1, min(len(stop), len(text) + 1)) if text.endswith(stop[:n])), default=0)
+    return max(
+        (n for stop in stops for n in range(1, min(len(stop), len(text) + 1)) if text.endswith(stop[:n])), default=0
+    )

@@ -59,5 +59,7 @@ def _decoder_in(folder: Path) -> Path:
         raise NoSuchFile(f"'{folder}' holds no ONNX file. `ferrule export` writes one from a Hugging Face model.")
     if len(files) > 1:
         names = listing(path.relative_to(folder).as_posix() for path in files)
-        raise InvalidArgument(f"'{folder}' holds several models: {names}. Name the decoder's file in place of the folder.")
+        raise InvalidArgument(
+            f"'{folder}' holds several models: {names}. Name the decoder's file in place of the folder."
+        )
     return files[0]

@@ -63,7 +63,9 @@ class Scheduler:
             return  # First tokens go out at once.
         for group in self._groups:
             with _ending(group.jobs):
-                for job, logits in zip(group.jobs, group.batch.step([job.tokens[-1:] for job in group.jobs]), strict=True):
+                for job, logits in zip(
+                    group.jobs, group.batch.step([job.tokens[-1:] for job in group.jobs]), strict=True
+                ):
                     if job.finish_reason is None:
                         job.choose(logits)
 

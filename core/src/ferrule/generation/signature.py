@@ -23,7 +23,20 @@ _PAST = re.compile(r"^past(_key_values)?")
 _GROUPED = "com.microsoft.GroupQueryAttention"
 _WINDOW_SLACK = 64  # Rows past a window, so that old tokens are dropped only once in so many steps.
 _LENGTH_INPUTS = slice(5, 7)  # Of that operator.
-_COUNTING = {"Add", "Cast", "Gather", "Greater", "GreaterOrEqual", "ReduceSum", "Reshape", "Shape", "Slice", "Squeeze", "Sub", "Unsqueeze"}
+_COUNTING = {
+    "Add",
+    "Cast",
+    "Gather",
+    "Greater",
+    "GreaterOrEqual",
+    "ReduceSum",
+    "Reshape",
+    "Shape",
+    "Slice",
+    "Squeeze",
+    "Sub",
+    "Unsqueeze",
+}
 
 
 class Kind(enum.Enum):
@@ -80,7 +93,11 @@ class Signature:
     def _present(self, name: str) -> str | None:
         for key, pattern in self._settings.get("inputs", {}).items():
             twin = self._settings.get("outputs", {}).get(key.replace("past", "present"))
-            if "%d" in str(pattern) and twin and (match := re.fullmatch(re.escape(pattern).replace("%d", r"(\d+)"), name)):
+            if (
+                "%d" in str(pattern)
+                and twin
+                and (match := re.fullmatch(re.escape(pattern).replace("%d", r"(\d+)"), name))
+            ):
                 return twin.replace("%d", match[1])
         return _PAST.sub("present", name) if _PAST.match(name) else None
 

@@ -33,7 +33,9 @@ def samples_of(sound: Any) -> Array:
 
 def _check_duration(seconds: float) -> None:
     if not 0 < seconds <= SECONDS:
-        raise InvalidArgument(f"the sound lasts {seconds:.1f} s, and the model hears up to {SECONDS}. Split it at pauses.")
+        raise InvalidArgument(
+            f"the sound lasts {seconds:.1f} s, and the model hears up to {SECONDS}. Split it at pauses."
+        )
 
 
 def _read_wav(path: str) -> Array:
@@ -45,7 +47,9 @@ def _read_wav(path: str) -> Array:
     except OSError as error:
         raise NoSuchFile(f"this model takes sound, and '{path[:200]}' cannot be read: {error.strerror}") from None
     except (wave.Error, EOFError) as error:
-        raise InvalidArgument(f"'{path}' is no WAV file of integers ({error or 'it is cut short'}). {_CONVERT}") from None
+        raise InvalidArgument(
+            f"'{path}' is no WAV file of integers ({error or 'it is cut short'}). {_CONVERT}"
+        ) from None
     frames = data[: len(data) - len(data) % (width * channels)].reshape(-1, channels, width)
     if not len(frames):
         raise InvalidArgument(f"'{path}' is cut short: it holds no sound")
@@ -61,7 +65,9 @@ def _mel_filters(bands: int) -> Array:
     mels = np.linspace(0, 15 + 27 * np.log(RATE / 2000) / np.log(6.4), bands + 2)
     corners = np.where(mels < 15, mels * 1000 / 15, 1000 * 6.4 ** ((mels - 15) / 27))
     hertz = np.fft.rfftfreq(_WINDOW, 1 / RATE)
-    return np.array([np.interp(hertz, corners[n : n + 3], [0, 2 / (corners[n + 2] - corners[n]), 0]) for n in range(bands)])
+    return np.array(
+        [np.interp(hertz, corners[n : n + 3], [0, 2 / (corners[n + 2] - corners[n]), 0]) for n in range(bands)]
+    )
 
 
 def features(samples: Array, bands: int) -> Array:

@@ -225,4 +225,6 @@ def quantized_mixture_of_experts(
     first, second, third = layers
     if first is None or second is None:
         g.check.fail("it needs the weights of two layers")
+    if given[12] is None:  # onnxruntime then takes the softmax of only the chosen, whatever the attribute says.
+        attributes["normalize_routing_weights"] = 1
     return _mixture(g, x, router, given[12], (first, second, third), **attributes)

@@ -180,12 +180,13 @@ def group_query_attention(
         scale=scale or None,
         softcap=softcap,
         left_window_size=left,
-        qk_matmul_output_mode=3 if qk_output == 2 else 0,
+        qk_matmul_output_mode=qk_output + 1 if qk_output else 0,
         outputs=4 if qk_output else 1,
     )
+    others = [g.Where(g.Equal(x, -INFINITY), 0, x) for x in others[2:]]
     first_key = keys.shape[2] - capacity  # After a sink.
     scores_out = [
-        section(g, x, 3, first_key, first_key + (capacity if sliding_window_cache else total)) for x in others[2:]
+        section(g, x, 3, first_key, first_key + (capacity if sliding_window_cache else total)) for x in others
     ]
     if sliding_window_cache:
         dropped = _evicted(g, totals, held, local_window_size) - first

@@ -6,8 +6,8 @@ from click.testing import CliRunner
 from packaging.version import Version
 
 from ferrule.cli import main
-from ferrule.generation import chat
-from ferrule.generation.sampling import Sampler
+from ferrule.generation import Settings, chat
+from ferrule.generation.sampling import sample
 from native import model
 
 tokenizers = pytest.importorskip("tokenizers")
@@ -91,9 +91,9 @@ def test_bad_input_is_explained(folder, name, content, prompt, message):
 
 @pytest.mark.parametrize(
     ("settings", "expected"),
-    [({}, [0.1, 0.6, 0.3]), ({"top_k": 2}, [0, 2 / 3, 1 / 3]), ({"top_p": 0.5}, [0, 1, 0])],
+    [({}, [0.1, 0.6, 0.3]), ({"top_k": 2}, [0, 2 / 3, 1 / 3]), ({"top_p": 0.5}, [0, 1, 0]), ({"min_p": 0.2}, [0, 2 / 3, 1 / 3])],
 )
 def test_sampling_follows_the_distribution(settings, expected, rng):
-    sampler = Sampler(rng, temperature=2, **settings)
-    drawn = [sampler(2 * np.log([0.1, 0.6, 0.3])) for _ in range(4000)]
+    chosen = Settings(temperature=2, **settings)
+    drawn = [sample(2 * np.log([0.1, 0.6, 0.3]), chosen, rng) for _ in range(4000)]
     np.testing.assert_allclose(np.bincount(drawn, minlength=3) / 4000, expected, atol=0.03)
