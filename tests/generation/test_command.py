@@ -91,7 +91,12 @@ def test_bad_input_is_explained(folder, name, content, prompt, message):
 
 @pytest.mark.parametrize(
     ("settings", "expected"),
-    [({}, [0.1, 0.6, 0.3]), ({"top_k": 2}, [0, 2 / 3, 1 / 3]), ({"top_p": 0.5}, [0, 1, 0]), ({"min_p": 0.2}, [0, 2 / 3, 1 / 3])],
+    [
+        ({}, [0.1, 0.6, 0.3]),
+        ({"top_k": 2}, [0, 2 / 3, 1 / 3]),
+        ({"top_p": 0.5}, [0, 1, 0]),
+        ({"min_p": 0.2}, [0, 2 / 3, 1 / 3]),
+    ],
 )
 def test_sampling_follows_the_distribution(settings, expected, rng):
     chosen = Settings(temperature=2, **settings)

@@ -22,7 +22,9 @@ def oracle_logits(session, tokens):
     given = {"input_ids": [tokens], "attention_mask": np.ones((1, length)), "position_ids": [[range(length)]] * 3}
     free = {"batch_size": 1, "past_sequence_length": 0, "past_sliding_length": length + WINDOW, "kv_cache_dim": 16}
     feed = {
-        x.name: np.array(given[x.name], np.int64) if x.name in given else np.zeros([free.get(n, n) for n in x.shape], "f4")
+        x.name: np.array(given[x.name], np.int64)
+        if x.name in given
+        else np.zeros([free.get(n, n) for n in x.shape], "f4")
         for x in session.get_inputs()
     }
     return session.run(["logits"], feed)[0][0, -1]

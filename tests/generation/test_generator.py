@@ -17,7 +17,10 @@ from native import model
 tokenizers = pytest.importorskip("tokenizers")
 
 SIZE = 23
-TABLE, PLACES, HEAD = (np.random.default_rng(n).standard_normal(shape, np.float32) for n, shape in enumerate([(SIZE, 16), (600, 16), (16, SIZE)]))
+TABLE, PLACES, HEAD = (
+    np.random.default_rng(n).standard_normal(shape, np.float32)
+    for n, shape in enumerate([(SIZE, 16), (600, 16), (16, SIZE)])
+)
 _BEGIN = """(int64[b, s] input_ids, int64[b, t] attention_mask, int64[b, s] position_ids,
     float[b, 1, p, 16] "past_key_values.0.key", float[b, 1, p, 16] "past_key_values.0.value")
     => (float[b, s, 23] logits, float[b, 1, t, 16] "present.0.key", float[b, 1, t, 16] "present.0.value") {

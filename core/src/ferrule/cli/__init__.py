@@ -26,6 +26,7 @@ _OPTIONAL = {
         ("classify", "evaluate", "export", "finetune", "predict"), ("training", "'./plugins/ep-training[torch]'")
     ),
     "compile": ("standalone", "./plugins/standalone"),
+    "quantize": ("quantize", "./plugins/quantize"),
 }
 
 

@@ -112,9 +112,11 @@ def parse_sizes(texts: Iterable[str]) -> dict[str, int]:
     return dict(map(_parse_size, texts))
 
 
-def read_feed(path: str) -> dict[str, Any]:
-    """From a .npz file."""
+def read_feed(path: str, name: str | None = None) -> dict[str, Any]:
+    """From a .npz file. With the `name` of a model's only input, also from a file of one array under any name."""
     feed = _load(path)
+    if name is not None and (not isinstance(feed, dict) or len(feed) == 1):
+        return {name: next(iter(feed.values())) if isinstance(feed, dict) else feed}
     if not isinstance(feed, dict):
         raise InvalidArgument(f"'{path}' holds one array without a name. Write it with numpy.savez(file, NAME=array).")
     return feed

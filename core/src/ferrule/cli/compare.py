@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from typing import Any
 
 import click
@@ -13,26 +14,41 @@ from ferrule.diagnosis.compare import Finding, Runner, compare, onnxruntime_runn
 
 @click.command("compare")
 @model_argument
-@click.argument("first", default="cpu")
-@click.argument("second", default="cpu:native=0@none")
+@click.argument("first", required=False)
+@click.argument("second", required=False)
 @feed_options
 @click.option("--rtol", type=click.FloatRange(0), default=1e-3, show_default=True, help="The relative tolerance.")
 @click.option("--atol", type=click.FloatRange(0), default=1e-4, show_default=True, help="The absolute tolerance.")
 def command(
-    model: str, first: str, second: str, files: list[str], sizes: list[str], seed: int, rtol: float, atol: float
+    model: str,
+    first: str | None,
+    second: str | None,
+    files: list[str],
+    sizes: list[str],
+    seed: int,
+    rtol: float,
+    atol: float,
 ) -> None:
-    """Find the first node where two configurations part, and the first NaN.
+    """Find the first node where two configurations or two models part, and the first NaN.
 
     A configuration is `onnxruntime`, or providers joined by `+`, with an optimization level after `@`:
     `cuda+cpu`, `cpu@basic`. By default, the CPU provider is held against its NumPy kernels with no optimization.
-    The exit status is 1 if an output differs.
+    If FIRST is a second model's file, both models run in the configuration SECOND. The exit status is 1 if an output differs.
     """
     loaded = ferrule.load_model(model)
     feed = make_feed(loaded, files, sizes, seed)
-    found = compare(loaded, _runner(model, first, feed), _runner(model, second, feed), rtol, atol)
+    if first is not None and (first.lower().endswith(".onnx") or os.path.isfile(first)):
+        runners = [_runner(path, second or "cpu", feed) for path in (model, first)]
+        found = compare(loaded, runners[0], runners[1], rtol, atol, ferrule.load_model(first))
+        first, second = model, first
+    else:
+        first, second = first or "cpu", second or "cpu:native=0@none"
+        found = compare(loaded, _runner(model, first, feed), _runner(model, second, feed), rtol, atol)
     echo(f"{first} against {second}")
     for name, detail in found.outputs.items():
         echo(f"  {name}: {detail or 'agrees'}")
+        if name in found.distances:
+            echo(f"    {found.distances[name]}")
     _show("they first part at", found.first_difference)
     for configuration, finding in zip((first, second), found.first_nans, strict=True):
         _show(f"the first NaN under {configuration} is at", finding)

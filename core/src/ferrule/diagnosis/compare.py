@@ -12,6 +12,7 @@ import numpy as np
 
 from ferrule.errors import Fail, InvalidArgument
 from ferrule.formats import Model
+from ferrule.formats.model import listing
 from ferrule.graph import DType, Node, Value
 
 # Computes the named values for one feed.
@@ -31,14 +32,24 @@ class Finding:
 @dataclass(frozen=True)
 class Comparison:
     outputs: dict[str, str | None]  # How each output differs, or None.
+    distances: dict[str, str]  # How large the difference of each output is, if it holds floats.
     first_difference: Finding | None
     first_nans: tuple[Finding | None, Finding | None]
 
 
-def compare(model: Model, a: Runner, b: Runner, rtol: float = 1e-3, atol: float = 1e-4) -> Comparison:
-    names = [found.name for found in model.outputs]
+def compare(
+    model: Model, a: Runner, b: Runner, rtol: float = 1e-3, atol: float = 1e-4, other: Model | None = None
+) -> Comparison:
+    """If `b` runs an `other` model, the values that have the same name in both are compared."""
+    shared = (other or model).values
+    names = [found.name for found in model.outputs if found.name in shared]
+    if not names:
+        raise InvalidArgument(f"the models share no output's name: {listing(x.name for x in model.outputs)}")
     inner = [value for node in model.graph.nodes for value in node.outputs if model.values.get(value.name) is value]
-    outputs = {name: difference(x, y, rtol, atol) for name, x, y in zip(names, a(names), b(names), strict=True)}
+    inner = [value for value in inner if value.name in shared]
+    results = list(zip(names, a(names), b(names), strict=True))
+    outputs = {name: difference(x, y, rtol, atol) for name, x, y in results}
+    distances = {name: found for name, x, y in results if (found := distance(x, y))}
     everything = [run([value.name for value in inner]) if inner else [] for run in (a, b)]
     first = None
     if any(outputs.values()):
@@ -53,7 +64,7 @@ def compare(model: Model, a: Runner, b: Runner, rtol: float = 1e-3, atol: float 
             position = bisect.bisect_left(inner, True, hi=max(last, 0), key=lambda value: differs(value) is not None)
             first = _first(inner[position : position + 1], map(differs, inner[position : position + 1]))
     nans = [_first(inner, map(_nan, results)) for results in everything]
-    return Comparison(outputs, first, (nans[0], nans[1]))
+    return Comparison(outputs, distances, first, (nans[0], nans[1]))
 
 
 def _first(values: Sequence[Value], details: Any) -> Finding | None:
@@ -66,6 +77,21 @@ def _nan(x: Any) -> str | None:
     if not isinstance(x, np.ndarray) or not DType.from_numpy(x.dtype).is_float or not (found := np.isnan(x)).any():
         return None
     return f"{found.sum()} of {x.size} elements are NaN, the first at {np.argwhere(found)[0].tolist()}"
+
+
+def distance(a: Any, b: Any) -> str | None:
+    """Over the elements that are finite in both."""
+    if not (isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and a.shape == b.shape):
+        return None
+    if (
+        not all(DType.from_numpy(x.dtype).is_float for x in (a, b))
+        or not (both := np.isfinite(a) & np.isfinite(b)).any()
+    ):
+        return None
+    x = a[both].astype(np.float64)
+    y = b[both].astype(np.float64)
+    relative = np.linalg.norm(x - y) / (np.linalg.norm(x) or np.linalg.norm(y) or 1)
+    return f"largest difference {np.abs(x - y).max():.3g}, relative error {relative:.3g}"
 
 
 def difference(a: Any, b: Any, rtol: float, atol: float) -> str | None:

@@ -11,10 +11,22 @@ from ferrule.passes.driver import ANY, Rewrites, apply, decompose
 from ferrule.passes.duplicates import merge_duplicates
 from ferrule.passes.folding import fold
 from ferrule.passes.fusions import fusions
+from ferrule.passes.half_precision import fits_narrow, wants_narrow
 from ferrule.passes.matching import permutation
 from ferrule.passes.narrowing import narrowing
 
-__all__ = ["ANY", "Rewrites", "apply", "decompose", "fold", "optimize", "permutation", "simplify"]
+__all__ = [
+    "ANY",
+    "Rewrites",
+    "apply",
+    "decompose",
+    "fits_narrow",
+    "fold",
+    "optimize",
+    "permutation",
+    "simplify",
+    "wants_narrow",
+]
 
 # Merging duplicates exposes rewrites, and rewrites expose duplicates. Real graphs settle in two or three rounds.
 MAX_ROUNDS = 6
