@@ -5,7 +5,7 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
-          paths: [core/src, plugins/ep-training/src, plugins/simt/src, plugins/ep-cpu/src, plugins/ep-cuda/src, plugins/standalone/src]
+          paths: [core/src, plugins/ep-training/src, plugins/simt/src, plugins/ep-cpu/src, plugins/ep-cuda/src, plugins/quantize/src, plugins/standalone/src]
           options:
             show_root_heading: true
             show_if_no_docstring: true
@@ -14,7 +14,7 @@ plugins:
             filters: ["!^_"]
 nav:
   - index.md
-  - Running models: [from-onnxruntime.md, cli.md, providers.md, cpu.md, opencl.md, cuda.md, engines.md, standalone.md]
+  - Running models: [from-onnxruntime.md, cli.md, generation.md, quantization.md, providers.md, cpu.md, opencl.md, cuda.md, engines.md, standalone.md]
   - Training: [training.md, tasks.md, training-data.md, pytorch.md]
   - Extending: [writing-a-provider.md, writing-an-engine.md, architecture.md]
   - Reference: [api.md, operators.md, conformance.md, performance.md, limits.md]

@@ -41,8 +41,8 @@ def pytest(session: nox.Session, *arguments: str, may_skip: tuple[str, ...] = ()
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """The core and the CPU provider, with no model hub and no large package."""
-    install(session, RUNTIME, "test")
+    """The core, the CPU provider and the quantizer, with no model hub and no large package."""
+    install(session, [*RUNTIME, "./plugins/quantize"], "test")
     elsewhere = "could not import '(torch|transformers|tf2onnx|keras)'"  # `exporters` runs those files.
     no_device = "the provider works in host memory"  # The contract's test of buffers; `gpu` runs it.
     pytest(session, *PARALLEL, "-m", "not hub and not heavy", *OTHER_SESSIONS, may_skip=(elsewhere, no_device))
@@ -63,7 +63,7 @@ def lint(session: nox.Session) -> None:
 def training(session: nox.Session) -> None:
     """The trainer, on Ray too, and the PyTorch bridge. One test needs pocl-opencl-icd."""
     install(session, [*TRAINING, "./plugins/simt", "./plugins/ep-opencl"], "test", "torch", "trainers")
-    session.install("pandas")
+    session.install("pandas", "ray[serve]")
     folders = ["tests/training", "tests/torch_bridge"]
     on_ray = "test_ray.py or torch_train_ray"
     pytest(session, *PARALLEL, *folders, "-k", f"not ({on_ray})")
@@ -128,7 +128,7 @@ def converters(session: nox.Session) -> None:
 def exporters(session: nox.Session) -> None:
     """Architectures exported from PyTorch and Keras, the demo, and the placement page. It needs chromium."""
     install(session, RUNTIME, "test", "torch", "keras")
-    session.install("playwright")
+    session.install("playwright", "onnxruntime-genai")
     pytest(session, *PARALLEL, "-m", "hub or heavy", "--ignore=tests/ops/test_converted.py", *OTHER_SESSIONS)
 
 

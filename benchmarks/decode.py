@@ -18,7 +18,7 @@ import limits
 import numpy as np
 
 import ferrule
-from ferrule.generation.decoder import Decoder
+from ferrule.generation import Generator
 from ferrule.generation.text import TextFiles
 
 STEPS = 8  # In a turn.
@@ -28,9 +28,8 @@ SETTLE_SECONDS = 0.1  # Lets the other runtime's spinning threads fall asleep.
 Step = Callable[[list[int]], object]
 
 
-def ferrule_steps(folder: Path, threads: int, capacity: int) -> Step:
-    session = ferrule.InferenceSession(folder / "model.onnx", ferrule.SessionOptions(intra_op_num_threads=threads))
-    return Decoder(session, TextFiles(folder / "model.onnx").settings, capacity).step
+def ferrule_steps(folder: Path, threads: int) -> Step:
+    return Generator(folder, ferrule.SessionOptions(intra_op_num_threads=threads))._decoder.start().read
 
 
 def llama_steps(file: Path, threads: int, capacity: int) -> Step:
@@ -63,7 +62,7 @@ def main() -> None:
     capacity = max(args.depths) + (args.turns + 1) * STEPS * len(args.depths)
     for threads in args.threads:
         bandwidth = limits.measure(threads)[1]
-        runtimes = [ferrule_steps(args.folder, threads, capacity)]
+        runtimes = [ferrule_steps(args.folder, threads)]
         runtimes += [llama_steps(args.gguf, threads, capacity)] if args.gguf else []
         length = 0
         for depth in sorted(args.depths):

@@ -71,6 +71,16 @@ def openvino():
     assert [segment.provider for segment in session.explain().segments] == ["openvino"]
 
 
+def quantize():
+    script = "from onnxruntime.quantization import quantize_dynamic; quantize_dynamic('product.onnx', 'small.onnx')"
+    text = (
+        '<ir_version: 10, opset_import: ["": 21]> g (float[1, 1] x) => (y) <float[1, 1] w = {2}> { y = MatMul(x, w) }'
+    )
+    onnx.save(onnx.parser.parse_model(text), "product.onnx")
+    assert (result := command("exec", "-c", script)).returncode == 0, result.stderr
+    assert "MatMulInteger" in command("inspect", "small.onnx").stdout
+
+
 def tensorrt():
     assert "no NVIDIA driver" in command("providers").stdout.partition("tensorrt")[2]
 
@@ -105,6 +115,7 @@ if __name__ == "__main__":
     assert "site-packages" in ferrule.__file__
     assert (Path(ferrule.__file__).parent / "py.typed").exists()
     onnx.save(MODEL, "model.onnx")
-    {job.__name__: job for job in (core, cpu, lowest, opencl, cuda, training, standalone, openvino, tensorrt)}[
-        sys.argv[1]
-    ]()
+    {
+        job.__name__: job
+        for job in (core, cpu, lowest, opencl, cuda, training, standalone, openvino, tensorrt, quantize)
+    }[sys.argv[1]]()

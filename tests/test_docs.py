@@ -67,11 +67,12 @@ assert len(ferrule_rewrites()) == 1
 
 def lay_out(folder, page):
     """The files that the page names."""
-    if page == "cli.md":
+    if page == "generation.md":
         pytest.importorskip("tokenizers")
         from training import tiny
 
         tiny.transformer(folder / "smollm2", causal=True, chat=True)
+    if page == "cli.md":
         data, image = model("(float[batch, h, w] image) => (y) { y = Tanh(image) }"), np.ones((1, 3, 8), np.float32)
         np.save(folder / "cat.npy", image)
         np.savez(folder / "feed.npz", image=image)
@@ -126,7 +127,7 @@ def test_code_parses_and_commands_have_their_options(page):
         words = shlex.split(step.text, comments=True)
         if words[:1] == ["ferrule"] and words[1] != "exec":
             command = main.get_command(click.Context(main), words[1])
-            assert command is not None or words[1] in {*FROM_TRAINING, "compile"}, step.text
+            assert command is not None or words[1] in {*FROM_TRAINING, "compile", "quantize"}, step.text
             if command is not None:
                 known = {flag for parameter in command.params for flag in (*parameter.opts, *parameter.secondary_opts)}
                 assert {word for word in words if re.fullmatch(r"--?[a-z][\w-]*", word)} <= known, step.text

@@ -12,7 +12,13 @@ from ferrule.providers.manifest import check_api, parse_manifest
 
 FIXTURES = Path(__file__).parent / "fixtures"
 MODULES = ["ferrule", "ferrule.backend", "ferrule.graph", "ferrule.passes", "ferrule.providers", "ferrule.testing"]
-MODULES += ["ferrule.errors", "ferrule.generation.chat", "ferrule.generation.text", "ferrule.cli.common"]
+MODULES += [
+    "ferrule.errors",
+    "ferrule.generation",
+    "ferrule.generation.chat",
+    "ferrule.generation.text",
+    "ferrule.cli.common",
+]
 MODULES += [f"ferrule.{name}" for name in ("graph.dims", "ops", "formats", "lowering", "module", "runtime", "toolkit")]
 TRAINING = ("ferrule_ep_training", "ferrule classify", "ferrule export", "ferrule finetune")
 TRAINING += ("ferrule evaluate", "ferrule predict")

@@ -33,7 +33,8 @@ def command(
 
     A configuration is `onnxruntime`, or providers joined by `+`, with an optimization level after `@`:
     `cuda+cpu`, `cpu@basic`. By default, the CPU provider is held against its NumPy kernels with no optimization.
-    If FIRST is a second model's file, both models run in the configuration SECOND. The exit status is 1 if an output differs.
+    If FIRST is a second model's file, both run in the configuration SECOND.
+    The exit status is 1 if an output differs.
     """
     loaded = ferrule.load_model(model)
     feed = make_feed(loaded, files, sizes, seed)

@@ -31,7 +31,7 @@ class Job:
     _held: str = ""  # It may be the start of a stop text.
 
     def __post_init__(self) -> None:
-        self.rules = Rules(self.settings, self.own, self.prompt, self.ends)
+        self.rules = Rules(self.settings, self.own, self.prompt, self.ends, self.room)
         self._random = np.random.default_rng(self.settings.seed)
 
     @property

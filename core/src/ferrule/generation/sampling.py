@@ -15,11 +15,16 @@ from ferrule.graph import Array
 class Rules:
     """What changes the logits: the caller's settings, and an encoder-decoder's own, which it was trained to need."""
 
-    def __init__(self, settings: Settings, own: Mapping[str, Any], prompt: Sequence[int], ends: set[int]) -> None:
+    def __init__(
+        self, settings: Settings, own: Mapping[str, Any], prompt: Sequence[int], ends: set[int], room: int
+    ) -> None:
         self._settings = settings
         self._own = own
         self._prompt = list(prompt)
         self._ends = sorted(ends)
+        self._forced = {0: own.get("forced_bos_token_id")} | (
+            {room - 1: own.get("forced_eos_token_id")} if room > 1 else {}
+        )
 
     def __call__(self, generated: Sequence[int], logits: Array) -> Array:
         """`logits` may be changed."""
@@ -29,7 +34,7 @@ class Rules:
             logits[seen] = np.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
         if own:
             logits[[token for token in self._banned(generated) if token < len(logits)]] = -np.inf
-            if not generated and isinstance(forced := own.get("forced_bos_token_id"), int):
+            if isinstance(forced := self._forced.get(len(generated)), int):
                 logits = np.where(np.arange(len(logits)) == forced, 0, -np.inf).astype(logits.dtype)
         if self._settings.process_logits is not None:
             shape = logits.shape

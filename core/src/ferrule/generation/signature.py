@@ -114,7 +114,8 @@ class Signature:
         if len(shape) != 3 or heads is None or size is None:
             raise InvalidArgument(
                 f"the cache '{found.name}' has the shape {list(found.shape or ())}, but must be [batch, heads, length, "
-                "size], with heads and size fixed in the model, or given as num_key_value_heads and head_dim in config.json"
+                "size], with heads and size fixed in the model, or given as num_key_value_heads and head_dim in "
+                "config.json"
             )
         kind = Kind.SOURCE if _is_source(found.name) else Kind.IN_PLACE if grouped else Kind.GROWING
         length = 0

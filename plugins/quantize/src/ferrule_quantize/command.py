@@ -37,12 +37,10 @@ _MOST_NAMED = 8
 def command(model: str, output: str, calibration: list[str], samples: list[str], **settings: Any) -> None:
     """Make a model smaller and faster, with fewer bits for its weights."""
     report = quantize(model, output, calibration=calibration or None, samples=samples or None, **settings)
-    echo(
-        f"wrote {output}: {len(report.quantized)} of {len(report.quantized) + len(report.kept)} layers in {settings['weights']}"
-    )
-    echo(
-        f"  size   {report.bytes / 1e6:,.1f} MB, {report.bytes / report.source_bytes:.0%} of {report.source_bytes / 1e6:,.1f} MB"
-    )
+    count = len(report.quantized)
+    share = report.bytes / report.source_bytes
+    echo(f"wrote {output}: {count} of {count + len(report.kept)} layers in {settings['weights']}")
+    echo(f"  size   {report.bytes / 1e6:,.1f} MB, {share:.0%} of {report.source_bytes / 1e6:,.1f} MB")
     if report.error is None:
         echo("To measure its error and speed, give sample inputs with -i.")
     else:

@@ -44,6 +44,7 @@ class Layer:
 
 def layer_of(node: onnx.NodeProto, weights: Mapping[str, Weight], *, is_in_body: bool, least: int) -> Layer | None:
     positions, axis = _WEIGHTS.get(node.op_type, ((), 0)) if node.domain in ("", "ai.onnx") else ((), 0)
+    least = max(least, LARGE) if node.op_type == "Gather" else least  # A small table may hold exact constants.
     found = {n: weights[node.input[n]] for n in positions if node.input[n] in weights}
     found = {
         n: x

@@ -114,3 +114,38 @@ def seq2seq_tracings(model: Any, tokens: torch.Tensor) -> tuple[Tracing, Tracing
     return encoder, Tracing(
         _Decoder(model), _contiguous(inputs), axes, ["logits", *(f"present.{name}" for name in own)]
     )
+
+
+class _SpeechEncoder(_Wrapper):
+    def forward(self, *values: torch.Tensor) -> Any:
+        import transformers
+
+        cache = transformers.EncoderDecoderCache(_cache_of(()), _cache_of(()))
+        start = torch.zeros(values[0].shape[0], 1, dtype=torch.int64)
+        self.model(input_features=values[0], decoder_input_ids=start, past_key_values=cache, use_cache=True)
+        return tuple(_tensors_of(cache.cross_attention_cache).values())
+
+
+class _SpeechDecoder(_Decoder):
+    def forward(self, *values: torch.Tensor) -> Any:
+        input_ids, *past = values
+        return super().forward(input_ids, torch.ones_like(past[-1][:, 0, :, 0]), *past)
+
+
+def speech_tracings(model: Any, tokens: torch.Tensor) -> tuple[Tracing, Tracing]:
+    """As `seq2seq_tracings`, for Whisper. Its sound always has one length, and so no mask."""
+    config = model.config
+    shape = 2, config.num_mel_bins, 2 * config.max_source_positions
+    sound = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    cache = model.eval()(input_features=sound, decoder_input_ids=tokens[:, :4], use_cache=True).past_key_values
+    own = _tensors_of(cache.self_attention_cache, "decoder.")
+    source = _tensors_of(cache.cross_attention_cache, "encoder.")
+    outputs = [f"present.{name}" for name in source]
+    inputs = {"input_features": sound}
+    encoder = Tracing(
+        _SpeechEncoder(model), inputs, {"input_features": {0: "batch"}}, outputs, {"input_features": sound[:1]}
+    )
+    inputs = {"input_ids": tokens[:, :1]} | {f"past_key_values.{name}": x for name, x in (own | source).items()}
+    axes = {name: {0: "batch", 2: "past"} if "decoder" in name else {0: "batch"} for name in inputs}
+    outputs = ["logits", *(f"present.{name}" for name in own)]
+    return encoder, Tracing(_SpeechDecoder(model), _contiguous(inputs), axes, outputs)

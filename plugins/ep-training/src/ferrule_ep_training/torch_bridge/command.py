@@ -9,7 +9,7 @@ import ferrule_ep_training
 
 @click.command("export")
 @click.argument("model")
-@click.argument("output", type=click.Path(dir_okay=False))
+@click.argument("output", type=click.Path())
 @click.option("--overwrite", is_flag=True, help="Replace OUTPUT, and the tokenizer and configuration beside it.")
 def command(model: str, output: str, overwrite: bool) -> None:
     """Export a Hugging Face name or folder to ONNX, and check it against PyTorch."""

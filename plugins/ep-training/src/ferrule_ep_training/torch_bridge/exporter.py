@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 import ferrule
 from ferrule.errors import Fail, InvalidArgument
 from ferrule_ep_training.paths import local_path
-from ferrule_ep_training.torch_bridge.caches import Tracing, decoder_tracing
+from ferrule_ep_training.torch_bridge.caches import Tracing, decoder_tracing, seq2seq_tracings, speech_tracings
 from ferrule_ep_training.torch_bridge.pretrained import find_file, load_pretrained
 
 TOLERANCE = 1e-3  # Of an output's largest magnitude.
@@ -35,33 +35,48 @@ def export(
     """Export a Hugging Face name or folder, or a module with example `inputs`. Returns the error against PyTorch.
 
     `axes` names the free sizes of each input. By default the first is "batch", and the second of an integer or
-    boolean input is "sequence". Nothing is written unless the check passes.
+    boolean input is "sequence". Nothing is written unless the check passes. An encoder-decoder becomes `encoder.onnx` and
+    `decoder.onnx`, in the folder `path` or beside the file `path`.
     """
     path = local_path(path, "the output")
-    if path.exists() and not overwrite:
+    if path.is_file() and not overwrite:
         raise InvalidArgument(f"'{path}' exists. Choose another name, or ask to overwrite it.")
-    job = _from_module(model, inputs, axes) if isinstance(model, torch.nn.Module) else _from_hub(os.fspath(model))
+    if isinstance(model, torch.nn.Module):
+        jobs = {path: _from_module(model, inputs, axes)}
+    else:
+        jobs = _from_hub(os.fspath(model), path)
+    for path in jobs:
+        if path.is_dir() or (path.exists() and not overwrite):
+            raise InvalidArgument(f"'{path}' exists. Choose another name, or ask to overwrite it.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    modes = {module: module.training for module in job.module.modules()}
     with tempfile.TemporaryDirectory(dir=path.parent) as folder, torch.no_grad():
-        try:
-            job.module.eval()
-            _write(job, Path(folder, path.name))
-            error = max(_error(job, Path(folder, path.name), feed) for feed in (job.inputs, job.second or _grown(job)))
-        finally:
-            for module, is_training in modes.items():
-                module.training = is_training
+        error = max(_write_and_check(job, Path(folder, target.name)) for target, job in jobs.items())
         if not error <= TOLERANCE:
             raise Fail(
                 f"the exported model differs from PyTorch by {error:.1e} of an output's magnitude, so it was not "
                 "saved. Look for randomness, or for Python code that depends on a tensor's size or value."
             )
-        for companion in job.companions:
+        for companion in jobs[path].companions:
             companion.save_pretrained(folder)
         for file in Path(folder).iterdir():
-            if file.name.startswith(path.name) or overwrite or not (path.parent / file.name).exists():
+            if (
+                file.name.startswith(tuple(target.name for target in jobs))
+                or overwrite
+                or not (path.parent / file.name).exists()
+            ):
                 file.replace(path.parent / file.name)
     return error
+
+
+def _write_and_check(job: Tracing, path: Path) -> float:
+    modes = {module: module.training for module in job.module.modules()}
+    try:
+        job.module.eval()
+        _write(job, path)
+        return max(_error(job, path, feed) for feed in (job.inputs, job.second or _grown(job)))
+    finally:
+        for module, is_training in modes.items():
+            module.training = is_training
 
 
 class _ByName(torch.nn.Module):
@@ -107,7 +122,7 @@ def _grown(job: Tracing) -> dict[str, torch.Tensor]:
     return grown
 
 
-def _from_hub(source: str) -> Tracing:
+def _from_hub(source: str, path: Path) -> dict[Path, Tracing]:
     import transformers
 
     try:
@@ -116,10 +131,15 @@ def _from_hub(source: str) -> Tracing:
         raise InvalidArgument(f"cannot load '{source}' as a Hugging Face name or folder: {error}") from None
     config = model.config
     companions = [config]
-    if config.is_encoder_decoder or model.main_input_name not in ("input_ids", "pixel_values"):
+    is_whisper = config.model_type == "whisper"
+    if config.is_encoder_decoder:
+        is_known = model.can_generate() and (is_whisper or model.main_input_name == "input_ids")
+    else:
+        is_known = model.main_input_name in ("input_ids", "pixel_values")
+    if not is_known:
         raise InvalidArgument(
-            f"'{source}' is a {type(model).__name__}. By name, text encoders, decoders and image models export. For "
-            "others, call ferrule_ep_training.export(module, path, inputs) on each part."
+            f"'{source}' is a {type(model).__name__}. By name, text encoders, decoders, encoder-decoders, Whisper and "
+            "image models export. For others, call ferrule_ep_training.export(module, path, inputs) on each part."
         )
     if model.main_input_name == "pixel_values":
         size = getattr(config, "image_size", 224)
@@ -132,6 +152,12 @@ def _from_hub(source: str) -> Tracing:
             companions.append(transformers.AutoTokenizer.from_pretrained(home, trust_remote_code=False))
         tokens = torch.randint(3, config.vocab_size, (2, 5), generator=torch.Generator().manual_seed(0))
         inputs = {"input_ids": tokens, "attention_mask": torch.tensor([[1] * 5, [1, 1, 1, 0, 0]])}
+        if config.is_encoder_decoder:
+            with torch.no_grad():
+                encoder, decoder = (speech_tracings if is_whisper else seq2seq_tracings)(model, tokens)
+            decoder.companions = [*companions, model.generation_config]
+            folder = path.parent if path.suffix.lower() == ".onnx" else path
+            return {folder / "encoder.onnx": encoder, folder / "decoder.onnx": decoder}
         if model.can_generate():
             job = decoder_tracing(model, tokens)
             companions.append(model.generation_config)
@@ -141,7 +167,7 @@ def _from_hub(source: str) -> Tracing:
     if job.output_names is None:
         job.output_names = list(model.eval()(**job.inputs))
     job.companions = companions
-    return job
+    return {path: job}
 
 
 def _write(job: Tracing, path: Path) -> None:
