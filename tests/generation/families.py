@@ -18,8 +18,8 @@ _SIZES = {
 }  # fmt: skip
 _LOCAL = {"head_dim": 16, "sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 _LONG_ROPE = {
-    "rope_type": "longrope", "type": "longrope", "rope_theta": 10000.0, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8,
-    "original_max_position_embeddings": 2 * WINDOW,
+    "rope_type": "longrope", "type": "longrope", "rope_theta": 10000.0, "short_factor": [1.0] * 8,
+    "long_factor": [4.0] * 8, "original_max_position_embeddings": 2 * WINDOW,
 }  # fmt: skip
 _DELTA_NET = {
     "head_dim": 16, "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2,

@@ -31,7 +31,7 @@ GRAPHS = {
     "in place": f"""{_BEGIN}
         n = ReduceSum<keepdims=0>(attention_mask, one) m = Sub(n, one) last = Cast<to=6>(m)
         shape = Shape(attention_mask) width = Gather(shape, second) total = Cast<to=6>(width)
-        a, "present.0.key", "present.0.value" = com.microsoft.GroupQueryAttention<num_heads=1, kv_num_heads=1, 
+        a, "present.0.key", "present.0.value" = com.microsoft.GroupQueryAttention<num_heads=1, kv_num_heads=1,
             scale=0.05>(x, x, x, {_CACHES}, last, total) {_END}""",
     "growing": f"""{_BEGIN}
         flags = Cast<to=9>(attention_mask) mask = Unsqueeze(flags, middle)

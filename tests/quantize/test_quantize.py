@@ -55,10 +55,9 @@ def image(tmp_path, rng):
 
 
 def errors(source, result, feed):
-    """In Ferrule and in onnxruntime, which gets exact integer products also where the processor would overflow them."""
+    """In Ferrule and in onnxruntime, whose products of 8-bit weights may overflow on x86 without VNNI."""
     onnx.checker.check_model(result)
     options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.x64quantprecision", "1")
     options.log_severity_level = 3
     (right,) = onnxruntime.InferenceSession(source, options).run(None, feed)
     found = [
@@ -88,7 +87,7 @@ def test_each_format_is_smaller_and_near_in_both_runtimes(text, tmp_path, weight
 def test_static_int8_runs_as_integer_convolutions_in_onnxruntime(image, tmp_path):
     source, feed = image
     np.save(tmp_path / "images.npy", feed["x"].astype(np.float64))
-    quantize(source, tmp_path / "out.onnx", calibration=tmp_path / "images.npy")
+    quantize(source, tmp_path / "out.onnx", calibration=tmp_path / "images.npy", reduce_range=True)
     assert max(errors(source, tmp_path / "out.onnx", feed)) < 0.03
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
@@ -212,7 +211,7 @@ class Reader(CalibrationDataReader):
     def get_next(self):
         return next(({{"x": x[None]}} for x in self.rows), None)
 
-quantize_dynamic("model.onnx", "dynamic.onnx", weight_type=QuantType.QUInt8, nodes_to_exclude=["stem"], reduce_range=True)
+quantize_dynamic("model.onnx", "dynamic.onnx", weight_type=QuantType.QUInt8, nodes_to_exclude=["stem"])
 quantize_static("model.onnx", "static.onnx", Reader(), per_channel=True)
 """
 

@@ -1,6 +1,7 @@
 """Jobs on Ray. Every Python process in them refuses addresses other than loopback, and none may have tried one."""
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -13,6 +14,7 @@ import pyarrow.parquet
 import pytest
 
 import manual
+from ferrule.generation import Generator
 from ferrule_ep_training import Trainer, predict
 from ferrule_ep_training.metrics import read_metrics
 from training import task_data, tiny
@@ -201,3 +203,46 @@ def test_a_cluster_of_two_nodes(machine, alone):
     assert "A worker died. Going on from step" in machine.said and "from step 0" not in machine.said
     machine.assert_result_is(alone)
     cluster.communicate(timeout=60)
+
+
+SERVE = """
+import json, socket, sys, urllib.error, urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from ferrule_ep_training import Settings
+from ferrule_ep_training.cluster.launch import connect
+
+def ask(body):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        return json.load(direct.open(f"http://127.0.0.1:{port}", json.dumps(body).encode()))
+    except urllib.error.HTTPError as error:
+        return json.load(error) | {"status": error.code}
+
+with socket.create_server(("127.0.0.1", 0)) as probe:
+    port = probe.getsockname()[1]
+with connect(Settings(threads=2)):
+    import runpy
+    from ray import serve
+
+    serve.start(http_options={"host": "127.0.0.1", "port": port})
+    serve.run(runpy.run_path(sys.argv[1])["application"]({"model": sys.argv[2]}))
+    with ThreadPoolExecutor(8) as pool, open("answers.json", "w") as file:
+        json.dump(list(pool.map(ask, json.loads(sys.argv[3]))), file)
+    serve.shutdown()
+"""
+
+
+def test_the_example_serves_a_language_model(machine):
+    folder = machine.folder / "decoder"
+    tiny.transformer(folder, causal=True, chat=True)
+    prompts = [row["text"] for row in tiny.labelled()[:6]]
+    messages = [{"role": "user", "content": prompts[0]}]
+    bodies = [{"prompt": prompt, "max_tokens": 5} for prompt in prompts]
+    bodies += [{"messages": messages, "max_tokens": 5}, {"prompt": "a", "top_p": 7}]
+    arguments = str(manual.ROOT / "examples/serve.py"), str(folder), json.dumps(bodies)
+    assert machine.python("-c", SERVE, *arguments).wait(240) == 0
+    *answers, refusal = json.loads((machine.folder / "answers.json").read_text())
+    generator = Generator(folder)
+    expected = [*generator.generate(prompts, max_tokens=5), generator.chat(messages, max_tokens=5)]
+    assert [answer["text"] for answer in answers] == [each.text for each in expected] and any(map(str, expected))
+    assert refusal["status"] == 400 and "top_p is 7" in refusal["error"]

@@ -26,5 +26,6 @@ def populate(module: ModuleType) -> None:
     # It imports helpers from these. Nothing native can load, since `capi` is Ferrule's.
     package.__path__.append(str(real))
     sys.modules["onnxruntime.transformers"].__path__.append(str(real / "transformers"))
+    sys.path.append(str(real / "transformers"))  # Its modules import each other by their bare names.
     module.__path__ = [str(real / "quantization")]
     importlib.machinery.SourceFileLoader(module.__name__, str(real / "quantization/__init__.py")).exec_module(module)

@@ -35,8 +35,8 @@ def export(
     """Export a Hugging Face name or folder, or a module with example `inputs`. Returns the error against PyTorch.
 
     `axes` names the free sizes of each input. By default the first is "batch", and the second of an integer or
-    boolean input is "sequence". Nothing is written unless the check passes. An encoder-decoder becomes `encoder.onnx` and
-    `decoder.onnx`, in the folder `path` or beside the file `path`.
+    boolean input is "sequence". Nothing is written unless the check passes. An encoder-decoder becomes
+    `encoder.onnx` and `decoder.onnx`, in the folder `path` or beside the file `path`.
     """
     path = local_path(path, "the output")
     if path.is_file() and not overwrite:
