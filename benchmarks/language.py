@@ -2,9 +2,9 @@
 
     python benchmarks/language.py tokens FOLDER       # greedy tokens against transformers; exports go to FOLDER
     python benchmarks/language.py speed ZOO           # tokens a second against onnxruntime-genai, and for eight prompts
-    python benchmarks/language.py perplexity ZOO      # SmolLM2 at 4 bits, from `ferrule quantize` and from onnxruntime's tools
+    python benchmarks/language.py perplexity ZOO      # SmolLM2 at 4 bits, against onnxruntime's tools
     python benchmarks/language.py resnet ZOO          # ResNet-50 in static int8, likewise
-    python benchmarks/language.py classifier TUNED    # a result of `ferrule finetune` on banking77, quantized by default
+    python benchmarks/language.py classifier TUNED    # a model tuned on banking77, quantized by default
 
 FERRULE_DATA names a folder with shakespeare.txt and banking77/test.csv. `tokens` needs flite, to speak a sentence.
 """

@@ -31,7 +31,7 @@ def search(job: Job, batch: Batch, logits: Array) -> None:
     every = logits[None]
     for length in range(1, job.room + 1):
         scores = np.stack([job.rules(beam.tokens, log_softmax(row)) for beam, row in zip(beams, every, strict=True)])
-        totals = (scores + np.float32([[beam.score] for beam in beams])).reshape(-1)
+        totals = (scores + np.array([[beam.score] for beam in beams], np.float32)).reshape(-1)
         alive: list[tuple[int, _Beam]] = []
         for rank, place in enumerate(top(totals, width * max(2, 1 + len(job.ends))).tolist()):
             row, token = divmod(place, scores.shape[1])

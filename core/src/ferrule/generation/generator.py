@@ -48,16 +48,16 @@ class Generator:
         if not isinstance(max_batch, numbers.Integral) or max_batch < 1:
             raise InvalidArgument(f"max_batch is {max_batch!r}, but must be a positive integer")
         layout = find_layout(Path(model))
-        self._files = TextFiles(layout.decoder)
+        self._files: TextFiles = TextFiles(layout.decoder)
         session = InferenceSession(layout.decoder, options, providers)
         self._refuse_classifier(session, model)
         starter, encoder = (
-            path and InferenceSession(path, options, providers) for path in (layout.starter, layout.encoder)
+            InferenceSession(path, options, providers) if path else None for path in (layout.starter, layout.encoder)
         )
         signature = Signature(read_model(layout.decoder), self._files.settings)
-        self._encoder = encoder and Encoder(encoder)
-        self._decoder = Decoder(session, signature, starter, session._engine.providers[0].provider.device)
-        self._scheduler = Scheduler(self._decoder, max_batch)
+        self._encoder: Encoder | None = Encoder(encoder) if encoder else None
+        self._decoder: Decoder = Decoder(session, signature, starter, session._engine.providers[0].provider.device)
+        self._scheduler: Scheduler = Scheduler(self._decoder, max_batch)
 
     def generate(self, prompt: Any, **settings: Any) -> Any:
         """A finished `Generation`. For a list of prompts it is a list, and they share their steps."""

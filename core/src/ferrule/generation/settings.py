@@ -53,12 +53,12 @@ class Settings:
         for name, least in _COUNTS.items():
             value = getattr(self, name)
             is_unset = value is None and getattr(Settings, name) is None
-            if not is_unset and not (isinstance(value, numbers.Integral) and value >= least):
+            if not is_unset and not (isinstance(value, numbers.Integral) and int(value) >= least):
                 raise InvalidArgument(f"{name} is {value!r}, but must be an integer from {least} on")
-        for name, (least, most) in _NUMBERS.items():
+        for name, (low, high) in _NUMBERS.items():
             value = getattr(self, name)
-            if not (isinstance(value, numbers.Real) and math.isfinite(value) and least <= float(value) <= most):
-                raise InvalidArgument(f"{name} is {value!r}, but must be a number from {least:g} to {most:g}")
+            if not (isinstance(value, numbers.Real) and math.isfinite(value) and low <= float(value) <= high):
+                raise InvalidArgument(f"{name} is {value!r}, but must be a number from {low:g} to {high:g}")
         if not all(isinstance(text, str) and text for text in self.stop_texts):
             raise InvalidArgument(f"stop is {self.stop!r}, but must hold texts that are not empty")
         if (self.beams or 1) > MAX_BEAMS:

@@ -73,7 +73,7 @@ def quantize(
             raise InvalidArgument(f"no node with a weight matches {pattern!r}. Their names are like {examples}.")
     chosen = [layer for layer in every if not any(matches(layer, pattern) for pattern in patterns)]
     options = {"weights": weights, "calibration": calibration, "max_error": max_error, "reduce_range": reduce_range}
-    return run(source, Path(output), every, chosen, samples=calibration if samples is None else samples, **options)  # type: ignore[arg-type]
+    return run(source, Path(output), every, chosen, samples=calibration if samples is None else samples, **options)
 
 
 def run(

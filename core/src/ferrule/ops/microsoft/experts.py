@@ -122,7 +122,9 @@ def _mixture(
 
     def network(inputs: Value, linear: Callable[[_Layer, Value], Value]) -> Value:
         first, second, third = layers
-        return linear(second, _activated(g, linear(first, inputs), third and linear(third, inputs), **activation))
+        return linear(
+            second, _activated(g, linear(first, inputs), linear(third, inputs) if third else None, **activation)
+        )
 
     mix = _only_chosen if g.graph.constraints.reads_sizes else _all_experts
     return cast(g, reshape(g, mix(g, rows, chosen, weights, experts, network), x.shape), x.dtype)
@@ -190,7 +192,7 @@ def mixture_of_experts(
         router.shape[-1], first.shape[0], "the router {} does not fit the experts {}", router.shape, first.shape
     )
     layers = _float_layer(g, first, first_bias), _float_layer(g, second, second_bias)
-    return _mixture(g, x, router, None, (*layers, third and _float_layer(g, third, third_bias)), **attributes)
+    return _mixture(g, x, router, None, (*layers, _float_layer(g, third, third_bias) if third else None), **attributes)
 
 
 @composite("com.microsoft.QMoE")
@@ -219,8 +221,9 @@ def quantized_mixture_of_experts(
         if weights is not None:
             g.check.equal(router.shape[-1], weights.shape[0], "the router {} does not fit its experts", router.shape)
         layers.append(
-            weights
-            and _quantized_layer(g, weights, scales, bias, given[9 + n], bits or expert_weight_bits, accuracy_level)
+            _quantized_layer(g, weights, scales, bias, given[9 + n], bits or expert_weight_bits, accuracy_level)
+            if weights
+            else None
         )
     first, second, third = layers
     if first is None or second is None:
