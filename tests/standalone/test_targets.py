@@ -123,6 +123,14 @@ def test_androids_library_links_with_large_pages(tmp_path):
     assert {line.split()[-1] for line in described.splitlines() if " LOAD " in line} == {"0x4000"}
 
 
+@pytest.mark.parametrize("target", SYSTEMS)
+def test_all_arithmetic_links(tmp_path, target):
+    """The linker fails on a function that the target's list of imports lacks."""
+    folder = compile_model(small_models.arithmetic(), tmp_path, target=target, cpus=[SYSTEMS[target].cpus[-1].name])
+    described = json.loads((folder / "ferrule.json").read_text())
+    assert b"fmod" in (folder / described["library"]).read_bytes()
+
+
 def test_the_same_model_gives_the_same_bytes_for_every_target(tmp_path):
     onnx.save(small_models.encoder(), tmp_path / "model.onnx")
     program = f"""if True:
@@ -138,6 +146,20 @@ def test_the_same_model_gives_the_same_bytes_for_every_target(tmp_path):
     first, second = ({x.relative_to(folder): x.read_bytes() for x in folder.glob("*/*")} for folder in folders)
     assert len(first) == 33
     assert [name for name in first if first[name] != second[name]] == []
+
+
+def test_the_bytes_do_not_depend_on_what_the_process_compiled_before(tmp_path):
+    attention = "g (float[b, n, 32] q, float[b, 32, n] k) => (y) { s = MatMul(q, k) p = Softmax(s) y = MatMul(p, q) }"
+    onnx.save(small_models.parse(attention), tmp_path / "earlier.onnx")
+    onnx.save(small_models.mixed(), tmp_path / "model.onnx")
+    program = """if True:
+        import sys, ferrule_standalone
+        for model in sys.argv[2:]:
+            ferrule_standalone.compile_model(model, sys.argv[1], cpus=["avx2"])"""
+    call(sys.executable, "-c", program, "alone", "model.onnx", cwd=tmp_path)
+    call(sys.executable, "-c", program, "after", "earlier.onnx", "model.onnx", cwd=tmp_path)
+    is_same = (tmp_path / "alone/libmodel.so").read_bytes() == (tmp_path / "after/libmodel.so").read_bytes()
+    assert is_same
 
 
 @pytest.mark.parametrize("name", ["linux-arm64", "Linux-AArch64"])
