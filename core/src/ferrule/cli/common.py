@@ -68,12 +68,17 @@ def parse_provider(text: str) -> Request:
     return name, options
 
 
+def options_at(level: str, threads: int, **settings: Any) -> ferrule.SessionOptions:
+    chosen = ferrule.GraphOptimizationLevel(LEVELS[level])
+    return ferrule.SessionOptions(graph_optimization_level=chosen, intra_op_num_threads=threads, **settings)
+
+
 def open_session(
     model: str, providers: Sequence[str] = (), level: str = "all", threads: int = 0, **settings: Any
 ) -> ferrule.InferenceSession:
-    chosen = ferrule.GraphOptimizationLevel(LEVELS[level])
-    options = ferrule.SessionOptions(graph_optimization_level=chosen, intra_op_num_threads=threads, **settings)
-    return ferrule.InferenceSession(model, options, [parse_provider(text) for text in providers])
+    return ferrule.InferenceSession(
+        model, options_at(level, threads, **settings), [parse_provider(text) for text in providers]
+    )
 
 
 def make_feed(model: Model | Interface, files: Sequence[str], sizes: Sequence[str], seed: int) -> dict[str, Any]:
@@ -107,9 +112,11 @@ def parse_sizes(texts: Iterable[str]) -> dict[str, int]:
     return dict(map(_parse_size, texts))
 
 
-def read_feed(path: str) -> dict[str, Any]:
-    """From a .npz file."""
+def read_feed(path: str, name: str | None = None) -> dict[str, Any]:
+    """From a .npz file. With the `name` of a model's only input, also from a file of one array under any name."""
     feed = _load(path)
+    if name is not None and (not isinstance(feed, dict) or len(feed) == 1):
+        return {name: next(iter(feed.values())) if isinstance(feed, dict) else feed}
     if not isinstance(feed, dict):
         raise InvalidArgument(f"'{path}' holds one array without a name. Write it with numpy.savez(file, NAME=array).")
     return feed

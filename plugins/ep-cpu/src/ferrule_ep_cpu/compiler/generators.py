@@ -9,6 +9,7 @@ from ferrule.lowering import Attention, Nest
 from ferrule_ep_cpu.kernels.attention import generate_attention
 from ferrule_ep_cpu.kernels.float64_matmul import Float64Product, generate_float64_product
 from ferrule_ep_cpu.kernels.kernel import Kernel
+from ferrule_ep_cpu.kernels.linear_attention import LinearAttention, generate_linear_attention
 from ferrule_ep_cpu.kernels.loops import generate_nest
 from ferrule_ep_cpu.kernels.masks import CountFlags, ListFlags, generate_count, generate_flag_list
 from ferrule_ep_cpu.kernels.matmul import PanelProduct, generate_product
@@ -28,6 +29,7 @@ GENERATORS: dict[type, Callable[[Kernel, Any], None]] = {
     Float64Product: generate_float64_product,
     Forest: generate_forest,
     GroupRows: generate_groups,
+    LinearAttention: generate_linear_attention,
     ListChoices: generate_choice_list,
     ListFlags: generate_flag_list,
     Nest: generate_nest,
