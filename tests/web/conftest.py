@@ -10,9 +10,9 @@ import pytest
 pytest.importorskip("ferrule_standalone")
 sys.path[:0] = [str(Path(__file__).parent), str(Path(__file__).parents[1] / "standalone")]
 
-import engines
 import small_models
 
+import engines
 from ferrule_standalone import compile_model
 
 

@@ -22,7 +22,9 @@ def site(root, url):
 
 @pytest.fixture
 def expect():
-    return pytest.importorskip("playwright.sync_api").expect.configure(timeout=SLOW)
+    expect = pytest.importorskip("playwright.sync_api").expect
+    expect.set_options(timeout=SLOW)
+    return expect
 
 
 def test_a_visitor_searches_from_the_keyboard(browser, site, expect):
@@ -69,7 +71,14 @@ def test_the_tokens_are_berts(browser, site):
         hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json")
     )
     tokenizer.no_padding()
-    texts = ["", "Héllo,  WÖRLD!\tIt's $5.20…", "unaffable 東京 naïveté 🙂", "x" * 101, "a\u200bb <i>c</i>", "go " * 200]
+    texts = [
+        "",
+        "Héllo,  WÖRLD!\tIt's $5.20…",
+        "unaffable 東京 naïveté 🙂",
+        "x" * 101,
+        "a\u200bb <i>c</i>",
+        "go " * 200,
+    ]
     script = """async ([site, texts]) => texts.map((await import(site + 'wordpiece.js'))
         .tokenizer(await (await fetch(site + 'vocab.txt')).text(), 128))"""
     with browser.new_page() as page:

@@ -5,12 +5,12 @@ import os
 import shutil
 import subprocess
 
-import engines
 import numpy as np
 import pytest
 import small_models
 from web_cases import WRONG_FEEDS, assert_messages, cases, four_bits
 
+import engines
 import ferrule
 from ferrule.errors import InvalidArgument
 from ferrule.errors import NotImplemented as Unsupported

@@ -1,10 +1,10 @@
 """What the tests of both back ends share."""
 
-import engines
 import numpy as np
 from onnx import helper
 from small_models import parse
 
+import engines
 import ferrule
 
 WRONG_FEEDS = {

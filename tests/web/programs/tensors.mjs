@@ -1,7 +1,8 @@
 // Reads what `save_tensors` of engines.py wrote, and holds results against it.
 
 const ARRAYS = {
-  float32: Float32Array, float64: Float64Array, float16: Uint16Array, bool: Uint8Array, uint8: Uint8Array, int8: Int8Array,
+  float32: Float32Array, float64: Float64Array, float16: Uint16Array, bfloat16: Uint16Array,
+  bool: Uint8Array, uint8: Uint8Array, int8: Int8Array,
   uint16: Uint16Array, int16: Int16Array, uint32: Uint32Array, int32: Int32Array, uint64: BigUint64Array, int64: BigInt64Array,
 };
 

@@ -120,7 +120,9 @@ def inline_tile(k: Kernel, words: Words, starts: list[Val], depth: Dim, panel: V
 def _add_products(
     f: IrFunction, target: Target, words: Words, lefts: list[Val], line: Val, sums: list[list[Variable]]
 ) -> None:
-    right = [words.load(f, line.further(words.bytes * target.lanes * v), target.lanes) for v in range(target.tile_vectors)]
+    right = [
+        words.load(f, line.further(words.bytes * target.lanes * v), target.lanes) for v in range(target.tile_vectors)
+    ]
     for address, row in zip(lefts, sums, strict=True):
         left = f.load(address, words.element).splat(target.lanes)
         for total, column in zip(row, right, strict=True):
