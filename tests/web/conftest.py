@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 pytest.importorskip("ferrule_standalone")
-sys.path[:0] = [str(Path(__file__).parent), str(Path(__file__).parents[1] / "standalone")]
+sys.path.insert(0, str(Path(__file__).parents[1] / "standalone"))
+sys.path.insert(0, str(Path(__file__).parent))
 
 import small_models
 

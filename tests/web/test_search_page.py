@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 MAKE = Path(__file__).parents[2] / "examples/search/make.py"
-SLOW = 120_000  # Milliseconds.
+SLOW = 60_000  # Milliseconds.
 
 pytestmark = pytest.mark.hub
 

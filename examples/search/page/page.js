@@ -44,7 +44,9 @@ const handlers = {
     search();
   },
   found({ best, count, milliseconds }) {
+    const focused = [...results.children].findIndex((item) => item.contains(document.activeElement));
     results.replaceChildren(...best.map(row));
+    results.children[focused]?.firstChild.focus();
     element('time').textContent = asked ? `${count} texts searched in ${milliseconds.toFixed(0)} ms` : `${best.length} of ${count} texts`;
     isBusy = false;
     search();
