@@ -23,6 +23,13 @@ def opencl():
 
 
 @pytest.fixture(scope="session")
+def webgpu():
+    if importlib.util.find_spec("ferrule_ep_webgpu") is None:
+        unavailable("webgpu", "ferrule-ep-webgpu is not installed")
+    return require_device("webgpu")
+
+
+@pytest.fixture(scope="session")
 def build_folder(tmp_path_factory):
     return tmp_path_factory.mktemp("kernels")
 
@@ -44,7 +51,7 @@ def cuda(request):
     return require_device("cuda")
 
 
-@pytest.fixture(scope="module", params=["opencl", "cuda"])
+@pytest.fixture(scope="module", params=["opencl", "cuda", "webgpu"])
 def provider(request):
     return request.getfixturevalue(request.param)
 

@@ -28,3 +28,8 @@ class TestOpenCl(Sampled):
 @pytest.mark.usefixtures("cuda")
 class TestCuda(Sampled):
     provider = "cuda"
+
+
+@pytest.mark.usefixtures("webgpu")
+class TestWebGpu(Sampled):
+    provider = "webgpu"

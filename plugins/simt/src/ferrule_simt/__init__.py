@@ -1,4 +1,4 @@
-"""What GPU providers share: kernels as C, pooled memory, and the running of a module's launches."""
+"""What GPU providers share: kernels as C or WGSL, pooled memory, and the running of a module's launches."""
 
 from ferrule_simt.calls import Algorithm, DeviceCall, DeviceKernel
 from ferrule_simt.compiler import SimtCompiler
@@ -9,6 +9,7 @@ from ferrule_simt.kernels.products import FEW_ROWS, by_row_number, row_by_row, r
 from ferrule_simt.memory import MemoryBlock, MemoryPool, SimtBuffer
 from ferrule_simt.provider import SimtProvider
 from ferrule_simt.target import LARGEST_GROUP, SMALLEST_GROUP, SimtTarget
+from ferrule_simt.wgsl.shaders import WgslKernel, wgsl_target
 
 __all__ = [
     "FEW_ROWS",
@@ -25,10 +26,12 @@ __all__ = [
     "SimtDevice",
     "SimtProvider",
     "SimtTarget",
+    "WgslKernel",
     "by_row_number",
     "load",
     "nest_kernel",
     "program_text",
     "row_by_row",
     "row_number",
+    "wgsl_target",
 ]

@@ -31,7 +31,7 @@ def literal(number: float, dtype: DType) -> str:
 
 
 def _unsigned(dtype: DType) -> str:
-    return "(u64)" if dtype.itemsize == 8 else "(u32)"
+    return "(uwide)" if dtype.itemsize == 8 else "(u32)"
 
 
 @RULES(*_WRAPPING)

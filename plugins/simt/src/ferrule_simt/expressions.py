@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ferrule.graph import Dim, DType
 from ferrule.lowering import Scalar, Store, maths, scalars, volume
-from ferrule_simt.arithmetic import RULES, literal
+from ferrule_simt.arithmetic import RULES, function, literal
 from ferrule_simt.source import Counters, Source
 from ferrule_simt.target import C_TYPES
 
@@ -52,8 +52,9 @@ def value(k: Source, x: Scalar, at: Counters, team: Team | None = None) -> str:
             found = _reduce(k, x, at, team)
         elif x.op in _STRUCTURAL:
             found = _STRUCTURAL[x.op](k, x, at)
-        elif x.op in RULES:
-            found = k.let(C_TYPES[x.dtype], RULES[x.op](x, *[value(k, arg, at) for arg in x.args]))
+        elif x.op in RULES or x.op in k.target.functions:
+            rule = RULES.get(x.op, function)
+            found = k.let(C_TYPES[x.dtype], rule(x, *[value(k, arg, at) for arg in x.args]))
         else:
             found = value(k, maths.EXPANSIONS[x.op](*x.args), at)
         k.known[key] = found

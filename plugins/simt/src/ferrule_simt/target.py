@@ -11,13 +11,15 @@ SMALLEST_GROUP = 16
 LARGEST_GROUP = 256
 
 # 16-bit floats are only stored, so they are their bits.
+# 64-bit elements have other names than sizes, `i64` and `u64`, so that WGSL can hold those in 32 bits.
 C_TYPES = {
     DType.FLOAT: "float", DType.DOUBLE: "double", DType.BOOL: "u8", DType.FLOAT16: "u16", DType.BFLOAT16: "u16",
-    DType.INT4: "u8", DType.INT8: "i8", DType.INT16: "i16", DType.INT32: "i32", DType.INT64: "i64",
-    DType.UINT4: "u8", DType.UINT8: "u8", DType.UINT16: "u16", DType.UINT32: "u32", DType.UINT64: "u64",
+    DType.INT4: "u8", DType.INT8: "i8", DType.INT16: "i16", DType.INT32: "i32", DType.INT64: "wide",
+    DType.UINT4: "u8", DType.UINT8: "u8", DType.UINT16: "u16", DType.UINT32: "u32", DType.UINT64: "uwide",
 }  # fmt: skip
 
 _HELPERS = """
+typedef i64 wide; typedef u64 uwide;
 FUNCTION i64 size_min(i64 a, i64 b) { return a < b ? a : b; }
 FUNCTION i64 size_max(i64 a, i64 b) { return a < b ? b : a; }
 FUNCTION i64 size_floordiv(i64 a, i64 b) {
@@ -49,6 +51,7 @@ class SimtTarget:
     most_parameters: int  # Of eight bytes each.
     has_doubles: bool
     warp: int = 0
+    functions: frozenset[str] = frozenset()  # Scalar operations that the dialect has, and that need no expansion.
 
     @property
     def header(self) -> str:

@@ -42,7 +42,7 @@ def _visible(k: Source, a: Attention, at: Counters, stop_row: str) -> str:
     if a.causal_offset is not None:
         causal_offset = f"size_min({value(k, a.causal_offset, at)}, {length})"
         length = f"size_min(size_max({stop_row} + {causal_offset}, 1), {length})"
-    return k.let("i64", length, "seen")
+    return k.let("i32", length, "seen")
 
 
 def _score(k: Source, a: Attention, at: Counters, row: str, column: str, product: str) -> str:
@@ -151,7 +151,8 @@ def _tiled(a: Attention, target: SimtTarget) -> DeviceKernel:
             shift, decay = _raise_peak(k, peak, highest)
             k.line(f"{by_row}[lane] = {decay}; {total} *= {decay};")
             with k.loop(0, count, 1, "i32") as n:
-                k.line(f"{total} += {tile.cell('lane', n)} = exp({tile.cell('lane', n)} - {shift});")
+                cell = tile.cell("lane", n)
+                k.line(f"{cell} = exp({cell} - {shift}); {total} += {cell};")
         k.barrier()
         weights = tile.factor(lambda row: lambda n, ok: f"{ok} ? {tile.cell(row, n)} : 0.0f", is_along_depth=False)
         for piece, sums in enumerate(results):

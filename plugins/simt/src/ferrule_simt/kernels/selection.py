@@ -72,7 +72,7 @@ def top_k_algorithms(top: SimtTopK, target: SimtTarget) -> list[Algorithm]:
     if is_alone:
         k.line(f"if ({row} >= {k.dim(rows)}) return;")
     at = k.decode(top.rows, row)
-    earlier = k.let("i64", value(k, scalars.identity("min", DType.INT64), at), "earlier")
+    earlier = k.let("wide", value(k, scalars.identity("min", DType.INT64), at), "earlier")
     with k.loop(0, k.dim(count)) as place:
         best = value(k, replace_sum(top.best, variable(earlier, DType.INT64)), at, None if is_alone else Team())
         k.line(f"{earlier} = {best};")

@@ -1,0 +1,29 @@
+"""The WebGPU provider."""
+
+from __future__ import annotations
+
+from ferrule.graph import DType, Node, TensorType
+from ferrule.providers import KernelList, ProviderSettings
+from ferrule_ep_webgpu.device import WebGpuDevice
+from ferrule_ep_webgpu.discovery import choose
+from ferrule_simt import SimtCompiler, SimtProvider
+
+
+class WebGpuProvider(SimtProvider):
+    def __init__(self, settings: ProviderSettings) -> None:
+        self._context = context = choose(settings.options["device_id"], settings.options["device"])
+        compiler = SimtCompiler(context.target, fuse=settings.optimization_level >= 2)
+        super().__init__(settings, WebGpuDevice(context), compiler)
+
+    @classmethod
+    def kernel_list(cls) -> KernelList:
+        return {op: types and types - {DType.DOUBLE} for op, types in super().kernel_list().items()}
+
+    def supports(self, node: Node) -> str | None:
+        for value in (*node.operands, *node.outputs):
+            is_known = isinstance(value.type, TensorType) and isinstance(value.size, int)
+            if is_known and value.size * value.dtype.itemsize > self._context.largest_buffer:
+                return f"'{value.name}' is larger than the adapter's largest buffer"
+        if len(node.operands) > self._context.most_buffers // 2 and node.op != "Concat":
+            return "it has more tensors than the adapter can bind"
+        return super().supports(node)
