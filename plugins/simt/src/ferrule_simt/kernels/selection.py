@@ -46,7 +46,7 @@ def lower_top_k(schedule: Schedule, node: Node) -> list[View]:
     element = body.load(x, index(position))
     length = body.index(x.shape[axis])
     if x.dtype is DType.FLOAT:
-        bits = (element + 0.0).bitcast(DType.INT32)  # Adding zero makes -0.0 equal to 0.0.
+        bits = scalars.select(element.equals(0), 0, element.bitcast(DType.INT32))  # -0.0 ranks as 0.0.
         element = scalars.select(
             element.equals(element), scalars.select(bits < 0, bits ^ _LARGEST_RANK, bits), _LARGEST_RANK
         )
