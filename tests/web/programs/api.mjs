@@ -80,6 +80,30 @@ export async function loading({ root }) {
   return { ...messages, progress, inputs: session.inputMetadata, kept: [...kept.data].map(Number) };
 }
 
+// Each run's output is the next one's input, and never leaves the GPU.
+export async function staying({ root }) {
+  const { InferenceSession, Tensor } = await import(`${root}/double/ferrule.mjs`);
+  const open = (options) => InferenceSession.create(`${root}/double`, options);
+  const options = { executionProviders: ['webgpu'], preferredOutputLocation: { y: 'gpu-buffer' } };
+  const sessions = [await open(options), await open(options)];
+  let x = new Tensor('float32', [1, 2, 3]);
+  let flags;
+  for (let turn = 0; turn < 4; turn++) {
+    const results = await sessions[turn % 2].run({ x });
+    x.dispose();
+    ({ y: x, flags } = results);
+  }
+  const messages = await messagesOf({ data: () => x.data });
+  const onCpu = (await (await open({ executionProviders: ['wasm'] })).run({ x })).y.data;
+  const found = { ...messages, location: x.location, y: [...(await x.getData())], flags: [...flags.data], onCpu: [...onCpu] };
+  const { device } = sessions[0].backend;
+  device.destroy();
+  await device.lost;
+  const feed = { x: new Tensor('float32', [1]) };
+  const lost = await messageOf(() => sessions[0].run(feed));
+  return { ...found, lost, afterLoss: [...(await (await (await open(options)).run(feed)).y.getData(true))] };
+}
+
 // A worker that got no task would leave the answers right, so count the ones that run without an error.
 export async function workers({ root }) {
   const started = [];

@@ -7,6 +7,7 @@ from ferrule_simt.expressions import load
 from ferrule_simt.kernels.nests import nest_kernel
 from ferrule_simt.kernels.products import FEW_ROWS, by_row_number, row_by_row, row_number
 from ferrule_simt.memory import MemoryBlock, MemoryPool, SimtBuffer
+from ferrule_simt.operators import refusal
 from ferrule_simt.provider import SimtProvider
 from ferrule_simt.target import LARGEST_GROUP, SMALLEST_GROUP, SimtTarget
 from ferrule_simt.wgsl.shaders import WgslKernel, wgsl_target
@@ -31,6 +32,7 @@ __all__ = [
     "load",
     "nest_kernel",
     "program_text",
+    "refusal",
     "row_by_row",
     "row_number",
     "wgsl_target",

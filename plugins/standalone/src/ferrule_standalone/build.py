@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import importlib.util
 import json
 import os
 import re
@@ -85,6 +86,8 @@ def compile_model(
     is_for_web = system.object_format == "wasm"
     if is_for_web and (static or ort_api):
         raise InvalidArgument(f"--static and --ort-api are for C libraries, and not for the target {system.name}")
+    if system.name == "webgpu" and importlib.util.find_spec("ferrule_simt") is None:
+        raise Fail("the target webgpu needs the package ferrule-simt, which holds its kernels: pip install ./plugins/simt")
     source = model.SerializeToString() if hasattr(model, "SerializeToString") else model
     folder = Path(out)
     if folder.exists() and not folder.is_dir():
@@ -148,6 +151,7 @@ def _build_for_web(settings: _Settings, tools: Toolchain, model: Model, compiler
             own.add(cpu, [*compiler.modules(AheadProvider(cpu.target(settings.system))), *compiler.refusals])
             web.require_addressable(weights.size)
         identity = weights.finish()
+    on_gpu = _write_gpu_files(settings, tools, compiler) if settings.system.name == "webgpu" else {}
     modules = []
     for cpu, own in tables.items():
         objects = _objects(settings, tools, own, _fields(settings, own, compiler, identity, weights.size))
@@ -160,8 +164,18 @@ def _build_for_web(settings: _Settings, tools: Toolchain, model: Model, compiler
         "modules": modules,
         "weights": web.describe_weights(tools.folder / settings.weights_file, identity),
     }
+    if on_gpu:
+        description["webgpu"] = on_gpu
     tools.write(DESCRIPTION, json.dumps(description, indent=2) + "\n")
-    return [settings.weights_file, *(module["file"] for module in modules), *web.write_loader(tools), DESCRIPTION]
+    listed = [entry["file"] for entry in (*modules, *on_gpu.values())]
+    return [settings.weights_file, *listed, *web.write_loader(tools), DESCRIPTION]
+
+
+def _write_gpu_files(settings: _Settings, tools: Toolchain, compiler: AheadCompiler) -> dict[str, Any]:
+    from ferrule_standalone.web.gpu_program import write_gpu_files
+
+    evaluator = AheadProvider(settings.system.baseline).evaluator
+    return write_gpu_files(tools, settings.name, compiler, evaluator)
 
 
 def _fields(

@@ -89,6 +89,7 @@ SYSTEMS = {
         System("ios-arm64", "arm64-apple-ios13.0.0", "macho", "apple.c", _ARM),
         System("android-arm64", "aarch64-unknown-linux-android24", "elf", "linux.c", _ARM),
         System("wasm32", "wasm32-unknown-unknown", "wasm", "wasm.c", _WASM),
+        System("webgpu", "wasm32-unknown-unknown", "wasm", "wasm.c", _WASM),  # With that as its fallback.
     )
 }
 

@@ -1,5 +1,6 @@
 import { FerruleError, STATUS, invalid, shapeText } from './errors.js';
 import { Folder } from './files.js';
+import { GpuBackend } from './gpu.js';
 import { TYPES, Tensor, typeOfOnnx } from './tensor.js';
 import { WasmBackend } from './wasm.js';
 
@@ -29,7 +30,23 @@ function fill(target, result, name) {
 }
 
 async function openBackend(folder, description, options) {
-  return WasmBackend.open(folder, description.wasm, options);
+  const asked = options.executionProviders?.map((entry) => entry.name ?? entry);
+  const order = (asked ?? (description.webgpu ? ['webgpu', 'wasm'] : ['wasm'])).filter((name) => ['webgpu', 'wasm', 'cpu'].includes(name));
+  if (!order.length) throw invalid(`executionProviders must hold 'webgpu' or 'wasm', but is ${JSON.stringify(asked)}`);
+  let reason;
+  if (order[0] === 'webgpu') {
+    try {
+      return await GpuBackend.open(folder, description, options);
+    } catch (error) {
+      // A file that does not load is no reason to run slowly in silence.
+      const isOfFiles = [STATUS.noSuchFile, STATUS.badWeights].includes(error.status);
+      if (order.length === 1 || isOfFiles || options.signal?.aborted) throw error;
+      reason = error.message;
+    }
+  }
+  const backend = await WasmBackend.open(folder, description.wasm, options);
+  if (reason) backend.info.reason = reason;
+  return backend;
 }
 
 export class InferenceSession {

@@ -1,0 +1,55 @@
+"""Lowers a whole model to the GPU kernels, within the limits that every WebGPU adapter has."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ferrule.errors import NotImplemented as Unsupported
+from ferrule.graph import Evaluator, Graph, Node
+from ferrule.module import Callee, Entry, Interpreter, Module, ModuleProvider
+from ferrule.providers import Executable, KernelList, ProviderSettings
+from ferrule_simt import SimtCompiler, SimtProvider, refusal, wgsl_target
+
+_MOST_TENSORS = 64  # All weights share a buffer or two, so a kernel binds far fewer buffers than it has tensors.
+_TARGET = wgsl_target(group_size=256, shared_bytes=16384, most_tensors=_MOST_TENSORS)
+_MOST_NAMED = 8
+
+
+class GpuProvider(ModuleProvider):
+    """`evaluator` folds constants. An entry can run its prologue, and no more."""
+
+    def __init__(self, evaluator: Evaluator) -> None:
+        super().__init__(ProviderSettings({}, 1, 99))
+        self._evaluator = evaluator
+
+    @classmethod
+    def kernel_list(cls) -> KernelList:
+        return SimtProvider.kernel_list()
+
+    @property
+    def evaluator(self) -> Evaluator:
+        return self._evaluator
+
+    @property
+    def reads_sizes(self) -> bool:
+        return False
+
+    def supports(self, node: Node) -> str | None:
+        return refusal(node, _TARGET)
+
+    def compile(self, graph: Graph) -> Executable:
+        raise NotImplementedError("a segment cannot be compiled ahead of time")
+
+    def lower(self, graph: Graph) -> tuple[Module, list[Node]]:
+        reasons = {node.op: f"'{node.name}': {why}" for node in reversed(graph.nodes) if (why := self.supports(node))}
+        if reasons:
+            raise not_for_gpus("".join(f"\n  {op}, as in {why}" for op, why in list(reasons.items())[:_MOST_NAMED]))
+        graph.evaluator = self._evaluator
+        return SimtCompiler(_TARGET).compile(graph, lambda constant: constant.read(), is_whole=True), []
+
+    def load(self, module: Module, callees: Sequence[Callee]) -> Entry:
+        return Interpreter(module, callees)
+
+
+def not_for_gpus(reason: str) -> Unsupported:
+    return Unsupported(f"a browser runs all of a model on the GPU or none of it, and this has:{reason}\nUse --target wasm32.")
