@@ -4,7 +4,8 @@
     python benchmarks/browser.py ZOO [MODEL[:CASE,...] ...] --peer peer [--threads 1 2] [--keep DIR]
 
 Without --peer it times nothing, and holds the answers of Chromium and Node against the Python session's.
-With --target webgpu, Chromium must then run the whole model on its GPU. Needs: playwright, chromium and node.
+With --target webgpu, Chromium and the WebGPU provider must run the whole model on a GPU.
+Needs: playwright, chromium and node.
 """
 
 import argparse
@@ -13,12 +14,13 @@ import runpy
 import statistics
 import sys
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from race import LOOSE_TOLERANCE, TOLERANCE
+from race import LOOSE_TOLERANCE, TOLERANCE, error
 
 import ferrule
 from ferrule_standalone import compile_model
@@ -52,10 +54,22 @@ def check(page: Any, name: str, cases: dict[str, Any], options: Any) -> list[flo
     in_page = {"executionProviders": ["webgpu"]} if options.target == "webgpu" else {}
     for engine, settings in ((page, in_page), (engines.Node(page.root), {})):
         found = engine.call("tensors.compare", folder=name, cases=list(cases.values()), options=settings)
-        listed = "  ".join(f"{case} {error:.0e}" for case, error in zip(cases, found["errors"], strict=True))
+        listed = "  ".join(f"{case} {x:.0e}" for case, x in zip(cases, found["errors"], strict=True))
         print(f"  {type(engine).__name__:5} {found['backend'].get('cpu', 'webgpu'):13} errors: {listed}", flush=True)
         errors += found["errors"]
     return errors
+
+
+def check_provider(source: Path, cases: Iterable[str]) -> list[float]:
+    """The same kernels, outside the browser."""
+    strict = ferrule.SessionOptions()
+    strict.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    on_gpu = ferrule.InferenceSession(source / "model.onnx", strict, ["webgpu"])
+    on_cpu = ferrule.InferenceSession(source / "model.onnx", ferrule.SessionOptions(intra_op_num_threads=1))
+    feeds = {case: dict(np.load(source / f"feeds_{case}.npz")) for case in cases}
+    errors = {case: error(on_gpu.run(None, feed), on_cpu.run(None, feed)) for case, feed in feeds.items()}
+    print(f"  {'the provider':19} errors: " + "  ".join(f"{case} {x:.0e}" for case, x in errors.items()), flush=True)
+    return list(errors.values())
 
 
 def race(page: Any, name: str, cases: dict[str, Any], threads: int, speeds: list[float]) -> list[float]:
@@ -100,6 +114,8 @@ def main() -> int:
                     errors = [x for threads, found in speeds.items() for x in race(page, name, cases, threads, found)]
                 else:
                     errors = check(page, name, cases, options)
+                    if options.target == "webgpu":
+                        errors += check_provider(options.zoo / name, cases)
                 if max(errors) > next((loose for part, loose in LOOSE_TOLERANCE.items() if part in name), TOLERANCE):
                     print("  WRONG")
                     is_right = False

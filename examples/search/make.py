@@ -73,7 +73,7 @@ def main() -> None:
     parser.add_argument("out", type=Path, help="the folder to write")
     parser.add_argument("--texts", type=Path, default=HERE / "texts.txt", help="what to search, one text on each line")
     parser.add_argument("--model", type=Path, help="a folder with an uncased BERT's model.onnx and vocab.txt")
-    parser.add_argument("--target", choices=["wasm32", "webgpu"], default="wasm32")
+    parser.add_argument("--target", choices=["wasm32", "webgpu"], default="wasm32", help="webgpu needs ferrule-simt")
     parser.add_argument(
         "--serve", type=int, nargs="?", const=8000, metavar="PORT", help="then serve it on this machine"
     )

@@ -12,10 +12,12 @@ import manual
 def test_a_reader_can_follow(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     onnx.save(small_models.encoder(), "model.onnx")
+    onnx.save(small_models.parse("g (float[n] x) => (float[n] y) { y = Softmax(x) }"), "classifier.onnx")
     names = {}
     manual.follow(page, HOME, names)
     assert "model.simd.wasm" in names["printed"][0]
     assert (tmp_path / "compiled/ferrule.mjs").exists()
+    assert "model.webgpu.json" in names["printed"][1]
 
 
 def test_the_application_is_one_that_runs():

@@ -27,12 +27,13 @@ class Context:
         self.index = index
         self.name = f"the WebGPU adapter '{name}'"
         self.lock = threading.RLock()  # wgpu finds an error by what has happened since a call began.
+        self.cuts_loops = "llvmpipe" in name  # Silently, after 65,535 turns in a work-item.
         limits = adapter.limits
         with self.driver():
             self.handle = adapter.request_device_sync(required_limits=limits)
         self.queue = self.handle.queue
         group_size = min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"])
-        self.most_buffers = limits["max-storage-buffers-per-shader-stage"]
+        self.most_buffers = limits["max-storage-buffers-per-shader-stage"] - self.cuts_loops
         self.target = wgsl_target(group_size, limits["max-compute-workgroup-storage-size"], self.most_buffers)
         self.most_groups = limits["max-compute-workgroups-per-dimension"]
         self.uniform_alignment = limits["min-uniform-buffer-offset-alignment"]
@@ -61,7 +62,7 @@ class Context:
 
     def _build(self, kernel: DeviceKernel, buffers: tuple[int, ...]) -> tuple[Any, Any]:
         """The pipeline and the layout of its bindings, for tensors that lie in those buffers."""
-        shader = self.translated(kernel).shader(buffers)
+        shader = self.translated(kernel).shader(buffers, has_alarm=self.cuts_loops)
         kinds = ["uniform", *("storage" if is_written else "read-only-storage" for is_written in shader.writes)]
         entries = [
             {"binding": number, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": kind}}

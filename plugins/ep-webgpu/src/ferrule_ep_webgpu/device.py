@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ferrule.errors import Fail
+from ferrule.errors import EPFail, Fail
 from ferrule.graph import Array, DType, dims
 from ferrule.lowering import Nest, Store, scalars
 from ferrule_ep_webgpu.context import WORD, Context, padded
@@ -44,7 +44,11 @@ class WebGpuDevice(SimtDevice):
         self.context = context
         self.target = context.target
         self.pool = context.pool
-        self._marker = self.allocate((WORD,), _BYTE)
+        self._alarm = self.allocate((WORD,), _BYTE)  # See `WgslKernel.shader`.
+        self._reset_alarm()
+
+    def _reset_alarm(self) -> None:
+        self.copy_in(self._alarm, np.zeros(WORD, _BYTE))
 
     def load(self, calls: Sequence[DeviceCall]) -> list[Any]:
         """A pipeline depends on which tensors share a buffer, so the first launch builds it."""
@@ -72,6 +76,8 @@ class WebGpuDevice(SimtDevice):
         buffers = list(dict.fromkeys(memory for memory, _ in launch.pointers))
         sharing = tuple(buffers.index(memory) for memory, _ in launch.pointers)
         pipeline, layout = context.pipeline(launch.function, sharing)
+        if context.cuts_loops:
+            buffers.append(self._alarm.block.memory)
         resources = [uniform, *({"buffer": buffer, "offset": 0, "size": buffer.size} for buffer in buffers)]
         entries = [{"binding": number, "resource": resource} for number, resource in enumerate(resources)]
         rows = -(-launch.groups // context.most_groups)
@@ -131,11 +137,18 @@ class WebGpuDevice(SimtDevice):
         self.launch([BoundLaunch(kernel, -(-nbytes // kernel.group_size), [source.pointer, target.pointer], [nbytes])])
 
     def copy_out(self, target: Array, source: SimtBuffer) -> None:
+        if self.context.cuts_loops:
+            self.synchronize()
+        target[:] = self._read(source)
+
+    def _read(self, source: SimtBuffer) -> Array:
         memory, offset = source.pointer
         skipped = offset % WORD
         with self.context.driver():
             content = self.context.queue.read_buffer(memory, offset - skipped, padded(skipped + source.nbytes))
-        target[:] = np.frombuffer(content, np.uint8, source.nbytes, skipped)
+        return np.frombuffer(content, np.uint8, source.nbytes, skipped)
 
     def synchronize(self) -> None:
-        self.download(self._marker)
+        if self._read(self._alarm).any():  # WebGPU waits for its queue only to give back bytes.
+            self._reset_alarm()
+            raise EPFail(f"{self.context.name} ended a loop early, as it does past 65,535 turns. Use the CPU provider.")

@@ -87,7 +87,9 @@ def compile_model(
     if is_for_web and (static or ort_api):
         raise InvalidArgument(f"--static and --ort-api are for C libraries, and not for the target {system.name}")
     if system.name == "webgpu" and importlib.util.find_spec("ferrule_simt") is None:
-        raise Fail("the target webgpu needs the package ferrule-simt, which holds its kernels: pip install ./plugins/simt")
+        raise Fail(
+            "the target webgpu needs the package ferrule-simt, which holds its kernels: pip install ./plugins/simt"
+        )
     source = model.SerializeToString() if hasattr(model, "SerializeToString") else model
     folder = Path(out)
     if folder.exists() and not folder.is_dir():

@@ -197,12 +197,14 @@ fn fmod_f32(x: f32, y: f32) -> f32 {
 
 // sin(|x| + quarters * pi / 2). The angle is reduced in integers, with as many bits of 2 / pi as its exponent needs.
 fn turned_sine(x: f32, quarters: u32) -> f32 {
-  var two_over_pi = array(0u, 0xA2F9836Eu, 0x4E441529u, 0xFC2757D1u, 0xF534DDC0u, 0xDB629599u, 0x3C439041u);
+  var two_over_pi = array(0u, 0xA2F9836Eu, 0x4E441529u, 0xFC2757D1u, 0xF534DDC0u, 0xDB629599u, 0x3C439041u, 0xFE5163ABu);
   let first = clamp(size_bits(x) >> 23u, 126u, 254u) - 120u;
   let word = first >> 5u;
   let high = shl_wide(vec2u(two_over_pi[word + 1u], two_over_pi[word]), first & 31u).y;
   let low = shl_wide(vec2u(two_over_pi[word + 2u], two_over_pi[word + 1u]), first & 31u).y;
-  let turn = mul_wide(vec2u(low, high), vec2u((size_bits(x) & 0x7FFFFFu) | 0x800000u, 0u));
+  let last = shl_wide(vec2u(two_over_pi[word + 3u], two_over_pi[word + 2u]), first & 31u).y;
+  let mantissa = vec2u((size_bits(x) & 0x7FFFFFu) | 0x800000u, 0u);
+  let turn = add_wide(mul_wide(vec2u(low, high), mantissa), vec2u(mul_wide(vec2u(last, 0u), mantissa).y, 0u));
   let nearest = (turn.y + 0x20000000u) >> 30u;
   let is_small = abs(x) < 0.75;
   let r = select(float_of_wide(vec2u(turn.x, turn.y - (nearest << 30u))) * (6.283185307179586 * 0x1p-64), abs(x), is_small);

@@ -1,8 +1,8 @@
 """A kernel as a WGSL shader, for each way in which its tensors share buffers.
 
 WebGPU forbids binding a buffer twice if either binding writes, and offsets must be far more aligned than a view's. So
-each buffer is bound once and whole. Binding 0 is a uniform of `i32`s: the number of groups, each tensor's offset in bytes,
-and the kernel's numbers. The buffers follow.
+each buffer is bound once and whole. Binding 0 is a uniform of `i32`s: the number of groups, each tensor's offset in
+bytes, and the kernel's numbers. The buffers follow.
 """
 
 from __future__ import annotations
@@ -28,6 +28,15 @@ fn main(@builtin(local_invocation_index) item: u32, @builtin(workgroup_id) place
   let lane = i32(item);
   let group = i32(place.y * grid.x + place.x);
   if group >= given.groups {{ return; }}"""
+
+# Once a work-item has used up its turns, llvmpipe ends each of its loops after the first.
+_END_WITH_ALARM = """\
+  let wanted = 2 + (given.groups & 1);
+  var turns = 0;
+  while turns < wanted {{ turns += 1; }}
+  if turns < wanted {{ alarm = 1u; }}
+}}
+@group(0) @binding({binding}) var<storage, read_write> alarm: u32;"""
 
 _REPORT = """\
 fn report(number: vec2u, check: vec2u, found: vec2u, limit: vec2u) {{
@@ -68,14 +77,17 @@ class WgslKernel:
             *(f"var<workgroup> {name}: array<{WGSL_TYPES[ctype]}, {count}>;" for ctype, name, count in arrays),
             _MAIN.format(size=kernel.group_size),
             *translated.lines,
-            "}",
         ]
 
-    def shader(self, buffers: Sequence[int]) -> Shader:
-        """For each tensor, `buffers` has the number of the one that it lies in. They count from 0."""
-        lines = list(self._lines)
+    def shader(self, buffers: Sequence[int], *, has_alarm: bool = False) -> Shader:
+        """For each tensor, `buffers` has the number of the one that it lies in. They count from 0.
+
+        With `has_alarm`, one more buffer follows, whose first word is set if the driver has cut a loop short.
+        """
+        count = max(buffers, default=-1) + 1
+        lines = [*self._lines, _END_WITH_ALARM.format(binding=count + 1) if has_alarm else "}"]
         writes = []
-        for number in range(max(buffers, default=-1) + 1):
+        for number in range(count):
             buffer = f"memory{number}"
             names = [name for name, own in zip(self._tensors, buffers, strict=True) if own == number]
             written = self._written.intersection(names)
@@ -91,6 +103,8 @@ class WgslKernel:
             if "status" in written:
                 lines.append(_REPORT.format(buffer=buffer))
             writes.append(bool(written))
+        if has_alarm:
+            writes.append(True)
         text = "\n".join(lines)
         return Shader("\n".join([text, *definitions_for(text), ""]), tuple(writes))
 

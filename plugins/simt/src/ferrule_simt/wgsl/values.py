@@ -1,7 +1,7 @@
 """C's types and operators, in a language with no implicit conversions and only 32-bit integers.
 
-Narrow integers are `i32`s, and 64-bit elements are pairs of words. Sizes and addresses are `i32`s too, unless an element
-or a large number takes part in them.
+Narrow integers are `i32`s, and 64-bit elements are pairs of words. Sizes and addresses are `i32`s too, unless an
+element or a large number takes part in them.
 """
 
 from __future__ import annotations

@@ -15,6 +15,14 @@ _TARGET = wgsl_target(group_size=256, shared_bytes=16384, most_tensors=_MOST_TEN
 _MOST_NAMED = 8
 
 
+class NotForGpus(Unsupported):
+    """The model compiles for WebAssembly alone."""
+
+
+def not_for_gpus(reason: str) -> NotForGpus:
+    return NotForGpus(f"a browser runs all of a model on the GPU or none of it, but {reason}. Use --target wasm32.")
+
+
 class GpuProvider(ModuleProvider):
     """`evaluator` folds constants. An entry can run its prologue, and no more."""
 
@@ -41,15 +49,13 @@ class GpuProvider(ModuleProvider):
         raise NotImplementedError("a segment cannot be compiled ahead of time")
 
     def lower(self, graph: Graph) -> tuple[Module, list[Node]]:
-        reasons = {node.op: f"'{node.name}': {why}" for node in reversed(graph.nodes) if (why := self.supports(node))}
+        reasons = {
+            node.op: f"{node.op} at '{node.name}' ({why})" for node in graph.nodes if (why := self.supports(node))
+        }
         if reasons:
-            raise not_for_gpus("".join(f"\n  {op}, as in {why}" for op, why in list(reasons.items())[:_MOST_NAMED]))
+            raise not_for_gpus("WebGPU lacks " + "; ".join(list(reasons.values())[:_MOST_NAMED]))
         graph.evaluator = self._evaluator
         return SimtCompiler(_TARGET).compile(graph, lambda constant: constant.read(), is_whole=True), []
 
     def load(self, module: Module, callees: Sequence[Callee]) -> Entry:
         return Interpreter(module, callees)
-
-
-def not_for_gpus(reason: str) -> Unsupported:
-    return Unsupported(f"a browser runs all of a model on the GPU or none of it, and this has:{reason}\nUse --target wasm32.")

@@ -19,7 +19,7 @@ from ferrule.runtime import AheadCompiler
 from ferrule_simt import DeviceCall, DeviceKernel, WgslKernel
 from ferrule_standalone import web
 from ferrule_standalone.toolchain import Toolchain
-from ferrule_standalone.web.gpu_compiler import GpuProvider, not_for_gpus
+from ferrule_standalone.web.gpu_compiler import GpuProvider, NotForGpus, not_for_gpus
 from ferrule_standalone.weights import WeightsFile
 
 _USUAL_BUFFER = 128 << 20  # Every adapter binds this much.
@@ -33,10 +33,10 @@ def write_gpu_files(tools: Toolchain, name: str, compiler: AheadCompiler, evalua
     """Returns their entries in the folder's description."""
     try:
         modules = [*compiler.modules(GpuProvider(evaluator)), *compiler.refusals]
-    except Unsupported as error:
-        if "--target wasm32" in str(error):
-            raise
-        raise not_for_gpus(" sizes or branches that depend on computed data.") from error
+    except NotForGpus:
+        raise
+    except Unsupported as error:  # The CPU's modules were made, so it is sizes from data that are in the way.
+        raise not_for_gpus(str(error).partition(", so ")[0]) from None
     weights_path = tools.folder / f"{name}.webgpu.weights"
     with weights_path.open("wb") as file:
         weights = WeightsFile(file)
@@ -60,7 +60,7 @@ def _cuts(starts: Sequence[int], total: int) -> list[int]:
         if end - cuts[-1] > _USUAL_BUFFER:
             cuts.append(start)
         if end - start > _LARGEST_BUFFER:
-            raise not_for_gpus(f" a weight of {(end - start) / 2**30:.2f} GiB, which no buffer holds.")
+            raise not_for_gpus(f"no buffer holds its weight of {(end - start) / 2**30:.2f} GiB")
     return [*cuts, total]
 
 
@@ -100,7 +100,7 @@ class _Program:
 
     def variant(self, module: m.Module, weights: dict[int, int]) -> dict[str, Any]:
         if len(module.given) < len(module.outputs):
-            raise not_for_gpus(" an output whose size depends on computed data.")
+            raise not_for_gpus("an output's size depends on computed data")
         slots = m.assign_slots(module)
         places: dict[int, Place] = {buffer: (f"arena{slot}", 0) for buffer, slot in slots.number.items()}
         places |= {x.buffer: (f"input{n}", 0) for n, x in enumerate(module.inputs)}
@@ -143,11 +143,13 @@ class _Program:
                 ]
                 checks = [{"input": check.input, **self._message(check)} for check in statement.checks]
                 return {"kind": "launch", "algorithms": algorithms, "checks": checks}
-        raise not_for_gpus(" sizes or branches that depend on computed data.")
+        raise not_for_gpus("its sizes or branches depend on computed data")
 
     def _call(self, call: DeviceCall, launch: m.Launch, places: dict[int, Place]) -> dict[str, Any]:
         assert isinstance(call, DeviceKernel)
-        tensors = [(places[buffer][0], places[buffer][1] + at) for buffer, at in (launch.buffers[n] for n in call.slots)]
+        tensors = [
+            (places[buffer][0], places[buffer][1] + at) for buffer, at in (launch.buffers[n] for n in call.slots)
+        ]
         if call.has_checks:
             tensors.append(("status", 0))
         buffers = list(dict.fromkeys(name for name, _ in tensors))
