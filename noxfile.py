@@ -17,7 +17,8 @@ TRAINING = [*RUNTIME, "./plugins/ep-training"]
 GPU = [*TRAINING, "./plugins/simt", "./plugins/ep-opencl", "./plugins/ep-cuda", "./plugins/ep-tensorrt"]
 EVERYTHING = ["./core", *sorted(f"./{path.parent.as_posix()}" for path in Path().glob("plugins/*/pyproject.toml"))]
 OTHER_SESSIONS = [
-    f"--ignore=tests/{folder}" for folder in ("gpu", "lint", "openvino", "standalone", "training", "torch_bridge")
+    f"--ignore=tests/{folder}"
+    for folder in ("gpu", "lint", "openvino", "standalone", "training", "torch_bridge", "web")
 ]
 PARALLEL = ["-n", "auto", "--maxprocesses=8"]
 
@@ -107,6 +108,16 @@ def standalone(session: nox.Session) -> None:
         session.env["DOTNET_ROOT"] = str(tools / "dotnet/lib/dotnet")
         session.env["ONNXRUNTIME_ROOT"] = str(tools / "ort")
     pytest(session, *PARALLEL, "--dist=loadfile", "tests/standalone")
+
+
+@nox.session
+def web(session: nox.Session) -> None:
+    """Compiled models in Node and Chromium, and the example page. It needs node, chromium and the model hub."""
+    install(session, [*RUNTIME, "./plugins/standalone"], "test", "web")
+    tools = str(Path(session.create_tmp()).absolute())
+    session.run_install("npm", "install", "--silent", "--prefix", tools, "esbuild", "typescript", external=True)
+    session.env["FERRULE_TEST_NPM"] = tools
+    pytest(session, *PARALLEL, "--dist=loadfile", "tests/web")
 
 
 @nox.session

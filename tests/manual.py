@@ -32,6 +32,7 @@ EXCUSED = {
     "ferrule generate flan": "The same.",
     "ferrule export openai/": "The same.",
     "ferrule generate whisper": "The same.",
+    "python examples/search/make.py": "It serves until it is stopped. web/test_search_page.py makes and drives it.",
     "ray job submit": "It needs Ray's job server, which contacts outside addresses.",
     "ferrule finetune MODEL --data train.csv --out tuned --provider cuda": "It needs two GPUs.",
     "x = ferrule.OrtValue.from_dlpack(tensor)": "It needs PyTorch on a GPU. gpu/test_cuda.py covers DLPack.",
@@ -53,6 +54,7 @@ HOMES = {
     ("engines.md", ""): "openvino/test_openvino.py",
     ("cuda.md", ""): "gpu/test_manual.py",
     ("standalone.md", ""): "standalone/test_manual.py",
+    ("browser.md", ""): "web/test_manual.py",
 }
 
 

@@ -95,7 +95,7 @@ def test_a_reader_can_follow(page, tmp_path):
 
 @each_page
 def test_no_block_hides_from_the_tests(page):
-    excerpts = {"c", "csharp", "java", "ts"} if page == "standalone.md" else set()  # Its own test checks them.
+    excerpts = {"c", "csharp", "java", "ts"} if page in ("standalone.md", "browser.md") else set()  # Tested there.
     assert {language for language, _ in manual.blocks(page)} <= {"python", "sh", "text", *excerpts}
     prose = re.sub(r"^ *```.*?^ *```", "", PAGES[page].read_text("utf-8"), flags=re.MULTILINE | re.DOTALL)
     assert not re.findall(r"\n\n    (?:ferrule|python|pip|pytest|nox|import |from |\w+ ?=).*", prose), (
@@ -158,7 +158,8 @@ def resolves(name):
 def dotted_names(text):
     """Those in Ferrule's packages. A file's name, such as ferrule.toml, is none, and nor is an operator's."""
     names = re.findall(r"(?<![\w./-])ferrule(?:_\w+)?(?:\.[A-Za-z_]\w*)+", text)
-    return {name for name in names if not name.endswith((".toml", ".py", ".h", ".json")) and name not in SIZE_READERS}
+    endings = ".toml", ".py", ".h", ".json", ".mjs", ".mts"
+    return {name for name in names if not name.endswith(endings) and name not in SIZE_READERS}
 
 
 @each_page

@@ -39,7 +39,7 @@ class SimtCompiler:
     adopt: Callable[[Step], None] | None = None
     generators: Generators | None = None
 
-    def compile(self, graph: Graph, upload: Callable[[Constant], Any]) -> Module:
+    def compile(self, graph: Graph, upload: Callable[[Constant], Any], *, is_whole: bool = False) -> Module:
         """Each of its kernels is a tuple of `Algorithm`s, and a launch has the `symbols_of` them all."""
         prepare(graph, gpu_rewrites, fuse=self.fuse)
         if any(refusal(node, self.target) for node in graph.nodes):
@@ -58,7 +58,7 @@ class SimtCompiler:
         }
         weights = {buffer: upload(constant) for buffer, constant in constants_of(lowered).items()}
         return assemble(
-            lowered, lambda step: arguments[step.kernel], list(algorithms.values()), weights, is_whole=False
+            lowered, lambda step: arguments[step.kernel], list(algorithms.values()), weights, is_whole=is_whole
         )
 
     def _algorithms(self, steps: Sequence[Step]) -> dict[Hashable, tuple[Algorithm, ...]]:
