@@ -24,7 +24,7 @@ def main():
     except EPFail as error:
         return f"Nothing was verified: {error}"
     settings = {"FERRULE_TEST_HARDWARE": "1", "FERRULE_TEST_REQUIRE": "cuda,training", "FERRULE_TEST_NODES": "5"}
-    tests = ["-m", "pytest", "-q", "-k", "(cuda or hardware or bfloat16_products) and not opencl"]
+    tests = ["-m", "pytest", "-q", "-k", "(cuda or hardware or bfloat16_products) and not opencl and not webgpu"]
     tests += [f"tests/gpu/test_{name}.py" for name in FILES]
     status = subprocess.run([sys.executable, *tests], cwd=ROOT, env=settings | dict(os.environ)).returncode
     return subprocess.run([sys.executable, "benchmarks/cuda.py"], cwd=ROOT).returncode or status

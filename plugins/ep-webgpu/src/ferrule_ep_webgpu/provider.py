@@ -21,8 +21,8 @@ class WebGpuProvider(SimtProvider):
 
     def supports(self, node: Node) -> str | None:
         for value in (*node.operands, *node.outputs):
-            is_known = isinstance(value.type, TensorType) and isinstance(value.size, int)
-            if is_known and value.size * value.dtype.itemsize > self._context.largest_buffer:
+            nbytes = value.size * value.dtype.itemsize if isinstance(value.type, TensorType) else None
+            if isinstance(nbytes, int) and nbytes > self._context.largest_buffer:
                 return f"'{value.name}' is larger than the adapter's largest buffer"
         if len(node.operands) > self._context.most_buffers // 2 and node.op != "Concat":
             return "it has more tensors than the adapter can bind"
