@@ -60,9 +60,11 @@ def test_products_of_other_types(provider, rng):
         => (int32[] i, float16[] hy, bfloat16[] by, double[] dy) {
         i = MatMulInteger(a, w8, zero) hy = MatMul(h, w16) bt = Transpose(b) by = MatMul(bt, b) dy = MatMul(d, w64) }"""
     w = rng.integers(-4, 5, (9, 5))  # Small integers, so that every type is exact.
-    data = model(text, w8=w.astype("i1"), zero=np.uint8(3), w16=w.astype("f2"), w64=w / 3)
-    is_strict = provider != "webgpu"  # WGSL has no float64.
-    pair, b = Pair(data, provider, strict=is_strict), rng.integers(-4, 5, (9, 7)).astype(ml_dtypes.bfloat16)
+    weights = {"w8": w.astype("i1"), "zero": np.uint8(3), "w16": w.astype("f2"), "w64": w / 3}
+    data = model(text, **weights)
+    if provider == "webgpu":  # WGSL has no float64.
+        data = model(text.replace(", double[] dy", "").replace("dy = MatMul(d, w64)", ""), **weights)
+    pair, b = Pair(data, provider), rng.integers(-4, 5, (9, 7)).astype(ml_dtypes.bfloat16)
     for rows in (2, 6):
         h = rng.integers(-9, 9, (rows, 9)).astype("f2")
         pair.check(1e-12, a=rng.integers(0, 256, (7, 9), np.uint8), h=h, b=b, d=rng.normal(size=(3, 9)))
