@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ferrule.errors import NotImplemented as Unsupported
-from ferrule.graph import Evaluator, Graph, Node
-from ferrule.module import Callee, Entry, Interpreter, Module, ModuleProvider
+from ferrule.graph import DType, Evaluator, Graph, Node
+from ferrule.module import Callee, Entry, Interpreter, Launch, Module, ModuleProvider
 from ferrule.providers import Executable, KernelList, ProviderSettings
 from ferrule_simt import SimtCompiler, SimtProvider, refusal, wgsl_target
 
 _MOST_TENSORS = 64  # All weights share a buffer or two, so a kernel binds far fewer buffers than it has tensors.
 _TARGET = wgsl_target(group_size=256, shared_bytes=16384, most_tensors=_MOST_TENSORS)
+_USUAL_BUFFERS = 8  # Every adapter binds this many.
 _MOST_NAMED = 8
 
 
@@ -21,6 +22,11 @@ class NotForGpus(Unsupported):
 
 def not_for_gpus(reason: str) -> NotForGpus:
     return NotForGpus(f"a browser runs all of a model on the GPU or none of it, but {reason}. Use --target wasm32.")
+
+
+def _buffer_count(launch: Launch, module: Module) -> int:
+    """If its weights lie in one buffer."""
+    return len({None if buffer in module.constants else buffer for buffer, _ in launch.buffers}) + bool(launch.checks)
 
 
 class GpuProvider(ModuleProvider):
@@ -54,8 +60,15 @@ class GpuProvider(ModuleProvider):
         }
         if reasons:
             raise not_for_gpus("WebGPU lacks " + "; ".join(list(reasons.values())[:_MOST_NAMED]))
+        for value in graph.outputs:  # One that no node computes is still copied by a kernel.
+            if value.dtype is DType.DOUBLE:
+                raise not_for_gpus(f"'{value.name}' is float64, which WebGPU lacks")
         graph.evaluator = self._evaluator
-        return SimtCompiler(_TARGET).compile(graph, lambda constant: constant.read(), is_whole=True), []
+        for fuse in (True, False):
+            module = SimtCompiler(_TARGET, fuse).compile(graph, lambda constant: constant.read(), is_whole=True)
+            if all(_buffer_count(x, module) <= _USUAL_BUFFERS for x in module.body if isinstance(x, Launch)):
+                break
+        return module, []
 
     def load(self, module: Module, callees: Sequence[Callee]) -> Entry:
         return Interpreter(module, callees)

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 from ferrule import module as m
 from ferrule.errors import FerruleError, InvalidArgument
 from ferrule.errors import NotImplemented as Unsupported
-from ferrule.graph import Dim, Evaluator, Expr, TensorType, dims
+from ferrule.graph import Dim, Evaluator, Expr, NeedsExample, TensorType, dims
 from ferrule.runtime import AheadCompiler
 from ferrule_simt import DeviceCall, DeviceKernel, WgslKernel
 from ferrule_standalone import web
@@ -35,7 +35,7 @@ def write_gpu_files(tools: Toolchain, name: str, compiler: AheadCompiler, evalua
         modules = [*compiler.modules(GpuProvider(evaluator)), *compiler.refusals]
     except NotForGpus:
         raise
-    except Unsupported as error:  # The CPU's modules were made, so it is sizes from data that are in the way.
+    except (Unsupported, NeedsExample) as error:  # The CPU's modules were made, so sizes from data are in the way.
         raise not_for_gpus(str(error).partition(", so ")[0]) from None
     weights_path = tools.folder / f"{name}.webgpu.weights"
     with weights_path.open("wb") as file:
