@@ -32,6 +32,16 @@ def halves():
     return small_models.parse(text), [{"x": x, "h": every}]
 
 
+def edges():
+    """An engine's relaxed instructions may lose a NaN."""
+    lines = ["Clip(x, low, high)", "Max(x, low)", "Min(high, x)", "ReduceMax(x)", "ReduceMin(x)", "Softmax(x)"]
+    lines += [f"{op}(x)" for op in ("Relu", "Sigmoid", "Exp", "Tanh", "Erf", "Gelu", "HardSigmoid")]
+    body = " ".join(f"y{n} = {line}" for n, line in enumerate(lines))
+    text = f"g (float[n] x) => ({', '.join(f'y{n}' for n in range(len(lines)))}) {{ {body} }}"
+    x = np.float32([1, np.nan, -0.0, np.inf, -np.inf, 3, -9, 0.5] * 8)
+    return small_models.parse(text, low=np.float32(-2), high=np.float32(2)), [{"x": x}]
+
+
 def rows(*counts):
     return [{"x": np.random.default_rng(n).normal(0, 1, (n, 64)).astype(np.float32)} for n in counts]
 
@@ -41,6 +51,7 @@ MODELS = {
     "attention": (small_models.encoder(), [small_models.tokens(), small_models.tokens(3, 70)], 1e-5),
     "mixed": (small_models.mixed(), [small_models.images(), small_models.images(1, 0)], 1e-3),
     "arithmetic": (small_models.arithmetic(), [arithmetic_feed()], 1e-6),
+    "edges": (*edges(), 1e-6),
     "halves": (*halves(), 0),
     "four_bits": (four_bits(4), rows(1, 9), 2e-2),
 }
@@ -55,7 +66,7 @@ def test_answers_are_the_sessions(name, root, node, page):
         options = {"intraOpNumThreads": threads} | ({"cpu": cpu} if engine is node else {})
         found = engine.call("tensors.compare", options=options, **request)
         assert found["backend"]["cpu"] == cpu
-        assert max(found["errors"]) <= tolerance
+        assert max(found["errors"]) <= tolerance, cpu
 
 
 @pytest.mark.usefixtures("encoder")

@@ -74,9 +74,10 @@ _ARM = (Cpu("neon-dotprod", "CPU_DOTPROD", "neon", frozenset({"dotprod"}), base=
 _MAC = (Cpu("neon-dotprod", "0", "neon", frozenset({"dotprod"})),)  # Every Mac with an Arm processor has it.
 # Every engine with SIMD has the others. Atomic instructions also work on memory that is not shared.
 _WASM_FEATURES = frozenset({"simd128", "atomics", "bulk-memory", "mutable-globals", "nontrapping-fptoint", "sign-ext"})
+# On x86, V8 spills a tile of six rows.
 _WASM = (
-    Cpu("relaxed-simd", "0", "generic", _WASM_FEATURES | {"relaxed-simd"}, l2_bytes=_HALF_MEGABYTE, tile_rows=6),
-    Cpu("simd", "0", "generic", _WASM_FEATURES, l2_bytes=_HALF_MEGABYTE, tile_rows=6),
+    Cpu("relaxed-simd", "0", "generic", _WASM_FEATURES | {"relaxed-simd"}, l2_bytes=_HALF_MEGABYTE, tile_rows=5),
+    Cpu("simd", "0", "generic", _WASM_FEATURES, l2_bytes=_HALF_MEGABYTE, tile_rows=5),
 )
 
 SYSTEMS = {

@@ -15,6 +15,7 @@ import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
 from ferrule.toolkit import debug, hold_during_fork, usable_cores
+from ferrule_ep_cpu.llvm.relaxed import with_exact_extrema
 from ferrule_ep_cpu.target import Target
 
 MAX_THREADS = 8
@@ -79,6 +80,8 @@ def _emit_unlocked(machine: Any, module: Any) -> bytes:
 
 
 def emit_object(text: str, target: Target) -> bytes:
+    if "relaxed-simd" in target.features:
+        text = with_exact_extrema(text)
     with _seat() as seat:
         machine, header = _machine(target, seat)
         with llvm.parse_assembly(header + text, llvm.create_context()) as module:
