@@ -42,6 +42,7 @@ function startWorker(message) {
   if (threads) {
     const source = `const message = process.getBuiltinModule('worker_threads').workerData; ${start}`;
     const worker = new threads.Worker(source, { eval: true, workerData: message });
+    worker.on('error', () => {}); // The caller's thread does the share of one that cannot start.
     worker.unref();
     return worker;
   }
