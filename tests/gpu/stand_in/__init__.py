@@ -14,6 +14,7 @@ from ferrule.session.values import find_device
 from gpu.stand_in import arrays
 from gpu.stand_in.blas import Cublas
 from gpu.stand_in.collectives import Nccl
+from gpu.stand_in.dry import DryDriver, DryNvrtc, DryRuntime
 from gpu.stand_in.kernels import Driver, Nvrtc
 from gpu.stand_in.runtime import Runtime
 
@@ -27,11 +28,12 @@ def forget_probe(name):
 
 @contextlib.contextmanager
 def installed(folder):
+    """Kernels are built in `folder`. With none, nothing is built or computed."""
     from ferrule_ep_cuda.libraries import cuda
 
-    runtime = Runtime()
+    runtime, driver, nvrtc = (Runtime(), Driver, Nvrtc) if folder else (DryRuntime(), DryDriver, DryNvrtc)
     parts = SimpleNamespace(
-        has_driver=True, runtime=runtime, driver=Driver(runtime, folder), nvrtc=Nvrtc(folder), cublas=Cublas(runtime),
+        has_driver=True, runtime=runtime, driver=driver(runtime, folder), nvrtc=nvrtc(folder), cublas=Cublas(runtime),
         nccl=Nccl(runtime), cupy=arrays.namespace(runtime),
     )  # fmt: skip
     with pytest.MonkeyPatch.context() as patch:

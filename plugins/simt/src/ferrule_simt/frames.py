@@ -21,6 +21,7 @@ _FARTHEST = 2**59  # Bytes. Only an empty view starts further off.
 
 class Queued(NamedTuple):
     statement: int  # Which of the module's launches it is part of.
+    call: DeviceCall
     launch: BoundLaunch
     externals: list[tuple[int, int, int]]  # Which pointer, the input or output that it points into, and how far.
     is_copy: bool
@@ -106,7 +107,7 @@ class DeviceFrame(m.Machine):
                 assert self._status is not None
                 bound.pointers.append(self._status.pointer)
                 bound.numbers.append(statement)
-            self.queued.append(Queued(statement, bound, externals, algorithm.is_copy))
+            self.queued.append(Queued(statement, call, bound, externals, algorithm.is_copy))
         return 0.0
 
     def _choose(self, launch: m.Launch, values: list[int]) -> _Choice:
@@ -137,7 +138,7 @@ class DeviceFrame(m.Machine):
     def launches(self, tensors: Sequence[SimtBuffer]) -> dict[int, BoundLaunch]:
         """By their place in `queued`. A copy of a tensor onto itself is left out."""
         found = {}
-        for number, (_, launch, externals, is_copy) in enumerate(self.queued):
+        for number, (_, _, launch, externals, is_copy) in enumerate(self.queued):
             for position, external, offset in externals:
                 launch.pointers[position] = tensors[external].block.memory, tensors[external].offset + offset
             is_needless = is_copy and len(externals) == 2 and len({tensors[n].start for _, n, _ in externals}) == 1
