@@ -23,6 +23,8 @@ import ferrule
 from ferrule import module as m
 from ferrule.generation import Generator
 from ferrule.graph import dims
+from ferrule_ep_cuda import first_use
+from ferrule_ep_cuda.blas import Gemm
 from ferrule_simt.executable import SimtExecutable
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
@@ -61,6 +63,9 @@ def kernels_of(executable: SimtExecutable) -> Iterator[Kernel]:
             0 if queued.statement in counted else dims.evaluate(launch.work.flops, frame.sizes),
             "cuBLAS" in kind or "tensor cores" in kind,
         )
+        # A second batch axis takes a call for each of its turns.
+        turns = queued.launch.numbers[4] if isinstance(queued.call, Gemm) else 1
+        yield from [Kernel(launch.work.node, kind, 0, 0, True)] * (turns - 1)
         counted.add(queued.statement)
 
 
@@ -70,7 +75,8 @@ def record(action: Callable[[], object]) -> list[Kernel]:
 
     def noting(executable: SimtExecutable, *arguments: Any) -> Any:
         results = run(executable, *arguments)
-        found.extend(kernels_of(executable))
+        if executable.module.name != first_use.GRAPH_NAME:
+            found.extend(kernels_of(executable))
         return results
 
     with mock.patch.object(SimtExecutable, "run", noting):
@@ -91,7 +97,9 @@ def training_step(data: bytes, rows: dict[str, np.ndarray]) -> list[Kernel]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "model.onnx").write_bytes(data)
         settings = {"provider": "cuda", "precision": "bfloat16", "loss": "loss", "eval_share": 0, "progress": False}
-        trainer = Trainer(Path(folder, "model.onnx"), rows, Path(folder, "out"), batch_size=BATCH[0], steps=1, **settings)
+        trainer = Trainer(
+            Path(folder, "model.onnx"), rows, Path(folder, "out"), batch_size=BATCH[0], steps=1, **settings
+        )
         return record(trainer.fit)
 
 
@@ -124,9 +132,17 @@ def decode(parts: Any, is_listed: bool) -> Figures:
                     next(stream)
                 steps.append(parts.runtime.calls.copy())
                 del stream
-        yield f"decoding, {weights}: launches for a token", max(x["launchKernel"] + x["graphLaunch"] for x in steps), 1
+        yield (
+            f"decoding, {weights}: launches for a token",
+            max(x["launchKernel"] + x["cublasLtMatmul"] + x["graphLaunch"] for x in steps),
+            1,
+        )
         print(f"decoding, {weights}: {steps[0]['bytes copied']} bytes are copied for a token")
-        yield f"decoding, {weights}: further bytes at depth 1,500", steps[1]["bytes copied"] - steps[0]["bytes copied"], 0
+        yield (
+            f"decoding, {weights}: further bytes at depth 1,500",
+            steps[1]["bytes copied"] - steps[0]["bytes copied"],
+            0,
+        )
 
 
 def encoder(parts: Any, is_listed: bool) -> Figures:
@@ -149,7 +165,9 @@ def tensor_cores(parts: Any, is_listed: bool) -> Figures:
     cases = {
         "minilm": inference(models.encoder(vocabulary=9), models.tokens(*BATCH, 9)),
         "resnet50": inference(models.residual_network(), {"image": np.zeros((8, 3, 224, 224), np.float32)}),
-        "a Llama's training step": training_step(models.llama(2, WIDTH, HEADS, 4, 4096, loss=True), {"input_ids": tokens, "labels": tokens}),
+        "a Llama's training step": training_step(
+            models.llama(2, WIDTH, HEADS, 4, 4096, loss=True), {"input_ids": tokens, "labels": tokens}
+        ),
     }
     for name, kernels in cases.items():
         share = sum(x.flops for x in kernels if not x.on_tensor_cores) / sum(x.flops for x in kernels)

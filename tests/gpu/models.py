@@ -47,7 +47,10 @@ def encoder(layers=6, width=384, heads=12, vocabulary=30522, classes=0, dtype=np
     weights |= {"one": np.float32(1), "far": np.float32(-10000), "scale": np.float32((width // heads) ** -0.5)}
     weights = {name: x.astype(dtype) for name, x in weights.items()}
     weights |= {"middle": [1, 2], "split": [0, 0, heads, width // heads], "join": [0, 0, width]}
-    inputs, output = "int64[b, s] input_ids, int64[b, s] attention_mask", f"{'float16' if dtype == np.float16 else 'float'}[b, s, {width}] x{layers}"
+    inputs, output = (
+        "int64[b, s] input_ids, int64[b, s] attention_mask",
+        f"{'float16' if dtype == np.float16 else 'float'}[b, s, {width}] x{layers}",
+    )
     if classes:
         weights |= {"head": np.random.default_rng(1).normal(0, 0.1, (width, classes)).astype("f"), "along": [1]}
         inputs, output = inputs + ", int64[b] labels", "float loss"
@@ -112,8 +115,13 @@ def llama(layers=2, width=64, heads=4, shared=2, vocabulary=97, *, weights="floa
         lines += [norm(f"n{n}", f"x{n}"), linear(f"q{n}", f"n{n}", width, width)]
         lines += [linear(f"{name}{n}", f"n{n}", width, shared * size) for name in "kv"]
         if loss:
-            lines += [f"r{name}{n} = RotaryEmbedding<num_heads={count}>({name}{n}, cos, sin, places)" for name, count in (("q", heads), ("k", shared))]
-            lines.append(f"a{n} = Attention<q_num_heads={heads}, kv_num_heads={shared}, is_causal=1>(rq{n}, rk{n}, v{n})")
+            lines += [
+                f"r{name}{n} = RotaryEmbedding<num_heads={count}>({name}{n}, cos, sin, places)"
+                for name, count in (("q", heads), ("k", shared))
+            ]
+            lines.append(
+                f"a{n} = Attention<q_num_heads={heads}, kv_num_heads={shared}, is_causal=1>(rq{n}, rk{n}, v{n})"
+            )
         else:
             inputs += [f"{kind}[b, {shared}, p, {size}] past_{name}{n}" for name in "kv"]
             outputs += [f"{kind}[b, {shared}, u, {size}] present_{name}{n}" for name in "kv"]
@@ -127,7 +135,9 @@ def llama(layers=2, width=64, heads=4, shared=2, vocabulary=97, *, weights="floa
         lines += [linear(f"d{n}", f"f{n}", 3 * width, width), f"x{n + 1} = Add(d{n}, h{n})"]
     lines += [norm("final", f"x{layers}"), linear("logits", "final", width, vocabulary)]
     if loss:
-        lines.append("rows = Reshape(logits, flat) right = Reshape(labels, all) loss = SoftmaxCrossEntropyLoss(rows, right)")
+        lines.append(
+            "rows = Reshape(logits, flat) right = Reshape(labels, all) loss = SoftmaxCrossEntropyLoss(rows, right)"
+        )
     text = f"({', '.join(inputs)}) => ({', '.join(outputs)}) {{ {' '.join(lines)} }}"
     return model(text, 23, **{name: x.astype(dtype) for name, x in floats.items()}, **others)
 
@@ -137,7 +147,9 @@ def language_folder(folder, **settings):
     import tokenizers
 
     (folder / "model.onnx").write_bytes(llama(**settings))
-    tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(settings.get("vocabulary", 97))}, "w0")).save(str(folder / "tokenizer.json"))
+    tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({f"w{n}": n for n in range(settings.get("vocabulary", 97))}, "w0")
+    ).save(str(folder / "tokenizer.json"))
     return folder
 
 
@@ -165,4 +177,9 @@ def residual_network(blocks=(3, 4, 6, 3)):
             lines.append(f"{y} = Add({y}c, {x if block else f'{y}s'}) {y}_r = Relu({y})")
             x, channels = f"{y}_r", 4 * inner
     lines.append(f"p = GlobalAveragePool({x}) f = Flatten(p) y = MatMul(f, head)")
-    return model(f"(float[n, 3, 224, 224] image) => (y) {{ {' '.join(lines)} }}", 21, head=np.ones((channels, 1000), "f"), **weights)
+    return model(
+        f"(float[n, 3, 224, 224] image) => (y) {{ {' '.join(lines)} }}",
+        21,
+        head=np.ones((channels, 1000), "f"),
+        **weights,
+    )

@@ -17,6 +17,7 @@ from gpu.stand_in.collectives import Nccl
 from gpu.stand_in.dry import DryDriver, DryNvrtc, DryRuntime
 from gpu.stand_in.kernels import Driver, Nvrtc
 from gpu.stand_in.runtime import Runtime
+from gpu.stand_in.system import DriverLibrary, Nvml
 
 
 def forget_probe(name):
@@ -33,7 +34,8 @@ def installed(folder):
 
     runtime, driver, nvrtc = (Runtime(), Driver, Nvrtc) if folder else (DryRuntime(), DryDriver, DryNvrtc)
     parts = SimpleNamespace(
-        has_driver=True, runtime=runtime, driver=driver(runtime, folder), nvrtc=nvrtc(folder), cublas=Cublas(runtime),
+        has_driver=True, has_cupy=True, driver_library=DriverLibrary(runtime), nvml=Nvml(), contexts={}, verdicts={},
+        runtime=runtime, driver=driver(runtime, folder), nvrtc=nvrtc(folder), cublas=Cublas(runtime),
         nccl=Nccl(runtime), cupy=arrays.namespace(runtime),
     )  # fmt: skip
     with pytest.MonkeyPatch.context() as patch:

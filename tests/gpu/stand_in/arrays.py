@@ -7,7 +7,7 @@ import numpy as np
 
 
 def namespace(runtime):
-    current = threading.local()
+    current = type("Current", (threading.local,), {"ptr": 0})()
 
     class Stream:
         @classmethod
@@ -18,7 +18,7 @@ def namespace(runtime):
             return stream
 
         def __enter__(self):
-            self._outer, current.ptr = getattr(current, "ptr", None), self.ptr
+            self._outer, current.ptr = current.ptr, self.ptr
 
         def __exit__(self, *_):
             current.ptr = self._outer
@@ -44,11 +44,16 @@ def namespace(runtime):
             if stream != current.ptr:
                 event = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
                 runtime.eventRecord(event, current.ptr)
-                runtime.streamWaitEvent(stream, event)
+                runtime.streamWaitEvent(stream or runtime.default_stream(), event)
             return self
 
     def from_dlpack(array):
         return array.__dlpack__(stream=current.ptr)
 
-    cuda = SimpleNamespace(Stream=Stream, UnownedMemory=UnownedMemory, MemoryPointer=MemoryPointer)
+    def get_current_stream(device_id=-1):
+        return SimpleNamespace(ptr=current.ptr)
+
+    cuda = SimpleNamespace(
+        get_current_stream=get_current_stream, Stream=Stream, UnownedMemory=UnownedMemory, MemoryPointer=MemoryPointer
+    )
     return SimpleNamespace(cuda=cuda, ndarray=ndarray, from_dlpack=from_dlpack)

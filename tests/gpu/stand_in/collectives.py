@@ -9,7 +9,11 @@ import numpy as np
 class Nccl:
     NCCL_SUM, NCCL_FLOAT32 = 0, 7
 
+    class NcclError(RuntimeError):
+        pass
+
     def __init__(self, runtime):
+        self.lost_peer = None  # "silently", or "with an error".
         self.runtime, self.meetings = runtime, {}
 
     def get_unique_id(self):
@@ -24,6 +28,7 @@ class Nccl:
 class Communicator:
     def __init__(self, nccl, meeting, size, rank):
         self._runtime, self._meeting, self._size, self._rank = nccl.runtime, meeting, size, rank
+        self._nccl, self._queues = nccl, []
         self._barrier = meeting.setdefault("barrier", threading.Barrier(size, timeout=60))
         assert len(set(self._swap(self._runtime.getDevice()))) == size, "two ranks share a GPU"
 
@@ -42,6 +47,10 @@ class Communicator:
         with runtime.lock:
             queue = runtime.objects[stream]
             queue.run_to(queue.queued)
+        if self._nccl.lost_peer:
+            queue.is_stuck = True
+            self._queues.append(queue)
+            return
         data = combine(self._swap(runtime.view(*sent).view(np.float32).copy()))
         runtime.enqueue(stream, lambda: np.copyto(runtime.view(*received).view(np.float32), data))
 
@@ -57,5 +66,15 @@ class Communicator:
         sent, received = (sendbuf, 4 * count), (recvbuf, 4 * count * self._size)
         self._collect(recvbuf, sendbuf, count, sent, received, stream, np.concatenate)
 
+    def check_async_error(self):
+        if self._nccl.lost_peer == "with an error":
+            raise Nccl.NcclError("NCCL_ERROR_REMOTE_ERROR")
+
+    def abort(self):
+        self._runtime.calls["communicator aborted"] += 1
+        for queue in self._queues:
+            queue.is_stuck = False
+
     def destroy(self):
-        self._runtime.calls["communicator destroyed"] += 1
+        """It returns only once every rank has called it."""
+        self._barrier.wait()

@@ -57,6 +57,27 @@ template <class T> T shuffle(T x, int mask, int line) {
   return x;
 }
 
+// mma.m16n8k8, from the tables of PTX's manual: where each thread of a warp holds its part of A, B and C.
+struct Fragments { float a0, a1, a2, a3, b0, b1; };
+static Fragments fragments[MOST_THREADS];
+static void multiply_fragments(float* sums, Fragments own) {
+  is_faulty |= block_size % WARP != 0;
+  fragments[threadIdx.x] = own;
+  meet(__LINE__);
+  const Fragments* warp = fragments + threadIdx.x / WARP * WARP;
+  unsigned group = threadIdx.x % WARP >> 2, in_group = threadIdx.x % 4;
+  auto cut = [](float x) { return bits_as<float>(bits_as<unsigned>(x) & 0xffffe000); };
+  for (unsigned i = 0; i < 4; i++) {
+    unsigned column = in_group * 2 + (i & 1);
+    for (unsigned k = 0; k < 8; k++) {
+      const Fragments &left = warp[group * 4 + k % 4], &right = warp[column * 4 + k % 4];
+      float a = i < 2 ? (k < 4 ? left.a0 : left.a2) : (k < 4 ? left.a1 : left.a3);
+      sums[i] += cut(a) * cut(k < 4 ? right.b0 : right.b1);
+    }
+  }
+  meet(__LINE__);
+}
+
 static void fiber() {
   body(arguments);
   places[threadIdx.x] = FINISHED;

@@ -18,6 +18,9 @@ class DryRuntime(Runtime):
     def enqueue(self, stream, work):
         pass
 
+    def graphLaunch(self, graphExec, stream):
+        self.calls["graphLaunch"] += 1
+
     def memcpyAsync(self, dst, src, size, kind, stream):
         self.calls["bytes copied"] += size
         if kind == self.memcpyDeviceToHost:

@@ -6,12 +6,14 @@ import re
 import subprocess
 from pathlib import Path
 
-# The two instructions that kernels write in PTX.
+# The instructions that kernels write in PTX.
 _ASSEMBLY = {
     'asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));': "x = bits_as<_Float16>(bits);",
     'asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));': "bits = bits_as<u16>((_Float16)x);",
+    'asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));': "bits = (FLOAT_BITS(x) + 0x1000) & 0xffffe000;",
 }
 _KERNEL = re.compile(r"^KERNEL\((\d+)\) (\w+)\(.*?^}", re.MULTILINE | re.DOTALL)
+_MMA = re.compile(r'asm volatile\("mma\.sync\.aligned\.m16n8k8\.row\.col\.f32\.tf32\.tf32\.f32 .*?\)\);', re.DOTALL)
 _FLAGS = ["-std=c++17", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", "-ffp-contract=off"]
 
 
@@ -40,6 +42,10 @@ class Nvrtc:
         text = program["text"]
         for instruction, equivalent in _ASSEMBLY.items():
             text = text.replace(instruction, equivalent)
+        text = _MMA.sub("multiply_fragments(&sums.x, {a0, a1, a2, a3, b0, b1});", text)
+        if re.search(r"^ +MMA\(", text, re.MULTILINE) and options[0].endswith("_75"):
+            program["log"] = "mma with tf32 needs sm_80"
+            raise self.NVRTCError("NVRTC_ERROR_COMPILATION")
         for kernel in _KERNEL.finditer(program["text"]):
             text += f"EXPORT({kernel[2]}, {kernel[1]}, {int('BARRIER' in kernel[0] or 'SHUFFLE' in kernel[0])})\n"
         path = self._folder / f"{hashlib.sha256(text.encode()).hexdigest()}.built"
@@ -66,10 +72,18 @@ class Nvrtc:
 
 class Driver:
     class CUDADriverError(RuntimeError):
-        status = 0
+        def __init__(self, status):
+            self.status = status
 
     def __init__(self, runtime, folder):
         self._runtime, self._folder = runtime, folder
+
+    def ctxGetCurrent(self):
+        return self._runtime.thread.context
+
+    def ctxSetCurrent(self, ctx):
+        assert not ctx or ctx - 1 in self._runtime.contexts
+        self._runtime.thread.context = ctx
 
     def moduleLoadData(self, image):
         self._runtime.outside_capture("moduleLoadData")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-NO_MEMORY, CAPTURE_UNSUPPORTED = 2, 900
+NO_MEMORY, NOT_READY, CAPTURE_UNSUPPORTED = 2, 600, 900
 
 
 class CUDARuntimeError(RuntimeError):
@@ -25,15 +25,21 @@ class Queue:
     queued: int = 0
     done: int = 0
     captured: list | None = None
+    is_stuck: bool = False
 
     def run_to(self, count):
+        assert not self.is_stuck, "this wait would never end"
         while self.done < count:
             self.done += 1
             self.pending.popleft()()
 
 
 class _Thread(threading.local):
-    device, has_context, is_capturing = 0, False, False
+    context, is_capturing = 0, False  # A context is its device's number, plus 1.
+
+    @property
+    def device(self):
+        return max(self.context - 1, 0)
 
 
 def memory_at(address, nbytes):
@@ -50,6 +56,7 @@ class Runtime:
         self.thread, self.lock, self.calls = _Thread(), threading.RLock(), collections.Counter()
         self.allocations, self.pinned, self.objects = {}, {}, {}
         self.architecture, self.capacity = 80, 4 << 30
+        self.contexts, self.is_started = set(), False  # The devices that have a context.
         self._numbers = itertools.count(16)
 
     def new(self, item):
@@ -58,13 +65,15 @@ class Runtime:
 
     def outside_capture(self, name):
         self.calls[name] += 1
+        if not self.thread.context:  # The runtime makes one without being asked.
+            self.setDevice(0)
         if self.thread.is_capturing:
             raise CUDARuntimeError(CAPTURE_UNSUPPORTED)
 
     def enqueue(self, stream, work):
         with self.lock:
             queue = self.objects[stream]
-            assert self.thread.has_context and queue.device == self.thread.device, "another device is current"
+            assert self.thread.context and queue.device == self.thread.device, "another device is current"
             self._append(queue, work)
 
     def _append(self, queue, work):
@@ -90,6 +99,7 @@ class Runtime:
         return 12090
 
     def getDeviceCount(self):
+        self.is_started = True
         return 2
 
     def getDeviceProperties(self, device):
@@ -100,7 +110,8 @@ class Runtime:
         return self.thread.device
 
     def setDevice(self, device):
-        self.thread.device, self.thread.has_context = device, True
+        self.contexts.add(device)
+        self.thread.context = device + 1
 
     def _allocate(self, table, size):
         memory = np.full(size, 0xFF, np.uint8)
@@ -148,6 +159,10 @@ class Runtime:
     def streamCreateWithFlags(self, flags):
         return self.new(Queue(self.thread.device))
 
+    def default_stream(self):
+        self.objects.setdefault(key := ("default stream", self.thread.device), Queue(self.thread.device))
+        return key
+
     def streamDestroy(self, stream):
         assert self.objects[stream].captured is None
         if not self.objects[stream].pending:
@@ -157,6 +172,19 @@ class Runtime:
         self.outside_capture("streamSynchronize")
         with self.lock:
             self.objects[stream].run_to(self.objects[stream].queued)
+
+    def streamQuery(self, stream):
+        """Work goes on while the host asks, unless it waits for a peer that never comes."""
+        with self.lock:
+            queue = self.objects[stream]
+            if not queue.is_stuck:
+                queue.run_to(queue.queued)
+            return NOT_READY if queue.is_stuck else 0
+
+    def deviceSynchronize(self):
+        self.outside_capture("deviceSynchronize")
+        assert all(item.captured is None for item in list(self.objects.values()) if isinstance(item, Queue))
+        self.finish()
 
     def streamWaitEvent(self, stream, event, flags=0):
         with self.lock:
@@ -169,6 +197,7 @@ class Runtime:
     def eventRecord(self, event, stream):
         with self.lock:
             found = self.objects[event]
+            stream = stream or self.default_stream()
             self.enqueue(stream, lambda: found.update(time=time.perf_counter()))
             found["place"] = self.objects[stream], self.objects[stream].queued
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -52,6 +53,7 @@ class Batch:
         self._states = {state.name: state for state in decoder.signature.states}
         self._tensors = {name: move(x, decoder.device) for name, x in arrays.items()}
         self._binding: IOBinding | None = None
+        self._mask: Any = None  # On the device, while tokens come one at a time.
 
     @property
     def length(self) -> int:
@@ -122,7 +124,9 @@ class Batch:
         ]
         binding = self._binding = self._binding or self._bound(replaced)
         for role, found in self._signature.inputs.items():
-            if role in feed:
+            if role == "attention_mask" and (mask := self._kept_mask(feed, held)) is not None:
+                binding.bind_ortvalue_input(found.name, OrtValue(mask))
+            elif role in feed:
                 x = np.asarray(feed[role], found.type.dtype.numpy, order="C")  # type: ignore[union-attr]
                 rank = x.ndim if found.shape is None else len(found.shape)
                 if role == "position_ids" and rank == 3:  # Text has the same position in time, height and width.
@@ -136,6 +140,30 @@ class Batch:
         if is_first and Kind.SOURCE in self._signature.kinds:
             self._binding = None
         return logits.numpy()
+
+    def _kept_mask(self, feed: Mapping[str, Array], held: Array) -> Any:
+        """One as wide as the cache allows, so that the steps' sizes repeat and a device can replay them."""
+        device = self._decoder.device
+        signature = self._signature
+        caches = [self._tensors[name] for name, state in self._states.items() if state.kind is Kind.IN_PLACE]
+        is_only_counted = caches and signature.is_ragged and signature.short_context is None
+        if (
+            device is None
+            or not is_only_counted
+            or Kind.WINDOW in signature.kinds
+            or feed["input_ids"].shape[1] > 1
+            or not held.all()
+        ):
+            self._mask = None
+            return None
+        width = caches[0].shape[2] - 1
+        dtype = signature.inputs["attention_mask"].type.dtype.numpy  # type: ignore[union-attr]
+        if self._mask is None or self._mask.shape[1] != width or device.view(self._mask, 0, (1,)) is None:
+            self._mask = device.upload((np.arange(width) <= held[:, None]).astype(dtype))
+        else:
+            for row, place in enumerate(held.tolist()):
+                device.write(device.view(self._mask, row * width + place, (1,)), np.ones(1, dtype))
+        return self._mask
 
     def _bound(self, replaced: Sequence[State]) -> IOBinding:
         binding = self._decoder.session.io_binding()

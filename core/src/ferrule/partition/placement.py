@@ -9,7 +9,7 @@ from ferrule import passes
 from ferrule.errors import EPFail, FerruleError
 from ferrule.graph import Builder, DType, Graph, Node, TensorType, Value, decomposition
 from ferrule.ops.control import CONTROL_FLOW
-from ferrule.passes.half_precision import MOVES, half_type, widen_halves
+from ferrule.passes.half_precision import MOVES, WITH_CACHE, can_widen, half_type, widen_halves
 from ferrule.providers.selection import OpenProvider
 
 # Decomposing exposes clean-ups and half-precision nodes, and those rarely expose more to decompose.
@@ -30,6 +30,8 @@ def place(graph: Graph, providers: Sequence[OpenProvider], level: int) -> dict[N
     decomposed: list[Node] = []
 
     def should_decompose(node: Node) -> bool:
+        if remaining and half_type(node) is not None and can_widen(graph, node) and _should_widen(node, providers):
+            return False  # A part of another operator, which may have a kernel once it is float32.
         for position, provider in enumerate(providers):
             if refusal(provider, node) is None:
                 return False
@@ -51,19 +53,20 @@ def place(graph: Graph, providers: Sequence[OpenProvider], level: int) -> dict[N
 
 def widen_for(graph: Graph, providers: Sequence[OpenProvider]) -> int:
     """Widen the half-precision nodes that the preferred provider runs only in float32."""
+    return widen_halves(graph, lambda node: _should_widen(node, providers))
 
-    def should_widen(node: Node) -> bool:
-        for provider in providers:
-            if refusal(provider, node) is None:
-                return False
-            if provider.manifest.has_kernel(node.op, [DType.FLOAT]):
-                return True
-            # Its parts would be widened one by one, and fusions should see it whole.
-            if node.op in decomposition and node.op not in MOVES and provider.manifest.has_kernel("Add", [DType.FLOAT]):
-                return refusal(provider, _sum_of(half_type(node) or DType.FLOAT16)) is not None
-        return False
 
-    return widen_halves(graph, should_widen)
+def _should_widen(node: Node, providers: Sequence[OpenProvider]) -> bool:
+    for provider in providers:
+        if refusal(provider, node) is None:
+            return False
+        if provider.manifest.has_kernel(node.op, [DType.FLOAT]):
+            return True
+        # Its parts would be widened one by one, and fusions should see it whole.
+        is_whole = node.op in decomposition and node.op not in MOVES | WITH_CACHE
+        if is_whole and provider.manifest.has_kernel("Add", [DType.FLOAT]):
+            return refusal(provider, _sum_of(half_type(node) or DType.FLOAT16)) is not None
+    return False
 
 
 def _sum_of(dtype: DType) -> Node:

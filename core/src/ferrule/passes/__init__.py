@@ -11,7 +11,7 @@ from ferrule.passes.driver import ANY, Rewrites, apply, decompose
 from ferrule.passes.duplicates import merge_duplicates
 from ferrule.passes.folding import fold
 from ferrule.passes.fusions import fusions
-from ferrule.passes.half_precision import fits_narrow, wants_narrow
+from ferrule.passes.half_precision import fits_narrow, stated_precision, wants_narrow
 from ferrule.passes.matching import permutation
 from ferrule.passes.narrowing import narrowing
 
@@ -25,6 +25,7 @@ __all__ = [
     "optimize",
     "permutation",
     "simplify",
+    "stated_precision",
     "wants_narrow",
 ]
 

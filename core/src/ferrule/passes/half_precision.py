@@ -13,6 +13,9 @@ from ferrule.passes.driver import finish
 
 # Their meaning is the type itself.
 _KEPT = frozenset({"Cast", "CastLike", "BitCast", *CONTROL_FLOW})
+# These are widened in parts, so that a step does not convert their whole cache there and back.
+WITH_CACHE = frozenset({"com.microsoft.GroupQueryAttention"})
+_PRECISION = "ferrule.precision"  # In a widened node's metadata.
 # These only move elements, so they follow their operand: between two widened nodes, they need no cast.
 MOVES = frozenset(
     {"Concat", "Expand", "Flatten", "Gather", "Pad", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose",
@@ -38,6 +41,12 @@ def fits_narrow(constant: Array, dtype: DType) -> bool:
     return dtype is not DType.FLOAT16 or largest == 0 or _FLOAT16_RANGE[0] <= largest <= _FLOAT16_RANGE[1]
 
 
+def stated_precision(node: Node) -> DType | None:
+    """The 16-bit type that the model has for a node that now runs in float32."""
+    stated = (node.metadata or {}).get(_PRECISION)
+    return next((dtype for dtype in HALVES if str(dtype) == stated), None)
+
+
 def half_type(node: Node) -> DType | None:
     types = (value.type for value in node.operands)
     return next((found.dtype for found in types if isinstance(found, TensorType) and found.dtype in HALVES), None)
@@ -55,7 +64,7 @@ def widen_halves(graph: Graph, should: Callable[[Node], bool]) -> int:
     count = 0
     for node in graph.nodes:
         follows = node.op in MOVES and any(value in exact for value in node.operands)
-        if half_type(node) is None or not _can_widen(graph, node) or not (follows or should(node)):
+        if half_type(node) is None or not can_widen(graph, node) or not (follows or should(node)):
             placed.append(node)
             continue
         count += 1
@@ -66,6 +75,8 @@ def widen_halves(graph: Graph, should: Callable[[Node], bool]) -> int:
         inputs = [value and wide.get(value, value) for value in node.inputs]
         with g:
             results = g.add(node.op, inputs, node.attributes, len(node.outputs))
+        for made in (made for made in g.nodes if made.op != "Cast"):
+            made.metadata = {**(made.metadata or {}), _PRECISION: str(half_type(node))}
         node.detach()
         for old, result in zip(node.outputs, results, strict=True):
             result.name = result.name or (old.name if result.dtype == old.dtype else f"{old.name}/float")
@@ -92,7 +103,7 @@ def _cast(g: Builder, value: Value, dtype: DType) -> Value:
     return result
 
 
-def _can_widen(graph: Graph, node: Node) -> bool:
+def can_widen(graph: Graph, node: Node) -> bool:
     if node.op in _KEPT or not all(isinstance(value.type, TensorType) for value in (*node.operands, *node.outputs)):
         return False
     # No cast can follow, in this stage, a result whose size depends on data.

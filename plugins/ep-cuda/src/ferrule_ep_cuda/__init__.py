@@ -5,7 +5,7 @@ from ferrule.providers import DeviceInfo, Provider, hookimpl
 
 @hookimpl
 def ferrule_devices() -> list[DeviceInfo]:
-    from ferrule_ep_cuda.libraries import device_names
+    from ferrule_ep_cuda.discovery import device_names
 
     return [DeviceInfo("gpu", name) for name in device_names()]
 

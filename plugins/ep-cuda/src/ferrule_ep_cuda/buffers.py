@@ -37,9 +37,10 @@ class CudaBuffer(SimtBuffer):
 
 
 def import_tensor(device: StreamDevice, tensor: Any) -> CudaBuffer:
-    # The producer makes CuPy's current stream wait for its own.
-    with device.stream.held(), cuda.cupy.cuda.Stream.from_external(device.stream):
+    # The producer makes CuPy's current stream wait for its own. For a CuPy array, those two are one.
+    with device.stream.held():
         array = cuda.cupy.from_dlpack(tensor)
+        device.stream.follow(cuda.cupy.cuda.get_current_stream().ptr)
     if not array.flags.c_contiguous:
         raise InvalidArgument(f"a GPU tensor of shape {list(array.shape)} is not contiguous. Make it so first.")
     return wrap(device, array.data.ptr, array.shape, array.dtype, array)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.errors import EPFail, InvalidArgument
+from ferrule.errors import InvalidArgument
 from ferrule.graph import Array
 from ferrule.providers import Exchange
 from ferrule.toolkit import cache
@@ -19,8 +18,9 @@ from ferrule_ep_cuda import nvrtc
 from ferrule_ep_cuda.blas import Blas, Gemm
 from ferrule_ep_cuda.buffers import CudaBuffer, import_tensor, wrap
 from ferrule_ep_cuda.dialect import TARGET
+from ferrule_ep_cuda.discovery import require_device
 from ferrule_ep_cuda.exchange import NcclExchange
-from ferrule_ep_cuda.handles import MEMORY_ADVICE, Handle, destroying_nothing, reserve
+from ferrule_ep_cuda.handles import MEMORY_ADVICE, Handle, capturing, reserve, settle
 from ferrule_ep_cuda.libraries import cuda
 from ferrule_ep_cuda.stream import Stream
 from ferrule_ep_cuda.stream_device import StreamDevice
@@ -65,8 +65,7 @@ class CudaDevice(StreamDevice):
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         super().__init__("cuda", options["device_id"])
-        if not 0 <= self.index < (count := cuda.runtime.getDeviceCount()):
-            raise EPFail(f"device_id is {self.index}, but the GPUs are numbered 0 to {count - 1}")
+        require_device(self.index)
         if options["gpu_mem_limit"] < 0:
             raise InvalidArgument(f"gpu_mem_limit is {options['gpu_mem_limit']}, but must be a number of bytes")
         address = options["user_compute_stream"]
@@ -80,7 +79,12 @@ class CudaDevice(StreamDevice):
         self.stream = Stream(self.index, int(address) if address else None)
         whole = properties["totalGlobalMem"]
         allocate = functools.partial(reserve, self.index)
-        self.pool = MemoryPool(f"the GPU {self}", allocate, whole, options["gpu_mem_limit"] or whole, MEMORY_ADVICE)
+        limit = options["gpu_mem_limit"] or whole
+        self.pool = MemoryPool(
+            f"the GPU {self}", allocate, whole, limit, MEMORY_ADVICE, functools.partial(settle, self.index)
+        )
+        self.replays_repeats = options["replay_repeated_runs"]
+        self._exchange_seconds = options["exchange_timeout"]
         self._blas: Blas | None = None
 
     def load(self, calls: Sequence[DeviceCall]) -> list[Any]:
@@ -98,7 +102,6 @@ class CudaDevice(StreamDevice):
             if self._blas is None:
                 nbytes = _HOPPER_WORKSPACE if self.architecture >= _HOPPER else _WORKSPACE
                 self._blas = Blas(reserve(self.index, nbytes), nbytes, allows_tf32=self._allows_tf32)
-                self._blas.use_stream(self.stream.address)
 
     def launch(self, launches: Sequence[BoundLaunch]) -> None:
         with self.stream.held():
@@ -110,7 +113,7 @@ class CudaDevice(StreamDevice):
             addresses = [memory.address + offset for memory, offset in pointers]
             if isinstance(function, Gemm):
                 assert self._blas is not None
-                self._blas.multiply(function, addresses, numbers)
+                self._blas.multiply(function, addresses, numbers, stream)
             else:
                 function.arguments[:] = addresses + numbers
                 start(
@@ -122,16 +125,14 @@ class CudaDevice(StreamDevice):
         runtime = cuda.runtime
         with self.stream.held():
             side = Handle(runtime.streamCreateWithFlags(runtime.streamNonBlocking), runtime.streamDestroy)
-            with destroying_nothing(), contextlib.ExitStack() as cleanup:
-                if self._blas is not None:
-                    self._blas.use_stream(side.address)
-                    cleanup.callback(self._blas.use_stream, self.stream.address)
+            with capturing():
                 runtime.streamBeginCapture(side.address, runtime.streamCaptureModeThreadLocal)
                 try:
                     self._queue(launches, side.address)
                 finally:
                     graph = Handle(runtime.streamEndCapture(side.address), runtime.graphDestroy)
-            executable = Handle(runtime.graphInstantiate(graph.address), runtime.graphExecDestroy, owner=launches)
+            functions = [launch.function for launch in launches]
+            executable = Handle(runtime.graphInstantiate(graph.address), runtime.graphExecDestroy, owner=functions)
 
         def replay() -> None:
             with self.stream.held():
@@ -163,4 +164,4 @@ class CudaDevice(StreamDevice):
         return wrap(self, address, shape, dtype)
 
     def connect(self, rank: int, workers: int, share: Callable[[bytes], bytes]) -> Exchange:
-        return NcclExchange(self, rank, workers, share)
+        return NcclExchange(self, rank, workers, share, self._exchange_seconds)

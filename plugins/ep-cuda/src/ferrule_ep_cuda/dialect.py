@@ -35,6 +35,18 @@ FUNCTION int4 MAD4(int a, int4 b, int4 c) {
 FUNCTION float4 SCALE4(float a, float4 b) { return make_float4(a * b.x, a * b.y, a * b.z, a * b.w); }
 FUNCTION float from_half(u16 bits) { float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits)); return x; }
 FUNCTION u16 to_half(float x) { u16 bits; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); return bits; }
+FUNCTION float TO_TF32(float x) {
+  u32 bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  return x != x ? AS_FLOAT(0x7fc00000u) : AS_FLOAT(bits);
+}
+FUNCTION void MMA(float4& sums, float a0, float a1, float a2, float a3, float b0, float b1) {
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+      "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)
+      : "r"(FLOAT_BITS(a0)), "r"(FLOAT_BITS(a1)), "r"(FLOAT_BITS(a2)), "r"(FLOAT_BITS(a3)), "r"(FLOAT_BITS(b0)),
+        "r"(FLOAT_BITS(b1)));
+}
 """
 
 # Every CUDA device has these: 48 kB of static shared memory, and 4 kB of parameters.

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 
 import numpy as np
 
-from ferrule.errors import InvalidArgument
+from ferrule.errors import EPFail, InvalidArgument
 from ferrule.providers import Exchange
 from ferrule_ep_cuda.buffers import CudaBuffer
 from ferrule_ep_cuda.libraries import cuda
 from ferrule_ep_cuda.stream_device import StreamDevice
 
+_POLL_SECONDS = 1e-4
+
 
 class NcclExchange(Exchange):
-    def __init__(self, device: StreamDevice, rank: int, workers: int, share: Callable[[bytes], bytes]) -> None:
+    def __init__(
+        self, device: StreamDevice, rank: int, workers: int, share: Callable[[bytes], bytes], seconds: int
+    ) -> None:
+        self._seconds = seconds
+        self._is_open = True
         self._device = device
         self._stream = device.stream
         self._rank = rank
@@ -38,19 +45,38 @@ class NcclExchange(Exchange):
             self._communicator.reduceScatter(
                 whole.data_ptr(), part, count, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, self._stream.address
             )
-        self._hand_back(whole)
+        self._wait()
 
     def all_gather(self, whole: CudaBuffer) -> None:
         part, count = self._part(whole)
         with self._stream.held():
             self._communicator.allGather(part, whole.data_ptr(), count, cuda.nccl.NCCL_FLOAT32, self._stream.address)
-        self._hand_back(whole)
+        self._wait()
 
-    def _hand_back(self, whole: CudaBuffer) -> None:
-        if whole.device is not self._device:
-            self._stream.precede(whole.device.stream)
+    def _wait(self) -> None:
+        """A collective whose peer has died never ends, and a plain wait for the stream would hang with it."""
+        deadline = time.monotonic() + self._seconds
+        try:
+            while not self._stream.is_idle():
+                self._communicator.check_async_error()
+                if time.monotonic() > deadline:
+                    raise EPFail(
+                        f"worker {self._rank} waited {self._seconds} s for the others' gradients. See their logs; if "
+                        "they are only slow, raise the provider's option exchange_timeout."
+                    )
+                time.sleep(_POLL_SECONDS)
+        except cuda.nccl.NcclError as error:
+            self.close()
+            raise EPFail(
+                f"the exchange between the workers failed: {error}. Set NCCL_DEBUG=WARN to see why."
+            ) from error
+        except BaseException:
+            self.close()
+            raise
 
     def close(self) -> None:
-        with self._stream.held():
-            self._stream.synchronize()
-            self._communicator.destroy()
+        """Aborts, since destroying waits for the other workers, which after a failure never come."""
+        if self._is_open:
+            self._is_open = False
+            with self._stream.held():
+                self._communicator.abort()

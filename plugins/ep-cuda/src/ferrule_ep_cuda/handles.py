@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -15,6 +16,8 @@ MEMORY_ADVICE = "Use a smaller batch, free other memory on the GPU, or raise gpu
 _NO_MEMORY = 2  # In the runtime's errors and in the driver's.
 
 _thread = threading.local()
+# Waiting for a whole device would spoil any capture on it.
+_no_capture = threading.RLock()
 
 
 class Handle:
@@ -25,46 +28,77 @@ class Handle:
         self.owner = owner
         if destroy is not None:
             # At exit the driver may be gone, and it frees everything anyway.
-            weakref.finalize(self, _destroy, destroy, address).atexit = False
+            weakref.finalize(self, _destroy, destroy, address, getattr(_thread, "index", None)).atexit = False
 
 
-def _destroy(destroy: Callable[[int], Any], address: int) -> None:
+def _destroy(destroy: Callable[[int], Any], address: int, index: int | None) -> None:
+    """The collector's thread may have no context, and the runtime would then make one on the first GPU."""
     if (deferred := getattr(_thread, "deferred", None)) is not None:
-        deferred.append((destroy, address))
+        deferred.append((destroy, address, index))
         return
-    with contextlib.suppress(RuntimeError):  # After a fault on the device, every call fails.
+    # After a fault on the device, every call fails.
+    with (
+        contextlib.suppress(RuntimeError, Fail, EPFail),
+        contextlib.nullcontext() if index is None else on_device(index),
+    ):
         destroy(address)
 
 
 @contextlib.contextmanager
-def destroying_nothing() -> Iterator[None]:
+def capturing() -> Iterator[None]:
     """The collector may run at any time, and freeing memory would spoil this thread's capture."""
-    deferred: list[tuple[Callable[[int], Any], int]] = []
+    deferred: list[tuple[Callable[[int], Any], int, int | None]] = []
     _thread.deferred = deferred
     try:
-        yield
+        with _no_capture:
+            yield
     finally:
         _thread.deferred = None
-        for destroy, address in deferred:
-            _destroy(destroy, address)
+        for arguments in deferred:
+            _destroy(*arguments)
+
+
+def _primary_context(index: int) -> int:
+    """The one that the runtime, CuPy and PyTorch use."""
+    if index not in cuda.contexts:
+        driver = cuda.driver_library
+        device = ctypes.c_int()
+        context = ctypes.c_void_p()
+        status = (
+            driver.cuInit(0)
+            or driver.cuDeviceGet(ctypes.byref(device), index)
+            or driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
+        )
+        if status:
+            raise cuda.driver.CUDADriverError(status)
+        cuda.contexts[index] = context.value or 0
+    return cuda.contexts[index]
 
 
 @contextlib.contextmanager
 def on_device(index: int) -> Iterator[None]:
-    """Setting the device also gives a new thread the context that launches need. The caller's choice comes back."""
-    runtime = cuda.runtime
+    """The thread's own context comes back afterwards. Going back with `cudaSetDevice` would make one if it had none."""
+    driver = cuda.driver
+    outer = getattr(_thread, "index", None)
     try:
-        previous = runtime.getDevice()
-        runtime.setDevice(index)
+        previous = driver.ctxGetCurrent()
+        driver.ctxSetCurrent(_primary_context(index))
+        _thread.index = index
         try:
             yield
         finally:
-            if previous != index:
-                runtime.setDevice(previous)
-    except (runtime.CUDARuntimeError, cuda.driver.CUDADriverError) as error:
+            _thread.index = outer
+            driver.ctxSetCurrent(previous)
+    except (cuda.runtime.CUDARuntimeError, driver.CUDADriverError) as error:
         if error.status == _NO_MEMORY:
             raise Fail(f"the GPU cuda:{index} is out of memory. {MEMORY_ADVICE}") from error
         raise EPFail(f"the GPU cuda:{index} failed: {error}. Restart the process if further calls fail.") from error
+
+
+def settle(index: int) -> None:
+    """Wait for every stream, those of other libraries too."""
+    with _no_capture, on_device(index):
+        cuda.runtime.deviceSynchronize()
 
 
 def reserve(index: int, nbytes: int) -> Handle:

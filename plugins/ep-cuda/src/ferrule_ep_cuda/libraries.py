@@ -12,9 +12,14 @@ from typing import Any
 from ferrule.errors import EPFail
 
 INSTALL = "Install ferrule-ep-cuda with the extra that matches your driver: [cuda12] or [cuda13]"
-# Of cudaError_t.
-_INSUFFICIENT_DRIVER = 35
-_NO_DEVICE = 100
+_IS_WINDOWS = sys.platform == "win32"
+
+
+def _system_library(name: str) -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL(name)
+    except OSError:
+        return None
 
 
 class Libraries:
@@ -27,13 +32,31 @@ class Libraries:
             raise EPFail(f"CuPy {problem}. {INSTALL}") from error
 
     @cached_property
+    def has_cupy(self) -> bool:
+        return importlib.util.find_spec("cupy") is not None
+
+    @cached_property
     def has_driver(self) -> bool:
-        """Much quicker than importing CuPy."""
-        try:
-            ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-        except OSError:
-            return False
-        return True
+        return self.driver_library is not None
+
+    @cached_property
+    def driver_library(self) -> Any:
+        """For the calls that CuPy lacks."""
+        return _system_library("nvcuda.dll" if _IS_WINDOWS else "libcuda.so.1")
+
+    @cached_property
+    def nvml(self) -> Any:
+        return _system_library("nvml.dll" if _IS_WINDOWS else "libnvidia-ml.so.1")
+
+    @cached_property
+    def contexts(self) -> dict[int, int]:
+        """The primary context of each GPU in use."""
+        return {}
+
+    @cached_property
+    def verdicts(self) -> dict[Any, bool]:
+        """Of the checks on first use."""
+        return {}
 
     @cached_property
     def runtime(self) -> Any:
@@ -53,9 +76,9 @@ class Libraries:
 
     @cached_property
     def cublas(self) -> Any:
-        """The library itself, since CuPy's wrappers refuse to run while a graph is captured."""
+        """cuBLASLt, which CuPy does not wrap."""
         try:
-            return ctypes.CDLL(importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("cublas").abs_path)
+            return ctypes.CDLL(importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("cublasLt").abs_path)
         except (ImportError, OSError, RuntimeError) as error:
             raise EPFail(f"cuBLAS cannot be loaded ({error}). {INSTALL}") from error
 
@@ -69,25 +92,3 @@ class Libraries:
 
 
 cuda = Libraries()
-
-
-def device_names() -> list[str]:
-    version = cuda.runtime.driverGetVersion() if cuda.has_driver else 0
-    if not version:
-        also = "" if importlib.util.find_spec("cupy") else f". CuPy is missing too. {INSTALL}"
-        raise EPFail(f"no NVIDIA driver is installed. Install one, or give the container the GPU (--gpus all){also}")
-    runtime = cuda.runtime
-    try:
-        count = runtime.getDeviceCount()
-    except runtime.CUDARuntimeError as error:
-        if error.status == _INSUFFICIENT_DRIVER:
-            raise EPFail(
-                f"the NVIDIA driver is for CUDA {version // 1000}.{version % 1000 // 10}, which is too old for this "
-                "CuPy. Update the driver, or with one for CUDA 12, install ferrule-ep-cuda[cuda12]"
-            ) from error
-        if error.status != _NO_DEVICE:
-            raise EPFail(f"the NVIDIA driver failed ({error}). Check that nvidia-smi works") from error
-        count = 0
-    if not count:
-        raise EPFail("the NVIDIA driver sees no GPU. Check nvidia-smi, and CUDA_VISIBLE_DEVICES if it is set")
-    return [runtime.getDeviceProperties(index)["name"].decode(errors="replace") for index in range(count)]

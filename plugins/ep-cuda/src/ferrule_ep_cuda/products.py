@@ -1,14 +1,17 @@
-"""Hands the products that are plain strided matrices to cuBLAS. What follows one becomes a kernel of its own."""
+"""Hands the products that are plain strided matrices to cuBLASLt, with what follows them if it can do that too."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeAlias
 
-from ferrule.graph import Dim, DType, dims
-from ferrule.lowering import LogicalBuffer, Loops, Product, Step, View, scalars, volume
-from ferrule_ep_cuda.blas import Gemm
+import numpy as np
+
+from ferrule.graph import Constant, Dim, DType, dims
+from ferrule.lowering import LogicalBuffer, Loops, Product, Scalar, Step, View, scalars, volume
+from ferrule_ep_cuda.blas import TYPES, Gemm
+from ferrule_ep_cuda.epilogues import read_epilogue, rounded_sum
 from ferrule_simt import (
     FEW_ROWS,
     Algorithm,
@@ -17,11 +20,17 @@ from ferrule_simt import (
     by_row_number,
     load,
     nest_kernel,
+    product_algorithms,
     row_by_row,
     row_number,
 )
 
+# Whether the library is right for factors of a type, a result of a type, and an activation.
+Trust: TypeAlias = Callable[[DType, DType, str | None], bool]
+
 _LARGEST_INT = 2**31 - 1
+# A second batch axis takes a call for each of its turns. With less work in each, one launch of our own tile is better.
+LEAST_FLOPS_IN_A_CALL = 1 << 28
 
 
 @dataclass(frozen=True)
@@ -33,53 +42,74 @@ class LibraryProduct:
 
 
 class _Strided(NamedTuple):
+    slot: int
     offset: Dim
     leading: Dim
-    stride: Dim
+    steps: tuple[Dim, ...]  # Along each loop of the batch.
     is_transposed: bool
     shortest: Dim  # The least that `leading` may be.
 
 
-def adopt_product(step: Step, dtypes: Collection[DType]) -> None:
+class _Results(NamedTuple):
+    matrices: list[_Strided]  # The addend, the result, and perhaps the bias.
+    dtype: DType
+    has_addend: bool
+    activation: str | None
+
+
+def adopt_product(step: Step, trusts: Trust) -> None:
     p = step.kernel
-    if type(p) is not Product or p.dtype not in dtypes or p.taps or p.left_mask is not None:
+    if type(p) is not Product or p.dtype not in TYPES or p.taps or p.left_mask is not None:
         return
     rows = volume(p.rows)
     columns = volume(p.columns)
-    count = volume(p.batch)
     address = p.left_address.detail[0]
-    left = _strided(address, p.batch, p.left_rows, (_step(address, p.left_rows), p.left_step), (rows, p.depth))
-    right = _strided(p.right.offset, p.batch, (), p.right.strides, (p.depth, columns))
-    if left is None or right is None:
+    left = _strided(
+        p.left_slot, address, p.batch, p.left_rows, (_step(address, p.left_rows), p.left_step), (rows, p.depth)
+    )
+    right = _strided(p.right.slot, p.right.offset, p.batch, (), p.right.strides, (p.depth, columns))
+    if left is None or right is None or dims.is_nonnegative(FEW_ROWS - rows):
         return
-    result = _own_result(p)
-    slot = p.store.slot
-    is_direct = result is not None
-    if result is None:
-        result = _Strided(0, columns, rows * columns, False, columns)
-        slot = len(step.operands)
-    matrices = (left, right, result)
-    sizes = (rows, columns, p.depth, count)
-    needs = [
-        rows - FEW_ROWS - 1,
-        p.depth - 1,
-        *(m.leading - m.shortest for m in matrices),
-        *(m.stride for m in matrices),
-    ]
-    needs += [_LARGEST_INT - size for size in (*sizes, *(m.leading for m in matrices))]
-    if any(dims.is_nonnegative(-need - 1) for need in needs):
+    operands = list(step.operands)
+    direct = _own_results(p, operands)
+    if direct is not None and not trusts(p.dtype, direct.dtype, direct.activation):
+        direct = None
+    if direct is None:
+        operands = list(step.operands)
+    results = direct or _dense_sums(p, operands)
+    matrices = [left, right, *results.matrices]
+    batch = _two_axes(p.batch, matrices)
+    if batch is None:
         return
-    if not is_direct:
-        step.operands.append((LogicalBuffer(DType.FLOAT, count * rows * columns), 0))
+    (inner, inner_steps), (outer, outer_steps) = batch
+    needs = [rows - FEW_ROWS - 1, p.depth - 1, *(m.leading - m.shortest for m in matrices), *inner_steps]
+    needs += [_LARGEST_INT - size for size in (rows, columns, p.depth, *(m.leading for m in matrices))]
+    if outer != 1:
+        needs.append(dims.maximum(2 * rows * columns * p.depth * inner - LEAST_FLOPS_IN_A_CALL, 1 - outer))
+    if any(dims.is_nonnegative(-need - 1) for need in needs) or not trusts(p.dtype, results.dtype, None):
+        return
+    layouts = zip(matrices, inner_steps, outer_steps, strict=True)
     gemm = Gemm(
-        slots=(p.left_slot, p.right.slot, slot),
-        numbers=(*sizes, *(number for m in matrices for number in (m.offset, m.leading, m.stride))),
-        groups=count * rows * columns,
+        slots=tuple(m.slot for m in matrices),
+        numbers=(
+            rows,
+            columns,
+            p.depth,
+            inner,
+            outer,
+            *(n for m, *steps in layouts for n in (m.offset, m.leading, *steps)),
+        ),
+        groups=inner * outer * rows * columns,
         dtype=p.dtype,
+        result_dtype=results.dtype,
         is_left_transposed=left.is_transposed,
         is_right_transposed=right.is_transposed,
+        has_addend=results.has_addend,
+        has_bias=len(results.matrices) > 2,
+        activation=results.activation,
     )
-    step.kernel = LibraryProduct(p, gemm, tuple(need for need in needs if not dims.is_nonnegative(need)), is_direct)
+    step.operands = operands
+    step.kernel = LibraryProduct(p, gemm, tuple(x for x in needs if not dims.is_nonnegative(x)), direct is not None)
 
 
 def _step(address: Dim, loops: Loops) -> Dim | None:
@@ -90,29 +120,92 @@ def _step(address: Dim, loops: Loops) -> Dim | None:
 
 
 def _strided(
-    address: Dim, batch: Loops, inner: Loops, strides: tuple[Dim | None, ...], shape: tuple[Dim, Dim]
+    slot: int, address: Dim, batch: Loops, inner: Loops, strides: tuple[Dim | None, ...], shape: tuple[Dim, Dim]
 ) -> _Strided | None:
-    stride = _step(address, batch)
+    steps = tuple(step for loop in batch if (step := _step(address, (loop,))) is not None)
     down, across = strides
-    if stride is None or down is None or across is None or 1 not in strides:
+    if len(steps) < len(batch) or down is None or across is None or 1 not in strides:
         return None
     offset = dims.substitute(address, {counter: 0 for counter, _ in (*batch, *inner)})
     if across == 1:
-        return _Strided(offset, down, stride, False, shape[1])
-    return _Strided(offset, across, stride, True, shape[0])
+        return _Strided(slot, offset, down, steps, False, shape[1])
+    return _Strided(slot, offset, across, steps, True, shape[0])
 
 
-def _own_result(p: Product) -> _Strided | None:
-    """Where nothing follows the product, and its matrices lie one after the other, row by row."""
-    address = p.store.address.detail[0]
-    shape = (volume(p.rows), volume(p.columns))
-    if p.store.value.op != "acc" or p.store.address.args:
+def _two_axes(batch: Loops, matrices: list[_Strided]) -> list[tuple[Dim, list[Dim]]] | None:
+    """The inner and the outer batch axis, each with its size and the matrices' steps."""
+    axes: list[tuple[Dim, list[Dim]]] = []
+    for n in reversed(range(len(batch))):
+        steps = [m.steps[n] for m in matrices]
+        if axes and steps == [step * axes[-1][0] for step in axes[-1][1]]:
+            axes[-1] = axes[-1][0] * batch[n][1], axes[-1][1]
+        else:
+            axes.append((batch[n][1], steps))
+    still: list[Dim] = [0] * len(matrices)
+    return None if len(axes) > 2 else [*axes, (1, still), (1, still)][:2]
+
+
+def _by_row(p: Product, slot: int, address: Scalar) -> _Strided | None:
+    dim = address.detail[0]
+    strides = _step(dim, p.rows), _step(dim, p.columns)
+    found = _strided(slot, dim, p.batch, (*p.rows, *p.columns), strides, (volume(p.rows), volume(p.columns)))
+    return None if address.args or found is None or found.is_transposed else found
+
+
+def _own_results(p: Product, operands: list[tuple[LogicalBuffer, Dim]]) -> _Results | None:
+    """Where the library can do all that follows the product. A bias in another type is added to `operands`."""
+    epilogue = read_epilogue(p)
+    result = _by_row(p, p.store.slot, p.store.address)
+    if epilogue is None or result is None:
         return None
-    strides = _step(address, p.rows), _step(address, p.columns)
-    found = _strided(address, p.batch, (*p.rows, *p.columns), strides, shape)
-    if found is None or found.is_transposed:
+    dtype = p.store.value.dtype
+    biases = []
+    addends = []
+    for term in epilogue.terms:
+        found = _by_row(p, term.detail, term.args[0])
+        if found is None:
+            return None
+        is_bias = found.leading == 0 and all(step == 0 for step in found.steps)
+        if term.dtype is not dtype:
+            buffer, start = operands[term.detail]
+            narrow = _exactly_as(buffer.constant, dtype) if is_bias else None
+            if narrow is None:
+                return None
+            found = found._replace(slot=len(operands))
+            operands.append((View.of(narrow).buffer, start))
+        if is_bias:
+            biases.append(found._replace(shortest=0))
+        elif found.leading == 0:
+            return None
+        else:
+            addends.append(found)
+    if len(biases) > 1 or len(addends) > 1:
         return None
-    return found if not p.batch or dims.is_nonnegative(found.stride - found.leading * shape[0]) else None
+    return _Results([*(addends or [result]), result, *biases], dtype, bool(addends), epilogue.activation)
+
+
+def _exactly_as(constant: Constant | None, dtype: DType) -> Constant | None:
+    if constant is None:
+        return None
+    wide = constant.read()
+    with np.errstate(over="ignore"):
+        narrow = wide.astype(dtype.numpy)
+    is_exact = np.array_equal(narrow.astype(wide.dtype), wide)
+    return Constant(dtype, constant.shape, lambda: narrow, (constant.key, "as", str(dtype))) if is_exact else None
+
+
+def _dense_sums(p: Product, operands: list[tuple[LogicalBuffer, Dim]]) -> _Results:
+    """They get a slot in `operands`. Sums that are only used rounded are stored so."""
+    rest = scalars.replace(p.store.value, rounded_sum(p), scalars.const(0, p.dtype))
+    dtype = DType.FLOAT if any(x.op == "acc" for x in scalars.walk([rest])) else p.dtype
+    sums = _sums(p, dtype)
+    operands.append((sums.buffer, 0))
+    matrix = _Strided(len(operands) - 1, 0, sums.shape[-1], sums.strides[:-2], False, sums.shape[-1])
+    return _Results([matrix, matrix], dtype, False, None)
+
+
+def _sums(p: Product, dtype: DType) -> View:
+    return View.new(dtype, [*(extent for _, extent in p.batch), volume(p.rows), volume(p.columns)])
 
 
 def library_algorithms(adopted: LibraryProduct, target: SimtTarget) -> list[Algorithm]:
@@ -120,10 +213,13 @@ def library_algorithms(adopted: LibraryProduct, target: SimtTarget) -> list[Algo
     gemm = adopted.gemm
     calls: list[DeviceCall] = [gemm]
     if not adopted.is_direct:
-        extents = [*(extent for _, extent in p.batch), volume(p.rows), volume(p.columns)]
         index = [*(dims.of_atom(counter) for counter, _ in p.batch), row_number(), dims.of_atom(p.columns[0][0])]
-        sums = load(gemm.slots[2], DType.FLOAT, View.new(DType.FLOAT, extents).address(index))
+        sums = load(gemm.slots[3], gemm.result_dtype, _sums(p, gemm.result_dtype).address(index))
+        if gemm.result_dtype is not DType.FLOAT:
+            p = replace(p, store=replace(p.store, value=scalars.replace(p.store.value, rounded_sum(p), sums)))
         calls.append(nest_kernel(by_row_number(p, sums), target, "epilogue"))
     algorithms = [Algorithm("cuBLAS", tuple(calls), adopted.needs)]
+    if gemm.numbers[4] != 1:
+        return algorithms + product_algorithms(adopted.product, target)
     # This one is for few rows, but is right for any sizes and strides.
-    return [*algorithms, row_by_row(p, target)] if adopted.needs else algorithms
+    return [*algorithms, row_by_row(adopted.product, target)] if adopted.needs else algorithms

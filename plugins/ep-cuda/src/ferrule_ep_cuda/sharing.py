@@ -6,9 +6,9 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, cast
 
-from ferrule.errors import EPFail
 from ferrule.providers import Device
-from ferrule_ep_cuda.libraries import cuda, device_names
+from ferrule_ep_cuda.discovery import device_names, require_device
+from ferrule_ep_cuda.libraries import cuda
 
 if TYPE_CHECKING:
     from ferrule_ep_cuda.stream_device import StreamDevice
@@ -18,8 +18,7 @@ __all__ = ["device_identity", "device_names", "stream_of"]
 
 def device_identity(index: int) -> str:
     """The GPU's name and architecture, and the driver's version."""
-    if not 0 <= index < (count := cuda.runtime.getDeviceCount()):
-        raise EPFail(f"device_id is {index}, but the GPUs are numbered 0 to {count - 1}")
+    require_device(index)
     found = cuda.runtime.getDeviceProperties(index)
     return f"{found['name']!r} sm_{found['major']}{found['minor']} {cuda.runtime.driverGetVersion()}"
 

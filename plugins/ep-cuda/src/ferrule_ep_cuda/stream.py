@@ -14,6 +14,7 @@ from ferrule_ep_cuda.handles import Handle, on_device
 from ferrule_ep_cuda.libraries import cuda
 
 STAGING_BYTES = 8 << 20
+_NOT_READY = 600  # Of cudaError_t.
 
 
 class Stream:
@@ -50,6 +51,19 @@ class Stream:
         with self.held():
             cuda.runtime.eventRecord(self._event.address, self.address)
             cuda.runtime.streamWaitEvent(other.address, self._event.address)
+
+    def follow(self, other: int) -> None:
+        """What is queued here from now on waits for what is queued now on another stream of this GPU."""
+        with self.held():
+            cuda.runtime.eventRecord(self._event.address, other)
+            cuda.runtime.streamWaitEvent(self.address, self._event.address)
+
+    def is_idle(self) -> bool:
+        with self.held():
+            if cuda.runtime.streamQuery(self.address) == _NOT_READY:
+                return False
+            self.synchronize()  # It raises what the query only returned.
+            return True
 
     def copy_in(self, target: int, source: Array) -> None:
         with self.held():

@@ -24,6 +24,16 @@ _MOST_STAGED = 128
 _EXHAUSTED = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
 
 
+class GroupsTooLarge(EPFail):
+    """A kernel with many registers may allow fewer work-items in a group than its device does."""
+
+    def __init__(self, largest: int) -> None:
+        super().__init__(
+            f"the OpenCL device runs a kernel only in groups of {largest}. Use another device or provider."
+        )
+        self.largest = largest
+
+
 @dataclass(frozen=True)
 class _OpenClFunction:
     program: Any
@@ -48,6 +58,8 @@ def _bind(handle: Any, launch: BoundLaunch) -> tuple[Any, tuple[int], tuple[int]
 
 
 class OpenClDevice(SimtDevice):
+    replays_repeats = True
+
     def __init__(self, context: Context, target: SimtTarget, cache_folder: Path | None) -> None:
         super().__init__("opencl", context.index)
         self.context = context
@@ -73,7 +85,15 @@ class OpenClDevice(SimtDevice):
 
     def load(self, calls: Sequence[DeviceCall]) -> list[Any]:
         program = self.context.build(program_text(self.target, calls), self._cache_folder) if calls else None
-        return [_OpenClFunction(program, call) for call in calls if isinstance(call, DeviceKernel)]
+        functions = [_OpenClFunction(program, call) for call in calls if isinstance(call, DeviceKernel)]
+        with self._driver():
+            limits = [size for x in functions if (size := self._largest_group(x)) < x.kernel.group_size]
+        if limits:
+            raise GroupsTooLarge(min(limits))
+        return functions
+
+    def _largest_group(self, function: _OpenClFunction) -> int:
+        return int(function.shared.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.context.device))
 
     def launch(self, launches: Sequence[BoundLaunch]) -> None:
         with self._driver():

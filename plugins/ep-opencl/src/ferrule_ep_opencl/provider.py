@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from ferrule.errors import InvalidArgument
-from ferrule.providers import ProviderSettings
+from ferrule.graph import Graph
+from ferrule.providers import Executable, ProviderSettings
 from ferrule.toolkit import cache
-from ferrule_ep_opencl.device import OpenClDevice
+from ferrule_ep_opencl.device import GroupsTooLarge, OpenClDevice
 from ferrule_ep_opencl.dialect import target_of
 from ferrule_ep_opencl.discovery import choose
 from ferrule_simt import SMALLEST_GROUP, SimtCompiler, SimtProvider
@@ -21,4 +24,14 @@ class OpenClProvider(SimtProvider):
         context = choose(options["device_id"], options["device"])
         target = target_of(context.device, options["max_group_size"])
         device = OpenClDevice(context, target, cache.cache_folder("opencl", options["cache_dir"]))
-        super().__init__(settings, device, SimtCompiler(target, fuse=settings.optimization_level >= 2))
+        super().__init__(settings, device, SimtCompiler(target, fuse=settings.optimization_level >= 2, refines=True))
+
+    def compile(self, graph: Graph) -> Executable:
+        while True:
+            try:
+                return super().compile(graph)
+            except GroupsTooLarge as error:
+                if error.largest < SMALLEST_GROUP:
+                    raise
+                target = replace(self._compiler.target, group_size=1 << (error.largest.bit_length() - 1))
+                self._compiler = replace(self._compiler, target=target)

@@ -3,9 +3,11 @@
 from ferrule_simt.calls import Algorithm, DeviceCall, DeviceKernel
 from ferrule_simt.compiler import SimtCompiler
 from ferrule_simt.device import BoundLaunch, SimtDevice, program_text
+from ferrule_simt.executable import SimtExecutable
 from ferrule_simt.expressions import load
+from ferrule_simt.halves import before_rounding, before_widening
 from ferrule_simt.kernels.nests import nest_kernel
-from ferrule_simt.kernels.products import FEW_ROWS, by_row_number, row_by_row, row_number
+from ferrule_simt.kernels.products import FEW_ROWS, by_row_number, product_algorithms, row_by_row, row_number
 from ferrule_simt.memory import MemoryBlock, MemoryPool, SimtBuffer
 from ferrule_simt.provider import SimtProvider
 from ferrule_simt.target import LARGEST_GROUP, SMALLEST_GROUP, SimtTarget
@@ -23,11 +25,15 @@ __all__ = [
     "SimtBuffer",
     "SimtCompiler",
     "SimtDevice",
+    "SimtExecutable",
     "SimtProvider",
     "SimtTarget",
+    "before_rounding",
+    "before_widening",
     "by_row_number",
     "load",
     "nest_kernel",
+    "product_algorithms",
     "program_text",
     "row_by_row",
     "row_number",

@@ -8,7 +8,19 @@ from typing import Any, TypeAlias
 
 from ferrule.errors import EPFail
 from ferrule.graph import Constant, Graph
-from ferrule.lowering import Arguments, Attention, Backend, Nest, Product, Step, assemble, constants_of, lower, prepare
+from ferrule.lowering import (
+    Arguments,
+    Attention,
+    Backend,
+    Lowered,
+    Nest,
+    Product,
+    Step,
+    assemble,
+    constants_of,
+    lower,
+    prepare,
+)
 from ferrule.module import Module
 from ferrule.passes import decompose
 from ferrule_simt.calls import Algorithm, DeviceKernel, calls_of, symbols_of
@@ -17,6 +29,8 @@ from ferrule_simt.kernels.nests import nest_algorithms
 from ferrule_simt.kernels.products import CodedProduct, product_algorithms
 from ferrule_simt.kernels.selection import SimtTopK, top_k_algorithms
 from ferrule_simt.operators import NODE_RULES, gpu_rewrites, lower_other_products, refusal
+from ferrule_simt.steps.merging import merge_nests
+from ferrule_simt.steps.storage import narrow_buffers, without_copies
 from ferrule_simt.target import SimtTarget
 from ferrule_simt.weights import arrange_weight
 
@@ -38,6 +52,8 @@ class SimtCompiler:
     # A provider's own kernels: `adopt` may replace a step's kernel by one that `generators` has.
     adopt: Callable[[Step], None] | None = None
     generators: Generators | None = None
+    # Whether nests are merged and tensors are kept in 16 bits. `adopt` then sees a `HalfMatrix` in an `Attention`.
+    refines: bool = False
 
     def compile(self, graph: Graph, upload: Callable[[Constant], Any]) -> Module:
         """Each of its kernels is a tuple of `Algorithm`s, and a launch has the `symbols_of` them all."""
@@ -47,6 +63,8 @@ class SimtCompiler:
         # Fusion can gather more tensors in a kernel than a device has parameters for.
         for fuse in dict.fromkeys((self.fuse, False)):
             lowered = lower(graph, Backend(fuse, lambda node: NODE_RULES.get(node.op), lower_other_products))
+            if fuse and self.refines:
+                self._refine(lowered)
             algorithms = self._algorithms(lowered.steps)
             counts = (call.counts for call in calls_of(algorithms.values()) if isinstance(call, DeviceKernel))
             if all(2 * tensors + numbers <= self.target.most_parameters for tensors, numbers in counts):
@@ -60,6 +78,16 @@ class SimtCompiler:
         return assemble(
             lowered, lambda step: arguments[step.kernel], list(algorithms.values()), weights, is_whole=False
         )
+
+    def _refine(self, lowered: Lowered) -> None:
+        schedule = lowered.schedule
+        steps = lowered.steps
+        if schedule.block != steps:  # Control flow.
+            return
+        buffers = {buffer for step in steps for buffer, _ in step.operands}
+        private = {x for x in buffers - schedule.shared.numbers.keys() if x.known is None and not x.is_external}
+        narrow_buffers(steps, private)
+        schedule.block[:] = steps[:] = merge_nests(without_copies(steps, private), private, self.target.most_parameters)
 
     def _algorithms(self, steps: Sequence[Step]) -> dict[Hashable, tuple[Algorithm, ...]]:
         generators = {**GENERATORS, **(self.generators or {})}

@@ -38,6 +38,7 @@ class SimtDevice(Device):
     target: SimtTarget
     pool: MemoryPool
     buffer_type = SimtBuffer
+    replays_repeats = False  # Whether a run that repeats is recorded without being asked for.
 
     @abc.abstractmethod
     def load(self, calls: Sequence[DeviceCall]) -> list[Any]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ferrule import module as m
+from ferrule.errors import EPFail, FallbackWarning
 from ferrule.graph import Sizes, dims
 from ferrule.providers import Executable, KernelTime, Replay
 from ferrule_simt.calls import DeviceKernel, calls_of
@@ -18,11 +20,12 @@ from ferrule_simt.memory import SimtBuffer
 from ferrule_simt.target import STATUS_WORDS
 
 _SETTLED = 3  # Replays in a row at the same addresses, after which recording again for them should pay.
+_MOST_RECORDINGS = 8  # A pool hands out the same few blocks in turn.
 
 
 class _Recording(NamedTuple):
     places: list[tuple[int, int]]  # Where the inputs and results start.
-    memory: list[Any]  # Keeps those places from being given to anything else.
+    memory: list[Any]  # Keeps the pool's places from being given to anything else.
     queue: Callable[[], None]
 
 
@@ -51,8 +54,31 @@ class SimtExecutable(Executable):
             frame = self._frame.bind(sizes)
             self._device.wait_for((*inputs, *(outputs or ())))
             results = self._targets(frame, inputs, outputs)
-            self._device.launch(list(frame.launches((*inputs, *results)).values()))
+            self._launch(frame, (*inputs, *results))
             return self._finish(inputs, results, outputs)
+
+    def _launch(self, frame: DeviceFrame, tensors: Sequence[SimtBuffer]) -> None:
+        """Runs that repeat with the same sizes at the same addresses, as decoding and training do, are replayed."""
+        places = tuple(x.start for x in tensors)
+        found = frame.repeats.pop(places, 0)
+        if found == _SETTLED and self._device.replays_repeats:
+            try:
+                found = self._record(frame, tensors)
+            except EPFail as error:  # Nothing has run yet, and nobody asked for a recording.
+                self._device.replays_repeats = False
+                warnings.warn(f"Repeated runs cannot be replayed, so each takes longer: {error}", FallbackWarning, 2)
+        if isinstance(found, _Recording):
+            found.queue()
+        else:
+            self._device.launch(list(frame.launches(tensors).values()))
+            found += 1
+        frame.repeats[places] = found
+        if len(frame.repeats) > _MOST_RECORDINGS:
+            del frame.repeats[next(iter(frame.repeats))]
+
+    def _record(self, frame: DeviceFrame, tensors: Sequence[SimtBuffer]) -> _Recording:
+        queue = self._device.record(list(frame.launches(tensors).values()))
+        return _Recording([x.start for x in tensors], [x.block.memory for x in tensors if x.block.pool], queue)
 
     def capture(self, inputs: Sequence[Any], sizes: Sizes) -> Replay:
         """One recording has tensors of its own, to copy in and out. Once the caller's stay put, a second uses those."""
@@ -60,10 +86,6 @@ class SimtExecutable(Executable):
         frame = self._new_frame().bind(sizes)
         own_inputs = [device.allocate(x.shape, x.dtype) for x in inputs]
         own_results = self._targets(frame, own_inputs, None)
-
-        def record(tensors: Sequence[SimtBuffer]) -> _Recording:
-            queue = device.record(list(frame.launches(tensors).values()))
-            return _Recording([x.start for x in tensors], [x.block.memory for x in tensors], queue)
 
         def copy(targets: Sequence[SimtBuffer], sources: Sequence[SimtBuffer]) -> None:
             for target, source in zip(targets, sources, strict=True):
@@ -75,7 +97,7 @@ class SimtExecutable(Executable):
             copy(own_inputs, inputs)
             device.launch(list(frame.launches((*own_inputs, *own_results)).values()))
             self._finish(own_inputs, own_results, None)
-            direct = copying = record((*own_inputs, *own_results))
+            direct = copying = self._record(frame, (*own_inputs, *own_results))
         latest = copying.places
         repeats = 0
 
@@ -88,7 +110,7 @@ class SimtExecutable(Executable):
                 repeats = repeats + 1 if places == latest else 0
                 latest = places
                 if repeats == _SETTLED and places != direct.places:
-                    direct = record((*inputs, *results))
+                    direct = self._record(frame, (*inputs, *results))
                 if places == direct.places:
                     direct.queue()
                 else:

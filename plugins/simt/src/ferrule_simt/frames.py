@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,6 +48,7 @@ class DeviceFrame(m.Machine):
         self.queued: list[Queued] = []
         self.kinds: list[str] = []  # For each of the module's launches.
         self.results: list[tuple[tuple[int, ...], np.dtype[Any]]] = []
+        self.repeats: dict[Hashable, Any] = {}  # The executable's notes on runs with these sizes.
         self._interpreter = interpreter
         self._module = interpreter.module
         self._device = device
@@ -62,6 +63,7 @@ class DeviceFrame(m.Machine):
         if self.sizes is sizes:
             return self
         self.sizes = None
+        self.repeats = {}
         self.queued = []
         self.kinds = []
         self._choices = {}

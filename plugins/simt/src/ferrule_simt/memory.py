@@ -71,9 +71,22 @@ class SimtBuffer(Buffer):
 
 
 class MemoryPool:
-    """`reserve(bytes)` gives memory that frees itself when dropped, or raises MemoryError."""
+    """`reserve(bytes)` gives memory that frees itself when dropped, or raises MemoryError.
 
-    def __init__(self, name: str, reserve: Callable[[int], Any], largest: int, limit: int, advice: str) -> None:
+    `settle()` waits for every queue of the device. Without it, a block that was exported is freed, not used again.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        reserve: Callable[[int], Any],
+        largest: int,
+        limit: int,
+        advice: str,
+        settle: Callable[[], None] | None = None,
+    ) -> None:
+        self._settle = settle
+        self._exported: dict[int, list[Any]] = {}
         self._name = name
         self._reserve = reserve
         self._largest = largest
@@ -97,6 +110,11 @@ class MemoryPool:
         size = max(nbytes, 1) if debug.enabled("poison") else min(_size_class(nbytes), self._largest)
         with self._lock:
             self._collect()
+            if self._settle is not None and size in self._exported and not self._idle.get(size):
+                self._settle()
+                for own, blocks in self._exported.items():
+                    self._idle.setdefault(own, []).extend(blocks)
+                self._exported = {}
             memory = self._idle[size].pop() if self._idle.get(size) else self._grow(size)
             self._lent[id(memory)] = memory
             self._used += size
@@ -113,13 +131,14 @@ class MemoryPool:
             memory, size, is_exported = self.returned.popleft()
             del self._lent[id(memory)]
             self._used -= size
-            if is_exported:
+            if is_exported and self._settle is None:
                 self.reserved -= size
             else:
-                self._idle.setdefault(size, []).append(memory)
+                (self._exported if is_exported else self._idle).setdefault(size, []).append(memory)
 
     def _drop_idle(self) -> None:
         self._idle = {}
+        self._exported = {}
         self.reserved = self._used
 
     def _grow(self, size: int) -> Any:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from ferrule.graph import Builder, DType, Node, TensorType, Value, dims
 from ferrule.lowering import (
     COMBINERS,
@@ -21,8 +23,8 @@ from ferrule.lowering import (
     reduced_count,
     scalars,
 )
-from ferrule.ops import HALVES, reduced_axes, reshape
-from ferrule.passes import Rewrites
+from ferrule.ops import HALVES, reduced_axes, reshape, transpose
+from ferrule.passes import Rewrites, permutation
 from ferrule.providers import KernelList
 from ferrule_simt.kernels.selection import RANKED, lower_top_k, takes_top_k
 from ferrule_simt.target import SimtTarget
@@ -31,6 +33,7 @@ gpu_rewrites = Rewrites("GPU")
 
 _REALS = frozenset({DType.FLOAT, DType.DOUBLE})
 _INVERSES = ("Asin", "Acos", "Atan")
+_SCATTERS = ("ScatterElements", "ScatterND")
 _MOST_OPERANDS = 32  # Each is a kernel's parameter.
 _LONGEST_REDUCTION = 1 << 16  # For one group. A longer one leaves most of the device idle.
 _SHORTEST_ROW = 16  # A first stage over shorter rows would leave too much to the second.
@@ -58,6 +61,8 @@ def _has_kernel(node: Node) -> bool:
         a, b = node.operands
         # Batched half products are attention's, which is fused only in float32.
         return a.rank > 1 and (b.rank == 2 if a.dtype in HALVES else b.rank > 1 and a.dtype in COMPUTED)
+    if node.op in _SCATTERS and node.output.dtype in HALVES:  # A decoder writes into its cache so.
+        return bool(node.attributes["reduction"] == "none")
     return can_lower(node) or _is_indirect_cast(node)
 
 
@@ -73,7 +78,7 @@ def kernel_list() -> KernelList:
         **{op: STORED if op in MOVERS else COMPUTED for op in LOWERED if not op.startswith("ferrule.")},
         **dict.fromkeys(only_float, frozenset({DType.FLOAT})),
         **dict.fromkeys((*_INVERSES, "Erf", "AveragePool", "Pow"), _REALS),
-        "MatMul": COMPUTED | HALVES,
+        **dict.fromkeys(("MatMul", *_SCATTERS), COMPUTED | HALVES),
         "DequantizeLinear": frozenset({DType.INT4, DType.UINT4, DType.INT8, DType.UINT8}),
         "TopK": RANKED,
     }
@@ -84,6 +89,33 @@ def cast_through_float(g: Builder, node: Node) -> Value | None:
     if not _is_indirect_cast(node):
         return None
     return g.Cast(g.Cast(node.operands[0], to=DType.FLOAT), to=node.output.dtype)
+
+
+@gpu_rewrites("Cast")
+def round_before_moving(g: Builder, node: Node) -> Value | None:
+    """The products that read a tensor in different layouts then share one rounded copy of it."""
+    mover = node.operands[0].producer
+    if node.output.dtype not in HALVES or node.output.is_output or mover is None:
+        return None
+    if mover.op != "Reshape" and (mover.op, node.output.rank) != ("Transpose", 2):
+        return None
+    source, *others = mover.inputs
+    return g.add(mover.op, [g.Cast(source, to=node.output.dtype), *others], mover.attributes, 1)[0]
+
+
+@gpu_rewrites("Transpose")
+def swap_batched_factors(g: Builder, node: Node) -> Value | None:
+    """Where a product's rows are about to become the last axis, its transpose can be written in place."""
+    product = node.operands[0].made_by("MatMul")
+    rank = node.output.rank
+    order = permutation(node)
+    if product is None or product.output.only_user is not node or product.output.is_output or rank < 4:
+        return None
+    if order[-1] != rank - 2 or any(x.rank != rank or x.is_known for x in product.operands):
+        return None
+    swap = (*range(rank - 2), rank - 1, rank - 2)
+    a, b = (transpose(g, x, *swap) for x in product.operands)
+    return transpose(g, b @ a, *(swap[axis] for axis in order))
 
 
 @gpu_rewrites("MatMul")
@@ -127,6 +159,8 @@ def lower_other_products(schedule: Schedule, group: Group) -> View | None:
     """16-bit factors are read in whatever layout they have. Doubles and wide integers are plain reductions."""
     node = group.heavy
     result = group.root.output
+    if node is not None and node.op == "MatMul" and (order := _order_of_reader(result)) is not None:
+        schedule.destination(result, order)
     if node is not None and node.op == "MatMul" and node.output.dtype is not DType.FLOAT:
         return lower_nest(schedule, group)
     if node is None or node.op != NARROW_PRODUCT:
@@ -138,3 +172,12 @@ def lower_other_products(schedule: Schedule, group: Group) -> View | None:
     kernel, right = multiply(body, left, right, target, lambda at, total: body.given(product, total, result, at))
     schedule.add(body.step(kernel, by_cost(group), 2 * product.size * reduced_count(node), right))
     return target
+
+
+def _order_of_reader(result: Value) -> Sequence[int] | None:
+    """Heads that are about to be joined are written side by side, which saves their copy."""
+    reader = result.only_user
+    if reader is not None and reader.op == "Cast":
+        reader = reader.output.only_user
+    order = permutation(reader) if reader is not None and reader.op == "Transpose" else None
+    return order if order and order[-1] == result.rank - 1 else None

@@ -41,6 +41,7 @@ class SimtTarget:
     Vectors: `ZERO4(type)`, `LOAD4(type, shared address)`, `MAD4(number, vector, vector)`, `SCALE4(number, vector)`.
     Numbers: `MAD`, `AS_FLOAT`, `AS_DOUBLE`, `FLOAT_BITS`, `DOUBLE_BITS`, `TO_I32`, `TO_I64`, `TO_U64`, `from_half`,
     `to_half`. `CLAIM(flag)` is true for one caller. With a `warp`, there is `SHUFFLE_XOR(x, mask)`.
+    With tensor cores: `TO_TF32(x)`, and `MMA(sums, four of the left factor, two of the right)` as PTX's m16n8k8.
     """
 
     prelude: str
@@ -49,6 +50,8 @@ class SimtTarget:
     most_parameters: int  # Of eight bytes each.
     has_doubles: bool
     warp: int = 0
+    # The types of factors that go to tensor cores, which round them to TF32.
+    tensor_core_types: frozenset[DType] = frozenset()
 
     @property
     def header(self) -> str:

@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 from ferrule.graph import DType, Node
 from ferrule.lowering.elements.body import Body, Index, element_rule
-from ferrule.lowering.ir.maths import fma
-from ferrule.lowering.ir.scalars import Scalar, apply, const, select
+from ferrule.lowering.ir.maths import tanh_gelu
+from ferrule.lowering.ir.scalars import Scalar, apply, const, convert, select
 
 _DIRECT = {
     "Add": "add", "Sub": "sub", "Mul": "mul", "Neg": "neg", "Abs": "abs", "Sqrt": "sqrt", "Exp": "exp", "Log": "log",
@@ -18,7 +18,6 @@ _DIRECT = {
     "And": "and", "Or": "or", "Xor": "xor", "Not": "not",
     "BitwiseAnd": "and", "BitwiseOr": "or", "BitwiseXor": "xor", "BitwiseNot": "not",
 }  # fmt: skip
-_QUIET_NAN_BIT = 0x40  # Of a bfloat16.
 
 
 def _scalar_rule(*ops: str) -> Callable[[Callable[..., Scalar]], Callable[..., Scalar]]:
@@ -112,15 +111,7 @@ def cast(body: Body, node: Node, x: Scalar) -> Scalar:
         return x
     if x.dtype in (DType.INT4, DType.UINT4):  # The low half of a byte.
         x = (x.bitcast(DType.UINT8 if x.dtype.is_unsigned else DType.INT8) << 4) >> 4
-    elif x.dtype is DType.BFLOAT16:
-        x = (x.bitcast(DType.UINT16).cast(DType.UINT32) << 16).bitcast(DType.FLOAT)
-    elif x.dtype is DType.FLOAT16:
-        x = x.cast(DType.FLOAT)
-    if to is DType.BFLOAT16:
-        bits = x.bitcast(DType.UINT32)
-        nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-        return select(x.equals(x), nearest, (bits >> 16) | _QUIET_NAN_BIT).cast(DType.UINT16).bitcast(to)
-    return ~x.equals(0) if to is DType.BOOL else x.cast(to)
+    return convert(x, to)
 
 
 @_scalar_rule("BitCast")
@@ -132,5 +123,4 @@ def bit_cast(body: Body, node: Node, x: Scalar) -> Scalar:
 def gelu(body: Body, node: Node, x: Scalar) -> Scalar:
     if node.attributes["approximate"] == "none":
         return apply("gelu", x)
-    slope = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2 u).
-    return x * apply("sigmoid", x * fma(x * x, slope * 0.044715, slope))
+    return tanh_gelu(x)

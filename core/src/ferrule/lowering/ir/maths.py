@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from ferrule.graph import DType, Table
 from ferrule.lowering.ir.scalars import Scalar, apply, const, select
 
-__all__ = ["EXPANSIONS", "fma"]
+__all__ = ["EXPANSIONS", "fma", "tanh_gelu"]
 
 
 EXPANSIONS: Table[Callable[[Scalar], Scalar]] = Table()
@@ -149,3 +149,8 @@ def erf(x: Scalar) -> Scalar:
 def gelu(x: Scalar) -> Scalar:
     tail = select(abs(x) > 6, 0, _exp2(polynomial(apply("at_most", abs(x), 6), _NORMAL_TAIL)))
     return x * select(x < 0, tail, 1 - tail)
+
+
+def tanh_gelu(x: Scalar) -> Scalar:
+    slope = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(u)) / 2 is sigmoid(2 u).
+    return x * apply("sigmoid", x * fma(x * x, slope * 0.044715, slope))

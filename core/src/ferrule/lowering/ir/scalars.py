@@ -32,6 +32,7 @@ __all__ = [
     "apply",
     "coefficient",
     "const",
+    "convert",
     "identity",
     "index",
     "make",
@@ -47,6 +48,8 @@ __all__ = [
 
 # Counters with their extents, outermost first.
 Loops: TypeAlias = tuple[tuple[Symbol, Dim], ...]
+
+_QUIET_NAN_BIT = 0x40  # Of a bfloat16.
 
 _interned: WeakValueDictionary[tuple[Any, ...], Scalar] = WeakValueDictionary()
 _interning = Lock()
@@ -160,6 +163,21 @@ def apply(op: str, *args: Scalar | float) -> Scalar:
 def select(condition: Scalar, a: Scalar | float, b: Scalar | float) -> Scalar:
     dtype = next((x.dtype for x in (a, b) if isinstance(x, Scalar)), DType.FLOAT)
     return make("select", dtype, (condition, lift(a, dtype), lift(b, dtype)))
+
+
+def convert(x: Scalar, dtype: DType) -> Scalar:
+    """`cast`, also from and to the 16-bit floats. Only float32 goes to those."""
+    if x.dtype is dtype:
+        return x
+    if x.dtype is DType.BFLOAT16:
+        x = (x.bitcast(DType.UINT16).cast(DType.UINT32) << 16).bitcast(DType.FLOAT)
+    elif x.dtype is DType.FLOAT16:
+        x = x.cast(DType.FLOAT)
+    if dtype is DType.BFLOAT16:
+        bits = x.bitcast(DType.UINT32)
+        nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        return select(x.equals(x), nearest, (bits >> 16) | _QUIET_NAN_BIT).cast(DType.UINT16).bitcast(dtype)
+    return ~x.equals(0) if dtype is DType.BOOL else x.cast(dtype)
 
 
 def after(check: Scalar, x: Scalar) -> Scalar:

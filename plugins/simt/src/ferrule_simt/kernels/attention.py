@@ -5,16 +5,18 @@ from __future__ import annotations
 import math
 
 from ferrule.graph import DType, dims
-from ferrule.lowering import Attention, Matrix, volume
+from ferrule.lowering import Attention, Matrix, scalars, volume
 from ferrule_simt.arithmetic import literal
 from ferrule_simt.calls import Algorithm, DeviceKernel
 from ferrule_simt.expressions import Team, combine, replace_sum, share, value, variable
+from ferrule_simt.halves import dtype_of
 from ferrule_simt.kernels.products import FEW_ROWS
-from ferrule_simt.kernels.tile import Factor, Reader, Tile, fitting_side
+from ferrule_simt.kernels.tile import Factor, Reader, TensorCoreTile, Tile, fitting_side, uses_tensor_cores
 from ferrule_simt.source import Counters, Source
 from ferrule_simt.target import SimtTarget
 
 _HIDDEN = literal(-math.inf, DType.FLOAT)
+_WIDENED = {DType.FLOAT16: "from_half({})", DType.BFLOAT16: "AS_FLOAT((u32){} << 16)"}
 _MOST_TILES = 4  # Of the result's width, in one group's registers. Wider heads compute their scores again.
 
 (_PIECE,) = dims.symbols(dims.variable("piece"))
@@ -27,13 +29,27 @@ def attention_algorithms(a: Attention, target: SimtTarget) -> list[Algorithm]:
     if not dims.is_nonnegative(rows - FEW_ROWS - 1):
         algorithms.append(Algorithm("attention by row", (_by_row(a, target),), (FEW_ROWS - rows,)))
     if not algorithms or not isinstance(rows, int):
-        algorithms.append(Algorithm("tiled attention", (_tiled(a, target),)))
+        dtypes = (dtype_of(matrix) for matrix in (a.query, a.key, a.value) if matrix is not None)
+        kind, tile = (", on tensor cores", TensorCoreTile) if uses_tensor_cores(target, *dtypes) else ("", Tile)
+        algorithms.append(Algorithm("tiled attention" + kind, (_tiled(a, target, tile),)))
     return algorithms
 
 
-def _element(k: Source, matrix: Matrix, at: Counters, row: str, column: str) -> str:
+def _place(k: Source, matrix: Matrix, at: Counters, row: str, column: str) -> str:
     down, across = (k.dim(stride) for stride in matrix.strides)
-    return f"{k.slot(matrix.slot, DType.FLOAT)}[{k.dim(matrix.offset, at)} + ({row}) * {down} + ({column}) * {across}]"
+    tensor = k.slot(matrix.slot, dtype_of(matrix))
+    return f"{tensor}[{k.dim(matrix.offset, at)} + ({row}) * {down} + ({column}) * {across}]"
+
+
+def _element(k: Source, matrix: Matrix, at: Counters, row: str, column: str) -> str:
+    """It is not read until it is used, so a condition may guard it."""
+    place = _place(k, matrix, at, row, column)
+    return _WIDENED.get(dtype_of(matrix), "{}").format(place)
+
+
+def _store(k: Source, a: Attention, at: Counters, row: str, column: str, result: str) -> None:
+    x = scalars.convert(variable(k.let("float", result), DType.FLOAT), dtype_of(a.output))
+    k.line(f"{_place(k, a.output, at, row, column)} = {value(k, x, at)};")
 
 
 def _visible(k: Source, a: Attention, at: Counters, stop_row: str) -> str:
@@ -95,15 +111,15 @@ def _by_row(a: Attention, target: SimtTarget) -> DeviceKernel:
             k.line(f"{weighted} = MAD({weights}[{n}], {_element(k, a.value, at, f'{first} + {n}', own)}, {weighted});")
         k.barrier()
     with k.block(f"if ({own} < {k.dim(a.width)})"):
-        k.line(f"{_element(k, a.output, at, row, own)} = {_normalized(k, a, weighted, total)};")
+        _store(k, a, at, row, own, _normalized(k, a, weighted, total))
     return k.finish(volume(grid))
 
 
-def _tiled(a: Attention, target: SimtTarget) -> DeviceKernel:
+def _tiled(a: Attention, target: SimtTarget, tile_type: type[Tile]) -> DeviceKernel:
     """A group has a tile of queries. The first work-items each keep one row's peak and total."""
     side = fitting_side(target, 8)
     k = Source(target, "attention", side * side)
-    tile = Tile(k, side)
+    tile = tile_type(k, side)
     size = tile.size
     row_counter, rows = a.rows[0]
     tiles = min(max(-(-a.width // size), 1), _MOST_TILES) if isinstance(a.width, int) else 2
@@ -155,8 +171,7 @@ def _tiled(a: Attention, target: SimtTarget) -> DeviceKernel:
         k.barrier()
         weights = tile.factor(lambda row: lambda n, ok: f"{ok} ? {tile.cell(row, n)} : 0.0f", is_along_depth=False)
         for piece, sums in enumerate(results):
-            for i, vector in enumerate(sums):
-                k.line(f"{vector} = SCALE4({by_row}[{tile.row} + {i}], {vector});")
+            tile.scale_rows(sums, by_row)
             values = factor(a.value, f"{leftmost} + {piece * size}", k.dim(a.width), 0, first)
             tile.multiply(sums, weights, values, count)
     k.line(f"if (lane < {size}) {by_row}[lane] = {total};")
@@ -165,6 +180,6 @@ def _tiled(a: Attention, target: SimtTarget) -> DeviceKernel:
         column = k.let("i64", f"{leftmost} + {piece * size} + {own_column}")
         with k.loop(start, f"({column} < {k.dim(a.width)} ? {height} : 0)", step, "i32") as row:
             result = _normalized(k, a, tile.cell(row, own_column), f"{by_row}[{row}]")
-            k.line(f"{_element(k, a.output, at, f'{top} + {row}', column)} = {result};")
+            _store(k, a, at, f"{top} + {row}", column, result)
         k.barrier()
     return k.finish(volume(grid))

@@ -12,7 +12,7 @@ from ferrule.lowering import Loops, Nest, Product, Scalar, Store, scalars, volum
 from ferrule_simt.calls import Algorithm, DeviceKernel
 from ferrule_simt.expressions import load, store, value, variable, with_sum
 from ferrule_simt.kernels.nests import nest_kernel
-from ferrule_simt.kernels.tile import Reader, Tile, fitting_side
+from ferrule_simt.kernels.tile import Reader, TensorCoreTile, Tile, fitting_side, uses_tensor_cores
 from ferrule_simt.source import Source
 from ferrule_simt.target import SimtTarget
 
@@ -43,7 +43,8 @@ def product_algorithms(p: Product, target: SimtTarget) -> list[Algorithm]:
     if not p.taps and p.left_mask is None and not dims.is_nonnegative(rows - FEW_ROWS - 1):
         algorithms.append(replace(row_by_row(p, target), needs=(FEW_ROWS - rows,)))
     if not algorithms or not isinstance(rows, int):
-        algorithms.append(Algorithm("tiled", (_tiled(p, target),)))
+        kind = "tiled, on tensor cores" if uses_tensor_cores(target, p.dtype) else "tiled"
+        algorithms.append(Algorithm(kind, (_tiled(p, target),)))
     return algorithms
 
 
@@ -73,9 +74,7 @@ def _spelled(loops: Loops) -> dict[Symbol, Dim]:
 
 
 def _widened(x: Scalar) -> Scalar:
-    if x.dtype is DType.BFLOAT16:
-        return (x.bitcast(DType.UINT16).cast(DType.UINT32) << 16).bitcast(DType.FLOAT)
-    return x.cast(DType.INT32 if x.dtype.is_integer else DType.FLOAT)
+    return scalars.convert(x, DType.INT32 if x.dtype.is_integer else DType.FLOAT)
 
 
 def _left(p: Product, depth: Dim, mask: Scalar | None) -> Scalar:
@@ -131,7 +130,9 @@ def _tiled(p: Product, target: SimtTarget) -> DeviceKernel:
     is_small = any(isinstance(size, int) and size <= _SMALL_SIDE for size in (rows, columns))
     side = fitting_side(target, 8 if is_small else 16)
     k = Source(target, "product", side * side)
-    tile = Tile(k, side, "int" if p.dtype.is_integer else "float")
+    tile = (TensorCoreTile if uses_tensor_cores(target, p.dtype) else Tile)(
+        k, side, "int" if p.dtype.is_integer else "float"
+    )
     down, across = (dims.ceildiv(size, tile.size) for size in (rows, columns))
     depth = dims.of_atom(_DEPTH)
     at = k.decode((*p.batch, (_ROW, down), (column, across)), "group")
