@@ -55,7 +55,7 @@ class SimtCompiler:
     # Whether nests are merged and tensors are kept in 16 bits. `adopt` then sees a `HalfMatrix` in an `Attention`.
     refines: bool = False
 
-    def compile(self, graph: Graph, upload: Callable[[Constant], Any]) -> Module:
+    def compile(self, graph: Graph, upload: Callable[[Constant], Any], *, is_whole: bool = False) -> Module:
         """Each of its kernels is a tuple of `Algorithm`s, and a launch has the `symbols_of` them all."""
         prepare(graph, gpu_rewrites, fuse=self.fuse)
         if any(refusal(node, self.target) for node in graph.nodes):
@@ -76,7 +76,7 @@ class SimtCompiler:
         }
         weights = {buffer: upload(constant) for buffer, constant in constants_of(lowered).items()}
         return assemble(
-            lowered, lambda step: arguments[step.kernel], list(algorithms.values()), weights, is_whole=False
+            lowered, lambda step: arguments[step.kernel], list(algorithms.values()), weights, is_whole=is_whole
         )
 
     def _refine(self, lowered: Lowered) -> None:
