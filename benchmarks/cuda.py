@@ -3,7 +3,7 @@
     python benchmarks/cuda.py [--rounds N]
 
 All take host arrays and give host arrays, in float32 with TF32 allowed. The weights are random, so nothing is
-downloaded. The target is 1.2 times the peer's speed at batch 1, and its speed at batch 32.
+downloaded. Then a forward and backward pass in bfloat16 races PyTorch's. Each target is 1.2 times the peer's speed.
 """
 
 import argparse
@@ -18,14 +18,18 @@ from typing import Any
 import numpy as np
 
 import ferrule
+from ferrule.providers import move
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from gpu import models
+from gpu.gradients import gradient_step
 
 Run = Callable[[dict[str, np.ndarray]], np.ndarray]
 
 LAYERS, WIDTH, HEADS, VOCABULARY, LENGTH = 6, 384, 12, 30522, 128
-TARGETS = {1: 1.2, 32: 1.0}
+CLASSES = 3
+TARGETS = {1: 1.2, 32: 1.2}
+TRAINING_BATCH = 32
 
 
 def onnxruntime_peer(data: bytes) -> Run | None:
@@ -40,7 +44,7 @@ def onnxruntime_peer(data: bytes) -> Run | None:
     return (lambda feed: session.run(None, feed)[0]) if session.get_providers()[0] == "CUDAExecutionProvider" else None
 
 
-def torch_peer(device: str = "cuda") -> Run | None:
+def torch_peer(device: str = "cuda", *, trains: bool = False) -> Run | None:
     try:
         import torch
         from torch.nn import functional
@@ -57,8 +61,7 @@ def torch_peer(device: str = "cuda") -> Run | None:
     def norm(x: Any, name: str) -> Any:
         return functional.layer_norm(x, (WIDTH,), w[f"{name}_w"], w[f"{name}_b"])
 
-    @torch.inference_mode()
-    def run(feed: dict[str, np.ndarray]) -> np.ndarray:
+    def forward(feed: dict[str, np.ndarray]) -> Any:
         ids, seen = (torch.from_numpy(feed[name]).to(device) for name in ("input_ids", "attention_mask"))
         x, mask = w["table"][ids], (1.0 - seen[:, None, None]) * -10000
         for n in range(LAYERS):
@@ -66,9 +69,22 @@ def torch_peer(device: str = "cuda") -> Run | None:
             attended = functional.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)
             x = norm(linear(attended, f"o{n}") + x, f"first{n}")
             x = norm(linear(functional.gelu(linear(x, f"up{n}")), f"down{n}") + x, f"second{n}")
-        return x.cpu().numpy()
+        return x
 
-    return run
+    @torch.inference_mode()
+    def run(feed: dict[str, np.ndarray]) -> np.ndarray:
+        return forward(feed).cpu().numpy()
+
+    head = torch.from_numpy(models.head_weight(WIDTH, CLASSES)).to(device)
+    trained = [x.requires_grad_(trains) for x in (*w.values(), head)]
+
+    def train(feed: dict[str, np.ndarray]) -> np.ndarray:
+        with torch.autocast(device, torch.bfloat16):
+            loss = functional.cross_entropy(forward(feed).mean(1) @ head, torch.from_numpy(feed["labels"]).to(device))
+        torch.autograd.grad(loss, trained)
+        return loss.detach().cpu().numpy()
+
+    return train if trains else run
 
 
 def ferrule_run(data: bytes, *, is_captured: bool) -> Run:
@@ -93,25 +109,51 @@ def compare(rounds: int, length: int = LENGTH, warm_up: int = 10) -> None:
         runs[peer_name] = peer
     cpu = ferrule.InferenceSession(data, providers=["cpu"])
     for batch, target in TARGETS.items():
-        feed, times = models.tokens(batch, length), {name: list[float]() for name in runs}
-        (expected,) = cpu.run(None, feed)
-        for _ in range(warm_up + rounds):
-            for name, run in runs.items():
-                start = time.perf_counter()
-                result = run(feed)
-                times[name].append(time.perf_counter() - start)
-                if len(times[name]) == warm_up:
-                    np.testing.assert_allclose(result, expected, atol=0.05, err_msg=name)  # TF32 keeps 10 bits.
-        medians = {name: statistics.median(own[warm_up:]) for name, own in times.items()}
-        for name, seconds in medians.items():
-            verdict = ""
-            if peer is not None and name != peer_name:
-                ratio = medians[peer_name] / seconds
-                verdict = f"  {ratio:.2f} times {peer_name} (target {target}: {'met' if ratio >= target else 'missed'})"
-            print(f"{batch:2} x {length}  {name:20} {seconds * 1e3:8.3f} ms{verdict}", flush=True)
+        feed = models.tokens(batch, length)
+        race(f"{batch:2} x {length}", runs, peer_name, feed, cpu.run(None, feed)[0], target, rounds, warm_up)
+
+
+def compare_training(rounds: int, length: int = LENGTH, warm_up: int = 10) -> None:
+    data = models.encoder(LAYERS, WIDTH, HEADS, VOCABULARY, CLASSES)
+    step = gradient_step(data, "cuda", in_bfloat16=True)
+    runs: dict[str, Run] = {"Ferrule": lambda feed: move(step(feed)[0], None)}
+    if (peer := torch_peer(trains=True)) is not None:
+        runs["PyTorch"] = peer
+    feed = models.tokens(TRAINING_BATCH, length, VOCABULARY) | {"labels": np.arange(TRAINING_BATCH) % CLASSES}
+    (expected,) = ferrule.InferenceSession(data, providers=["cpu"]).run(None, feed)
+    race("training", runs, "PyTorch", feed, expected, 1.2, rounds, warm_up)
+
+
+def race(
+    title: str,
+    runs: dict[str, Run],
+    peer: str,
+    feed: dict[str, np.ndarray],
+    expected: np.ndarray,
+    target: float,
+    rounds: int,
+    warm_up: int,
+) -> None:
+    times = {name: list[float]() for name in runs}
+    for _ in range(warm_up + rounds):
+        for name, run in runs.items():
+            start = time.perf_counter()
+            result = run(feed)
+            times[name].append(time.perf_counter() - start)
+            if len(times[name]) == warm_up:
+                np.testing.assert_allclose(result, expected, atol=0.05, err_msg=name)  # TF32 keeps 10 bits.
+    medians = {name: statistics.median(own[warm_up:]) for name, own in times.items()}
+    for name, seconds in medians.items():
+        verdict = ""
+        if peer in runs and name != peer:
+            ratio = medians[peer] / seconds
+            verdict = f"  {ratio:.2f} times {peer} (target {target}: {'met' if ratio >= target else 'missed'})"
+        print(f"{title}  {name:20} {seconds * 1e3:8.3f} ms{verdict}", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rounds", type=int, default=200)
-    compare(parser.parse_args().rounds)
+    arguments = parser.parse_args()
+    compare(arguments.rounds)
+    compare_training(arguments.rounds)

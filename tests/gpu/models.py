@@ -1,5 +1,7 @@
 """Models with random weights, so that tests and benchmarks need no download."""
 
+import json
+
 import numpy as np
 
 from native import model
@@ -17,6 +19,10 @@ def encoder_weights(layers, width, vocabulary, seed=0):
         for name in ("first", "second"):
             weights |= {f"{name}{n}_w": rng.normal(1, 0.1, width), f"{name}{n}_b": rng.normal(0, 0.1, width)}
     return {name: x.astype(np.float32) for name, x in weights.items()}
+
+
+def head_weight(width, classes):
+    return np.random.default_rng(1).normal(0, 0.1, (width, classes)).astype("f")
 
 
 def encoder(layers=6, width=384, heads=12, vocabulary=30522, classes=0, dtype=np.float32):
@@ -52,7 +58,7 @@ def encoder(layers=6, width=384, heads=12, vocabulary=30522, classes=0, dtype=np
         f"{'float16' if dtype == np.float16 else 'float'}[b, s, {width}] x{layers}",
     )
     if classes:
-        weights |= {"head": np.random.default_rng(1).normal(0, 0.1, (width, classes)).astype("f"), "along": [1]}
+        weights |= {"head": head_weight(width, classes), "along": [1]}
         inputs, output = inputs + ", int64[b] labels", "float loss"
         lines += [
             f"pooled = ReduceMean<keepdims=0>(x{layers}, along) logits = MatMul(pooled, head)",
@@ -144,12 +150,13 @@ def llama(layers=2, width=64, heads=4, shared=2, vocabulary=97, *, weights="floa
 
 def language_folder(folder, **settings):
     """For a generator, whose prompts are then lists of tokens."""
-    import tokenizers
-
     (folder / "model.onnx").write_bytes(llama(**settings))
-    tokenizers.Tokenizer(
-        tokenizers.models.WordLevel({f"w{n}": n for n in range(settings.get("vocabulary", 97))}, "w0")
-    ).save(str(folder / "tokenizer.json"))
+    words = {
+        "type": "WordLevel",
+        "vocab": {f"w{n}": n for n in range(settings.get("vocabulary", 97))},
+        "unk_token": "w0",
+    }
+    (folder / "tokenizer.json").write_text(json.dumps({"model": words}))
     return folder
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import inspect
+import itertools
 import os
 import re
 from pathlib import Path
@@ -16,7 +17,7 @@ from gpu.stand_in import blas, collectives
 from gpu.support import gpu_session, unavailable
 from native import floats, model
 
-ARCHITECTURES = (75, 80, 90)
+ARCHITECTURES = (75, 80, 86, 89, 90, 100)
 ZOO = sorted(Path(os.environ["FERRULE_ZOO"]).glob("*/model.onnx")) if "FERRULE_ZOO" in os.environ else []
 
 
@@ -46,10 +47,11 @@ def compile_all(real, stand_in, monkeypatch):
         kernels = {part.strip() for text in stand_in.nvrtc.texts for part in text.split("\nKERNEL(")[1:]}
         monkeypatch.setitem(vars(cuda), "nvrtc", real.nvrtc)
         for architecture in ARCHITECTURES:
-            text, target = "\nKERNEL(".join([header, *sorted(kernels)]), nvrtc.target_option(architecture)
+            own = [kernel for kernel in sorted(kernels) if architecture >= 80 or " MMA(" not in kernel]
+            text, target = "\nKERNEL(".join([header, *own]), nvrtc.target_option(architecture)
             image, log = nvrtc.compile_text(text, target, ["--ptxas-options=-v"])
             spills = dict(re.findall(r"Function properties for (\w+)\s.*? (\d+) bytes spill stores", log))
-            names = {re.match(r"\d+\) (\w+)", kernel)[1] for kernel in kernels}
+            names = {re.match(r"\d+\) (\w+)", kernel)[1] for kernel in own}
             assert image.startswith(b"\x7fELF") and names <= spills.keys()
             spilling = [name for name in names if spills[name] != "0"]
             assert not [name for name in spilling if name.startswith(("product", "attention", "vector"))]
@@ -61,14 +63,21 @@ def compile_all(real, stand_in, monkeypatch):
 def test_inference_kernels_compile_without_spills(compile_all, rng):
     text = """(float[n, 128] x, float[1, 4, s, 128] q, float[1, 2, t, 128] k, uint8[n, 128] a, float16[n] h,
         double[n] d, int64[n] i)
-        => (float[] y, float[] z, int32[] p, float[] best, int64[] at, float16[] g, double[] e, int8[] m) {
+        => (float[] y, float[] z, int32[] p, float[] best, int64[] at, float16[] g, double[] e, int8[] m, int64[] c) {
         y = com.microsoft.MatMulNBits<K=128, N=96, block_size=32>(x, codes, scales)
         z = Attention<is_causal=1>(q, k, k) p = MatMulInteger(a, w) best, at = TopK(x, three)
-        g = Exp(h) f = Erf(d) e = ReduceMax(f) j = Mod(i, i) small = Cast<to=3>(j) m = ReduceMin(small) }"""
+        c = CumSum(i, zero) g = Exp(h) f = Erf(d) e = ReduceMax(f) j = Mod(i, i) small = Cast<to=3>(j)
+        m = ReduceMin(small) }"""
     weights = {"codes": np.ones((96, 4, 16), np.uint8), "scales": floats(rng, 384), "w": np.ones((128, 96), np.int8)}
-    for data in (model(text, three=[3], **weights), models.encoder(1, vocabulary=9), models.convolutional(rng)):
-        gpu_session(data, "cuda")
-    assert compile_all() == {"loop", "product", "vector", "epilogue", "attention", "attention_row", "top"}
+    others = (
+        models.encoder(1, vocabulary=9, dtype=np.float16),
+        models.convolutional(rng),
+        models.llama(1, weights="float16"),
+    )
+    for data, use_tf32 in itertools.product((model(text, three=[3], zero=0, **weights), *others), (False, True)):
+        gpu_session(data, "cuda", use_tf32=use_tf32)
+    families = {"loop", "product", "vector", "epilogue", "attention", "attention_row", "top", "scan", "scatter"}
+    assert compile_all() == families
 
 
 def test_training_kernels_compile_without_spills(compile_all, training, tmp_path):
@@ -120,6 +129,7 @@ def test_the_stand_in_has_cupys_signatures(real, stand_in):
 
     source = "".join(path.read_text() for path in Path(ferrule_ep_cuda.__file__).parent.glob("*.py"))
     used = set(re.findall(r"\b(runtime|driver|nvrtc)\.([a-z]+[A-Z]\w*|malloc|free|[A-Z]\w+)", source))
+    used = {(module, name) for module, name in used if not name.startswith("cu")}  # Those go through ctypes.
     used |= {("runtime", name) for name in re.findall(r'"(memcpy\w+)"', source)}
     assert len(used) > 40
     for module, name in used:
@@ -132,6 +142,7 @@ def test_the_stand_in_has_cupys_signatures(real, stand_in):
             assert parameters(fake) == parameters(original), name
     fake, cupy = stand_in.cupy, real.cupy
     assert_same_form(fake.cuda.Stream.from_external, cupy.cuda.Stream.from_external)
+    assert_same_form(fake.cuda.get_current_stream, cupy.cuda.get_current_stream)
     assert_same_form(fake.from_dlpack, cupy.from_dlpack)
     assert_same_form(fake.ndarray.__dlpack__, cupy.ndarray.__dlpack__)
     assert_same_form(fake.ndarray.__init__, cupy.ndarray)
@@ -147,7 +158,7 @@ def test_the_stand_in_has_nccls_signatures(real, stand_in):
     assert (nccl.NCCL_SUM, nccl.NCCL_FLOAT32) == (stand_in.nccl.NCCL_SUM, stand_in.nccl.NCCL_FLOAT32)
     assert_same_form(stand_in.nccl.get_unique_id, nccl.get_unique_id)
     assert_same_form(stand_in.nccl.NcclCommunicator, nccl.NcclCommunicator)
-    for name in ("reduceScatter", "allGather", "destroy"):
+    for name in ("reduceScatter", "allGather", "abort", "check_async_error"):
         assert_same_form(getattr(collectives.Communicator, name), getattr(nccl.NcclCommunicator, name))
 
 
@@ -155,22 +166,50 @@ def test_cublas_calls_match_its_header(real, stand_in):
     from ferrule_ep_cuda.blas import CONSTANTS, SIGNATURES
 
     roots = [Path(root) for root in importlib.import_module("nvidia").__path__]
-    paths = [path for root in roots for name in ("cublas_api", "library_types") for path in root.rglob(f"{name}.h")]
-    if len(paths) < 2:
+    paths = [
+        path
+        for root in roots
+        for name in ("cublas_api", "cublasLt", "library_types")
+        for path in root.rglob(f"{name}.h")
+    ]
+    if len(paths) < 3:
         unavailable("nvrtc", "the headers of cuBLAS are not installed")
-    header = "".join(path.read_text() for path in paths)
+    header = re.sub(r"/\*.*?\*/|//[^\n]*", "", "".join(path.read_text() for path in paths), flags=re.DOTALL)
     assert {name: int(re.search(rf"\b{name}\s*=\s*(-?\d+)", header)[1]) for name in CONSTANTS} == CONSTANTS
 
-    def ctype(declared):
-        if declared == "cublasHandle_t*":
+    def ctype(name, declared, parameter):
+        if name.endswith("Create") and declared.endswith("*"):
             return ctypes.POINTER(ctypes.c_void_p)
-        if declared.endswith("*") or declared in ("cublasHandle_t", "cudaStream_t"):
+        if (
+            "*" in declared
+            or parameter.endswith("[]")
+            or re.search("(Handle|Desc|Layout|Preference|Stream)_t$", declared)
+        ):
             return ctypes.c_void_p
-        return {"long long int": ctypes.c_longlong, "size_t": ctypes.c_size_t}.get(declared, ctypes.c_int)
+        return {"int64_t": ctypes.c_int64, "uint64_t": ctypes.c_uint64, "size_t": ctypes.c_size_t}.get(
+            declared, ctypes.c_int
+        )
 
     for name, types in SIGNATURES.items():
-        listed = re.search(rf"CUBLASWINAPI {name}\((.*?)\);", header, re.DOTALL)[1]
+        listed = re.search(rf"CUBLASWINAPI\s+{name}\((.*?)\);", header, re.DOTALL)[1]
         declared = [part.strip().rpartition(" ") for part in listed.split(",")]
-        assert types == blas.SIGNATURES[name] == [ctype(kind) for kind, _, _ in declared]
-        assert parameters(getattr(stand_in.cublas, f"_{name}")) == [parameter for _, _, parameter in declared]
-        assert hasattr(real.cublas, name)
+        assert types == blas.SIGNATURES[name] == [ctype(name, kind, parameter) for kind, _, parameter in declared]
+        assert parameters(getattr(stand_in.cublas, f"_{name}")) == [x.removesuffix("[]") for _, _, x in declared]
+
+
+def test_the_real_cublas_takes_the_descriptors(real, monkeypatch):
+    """It checks the size of each attribute, and needs no GPU for that."""
+    from ferrule.graph import DType
+    from ferrule_ep_cuda import blas
+    from ferrule_ep_cuda.libraries import cuda
+
+    monkeypatch.setitem(vars(cuda), "cublas", real.cublas)
+    blas.declare_functions()
+    gemm = blas.Gemm((), (), 1, DType.FLOAT16, DType.FLOAT16, True, False, True, True, "GELU")
+    operation, layouts = blas.describe(
+        gemm, (8, 16, 24, 2), [(8, 192), (16, 384), (16, 128), (16, 128)], allows_tf32=True
+    )
+    assert len({x.address for x in (operation, *layouts, blas.preferences(1 << 20, [16] * 4))}) == 5
+    blas._set("MatmulDesc", operation, "MATMUL_DESC_BIAS_POINTER", ctypes.c_void_p(256))
+    with pytest.raises(EPFail, match="status 7"):
+        blas._set("MatmulDesc", operation, "MATMUL_DESC_BIAS_POINTER", ctypes.c_int(256))

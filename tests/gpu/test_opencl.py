@@ -9,7 +9,7 @@ import pytest
 
 import ferrule
 from ferrule.errors import EPFail, Fail, FallbackWarning
-from gpu.support import Pair, gpu_session
+from gpu.support import Pair, executables, gpu_session
 from native import floats, model
 
 pytestmark = pytest.mark.usefixtures("opencl")
@@ -76,3 +76,16 @@ def test_fusion_gives_way_to_the_limit_on_parameters(rng):
     nodes = " ".join(f"m{n} = Max({', '.join(names[30 * n : 30 * n + 30])})" for n in range(3))
     text = f"({', '.join(f'float[3] {x}' for x in names)}) => (float[3] y) {{ {nodes} y = Sum(m0, m1, m2) }}"
     Pair(model(text), "opencl").check(**{name: floats(rng, 3) for name in names})
+
+
+def test_kernels_that_allow_only_small_groups_are_built_again(monkeypatch, rng):
+    from ferrule_ep_opencl.device import OpenClDevice
+
+    data = model("(float[70, 70] x) => (float[70, 70] y) { y = MatMul(x, x) }")
+    monkeypatch.setattr(OpenClDevice, "_largest_group", lambda *_: 96)
+    pair = Pair(data, "opencl")
+    pair.check(x=floats(rng, 70, 70))
+    assert {x.call.group_size for executable in executables(pair.gpu) for x in executable._frame.queued} == {64}
+    monkeypatch.setattr(OpenClDevice, "_largest_group", lambda *_: 8)
+    with pytest.raises(EPFail, match="only in groups of 8"):
+        gpu_session(data, "opencl")

@@ -99,4 +99,4 @@ def test_two_workers_exchange_through_nccl(stand_in, tmp_path):
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(work, range(2)))
     np.testing.assert_allclose(fine_tuning.losses(rows), train(tmp_path, "cpu", steps=5), atol=1e-4)
-    assert (stand_in.runtime.calls["collective"], stand_in.runtime.calls["communicator destroyed"]) == (20, 2)
+    assert (stand_in.runtime.calls["collective"], stand_in.runtime.calls["communicator aborted"]) == (20, 2)

@@ -56,7 +56,7 @@ def module(real, runtime):
         def judged(name, method):
             def call(self, *arguments):
                 assert accepts(getattr(twin, name), arguments, real), f"{cls.__name__}.{name} takes no {arguments}"
-                assert runtime.thread.has_context, "no device is current"
+                assert runtime.thread.context, "no device is current"
                 return method(self, *arguments)
 
             return call
