@@ -82,6 +82,13 @@ def gpu(session: nox.Session) -> None:
 
 
 @nox.session
+def gpu_counts(session: nox.Session) -> None:
+    """The CUDA provider's launches and bytes, counted with no GPU. It fails when a figure is short."""
+    install(session, [*TRAINING, "./plugins/simt", "./plugins/ep-cuda"], "test")
+    session.run("python", "benchmarks/gpu_counts.py", *session.posargs)
+
+
+@nox.session
 def oclgrind(session: nox.Session) -> None:
     """Look for races, divergent barriers and stray accesses in the GPU kernels. It needs the package oclgrind."""
     install(session, GPU, "test")

@@ -1,4 +1,4 @@
-"""Time the OpenCL provider's matrix product beside CLBlast's, and a replayed graph beside a plain run.
+"""Time the OpenCL provider's matrix product beside CLBlast's.
 
     python benchmarks/opencl.py [--device TEXT] [--rounds N]
 
@@ -20,7 +20,6 @@ import numpy as np
 import ferrule
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from gpu import models
 from native import model
 
 # Rows, depth and columns: MiniLM's and BERT's layers at 128 and 512 tokens.
@@ -74,19 +73,6 @@ def product(library: Any, device: Any, size: tuple[int, int, int], rounds: int) 
     return 2e-9 * m * n * k / seconds[0], 2e-9 * m * n * k / seconds[1]
 
 
-def replay(device: Any, rounds: int) -> list[float]:
-    """The calling thread's own processor time for a plain run and for a replay. The kernels' time is not in it."""
-    data, runs = models.encoder(layers=12, width=32, heads=2, vocabulary=100), []
-    feed = {name: ferrule.OrtValue(device.upload(x)) for name, x in models.tokens(1, 8, 100).items()}
-    for is_captured in "01":
-        options = ferrule.SessionOptions()
-        options.add_session_config_entry("ep.opencl.enable_graph_capture", is_captured)
-        session = ferrule.InferenceSession(data, options, [("opencl", {"device_id": device.index})])
-        run = bound_run(session, feed, ferrule.OrtValue(device.allocate((1, 8, 32), np.dtype(np.float32))))
-        runs.append(lambda run=run: [run() for _ in range(100)])
-    return [seconds / 100 for seconds in race(runs, rounds, time.thread_time)]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--device", default="", help="a part of the device's name")
@@ -96,8 +82,6 @@ def main() -> None:
 
     device: Any = Runtime([("opencl", {"device": args.device})]).device
     print(f"{device.context.name} ({device.context.device.platform.version})")
-    plain, replayed = replay(device, args.rounds)
-    print(f"host time: plain run {plain * 1e6:.0f} us, replay {replayed * 1e6:.0f} us, ratio {replayed / plain:.2f}")
     if (path := ctypes.util.find_library("clblast")) is None:
         sys.exit("CLBlast is not installed, so the products were not timed.")
     print("rows x depth x columns: Ferrule and CLBlast in GFLOP/s, ratio")

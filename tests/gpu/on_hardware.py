@@ -70,7 +70,7 @@ def main():
         with ThreadPoolExecutor(len(names)) as pool:
             parts = list(pool.map(test, names))
         if not arguments.rehearse:
-            parts.append(run("benchmark", ["benchmarks/cuda.py"], BENCHMARK_SECONDS, environment))
+            parts.append(run("benchmark", ["benchmarks/gpu_speed.py"], BENCHMARK_SECONDS, environment))
     headings = [heading for heading, _ in parts]
     notes = [f"The whole trainer was not tried, for want of {', '.join(missing)}."] if missing else []
     arguments.report.write_text(

@@ -162,7 +162,9 @@ class Batch:
             self._mask = device.upload((np.arange(width) <= held[:, None]).astype(dtype))
         else:
             for row, place in enumerate(held.tolist()):
-                device.write(device.view(self._mask, row * width + place, (1,)), np.ones(1, dtype))
+                element = device.view(self._mask, row * width + place, (1,))
+                assert element is not None
+                device.write(element, np.ones(1, dtype))
         return self._mask
 
     def _bound(self, replaced: Sequence[State]) -> IOBinding:

@@ -72,7 +72,7 @@ def _verdict(
             found = _run(device, compiler, build, inputs)
             limits = [_TOLERANCE * np.nanmax(np.abs(x)) for x in expected]
             agree = all(
-                np.allclose(*pair, 0, limit, True) for *pair, limit in zip(found, expected, limits, strict=True)
+                np.allclose(a, b, 0, limit, equal_nan=True) for a, b, limit in zip(found, expected, limits, strict=True)
             )
             problem = None if agree else "they give other results"
         except EPFail as error:

@@ -23,8 +23,9 @@ class CudaProvider(SimtProvider):
     def __init__(self, settings: ProviderSettings) -> None:
         device = CudaDevice(settings.options)
         adopt = functools.partial(_adopt, device, settings.options["use_cublas"])
-        generators = {LibraryProduct: library_algorithms}
-        compiler = SimtCompiler(device.target, settings.optimization_level >= 2, adopt, generators, refines=True)
+        compiler = SimtCompiler(
+            device.target, settings.optimization_level >= 2, adopt, {LibraryProduct: library_algorithms}, refines=True
+        )
         super().__init__(settings, device, compiler)
         types = {DType.FLOAT16, DType.BFLOAT16, *([DType.FLOAT] if settings.options["use_tf32"] else [])}
         self._tensor_core_types = frozenset(types if device.architecture >= _AMPERE else ())

@@ -82,7 +82,9 @@ def _inlined(first: Nest, second: Nest, written: Collection[int], form: Form) ->
             known += (
                 _substituted(first.stores, {last: dims.of_atom(counter)}) if extent == length and not others else ()
             )
-    values = {(store.slot, (store.address,)): store.value for store in known}
+    values: dict[tuple[int, tuple[Scalar, ...]], Scalar] = {
+        (store.slot, (store.address,)): store.value for store in known
+    }
     stores = rewritten_stores(second.stores, lambda x: values.get((x.detail, x.args), x) if x.op == "load" else x)
     joined = Nest(first.loops, (*first.stores, *stores))
     loads = (x for x in scalars.walk(expressions_of(joined)) if x.op == "load")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 from ferrule.lowering import LogicalBuffer, Nest, Scalar, Step, Store, scalars, volume
 from ferrule_simt.kernels.nests import Form, form_of
@@ -75,7 +76,7 @@ class _Merger:
         operands = list(dict.fromkeys([*a.operands, *b.operands]))
         if len(operands) > self._most_tensors:
             return None
-        nests = [_renumbered(x.kernel, dict(enumerate(map(operands.index, x.operands)))) for x in (a, b)]
+        nests = [_renumbered(cast(Nest, x.kernel), dict(enumerate(map(operands.index, x.operands)))) for x in (a, b)]
         nest = self._join(*nests, frozenset(slot for slot, (own, _) in enumerate(operands) if own in first.writes))
         if nest is None:
             return None

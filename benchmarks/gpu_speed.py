@@ -1,6 +1,6 @@
 """Time the CUDA provider on a MiniLM-sized encoder, beside onnxruntime's CUDA provider or else PyTorch.
 
-    python benchmarks/cuda.py [--rounds N]
+    python benchmarks/gpu_speed.py [--rounds N]
 
 All take host arrays and give host arrays, in float32 with TF32 allowed. The weights are random, so nothing is
 downloaded. Then a forward and backward pass in bfloat16 races PyTorch's. Each target is 1.2 times the peer's speed.
