@@ -46,7 +46,11 @@ def main():
     if status or "data race" not in report:
         return "Oclgrind did not report a known race, so its silence would prove nothing."
     files = [HERE / "test_kernels.py", HERE / "test_training.py", HERE / "test_refinements.py"]
-    chosen = sys.argv[1:] or ["-k", "(opencl or work_groups) and not twenty and not language and not decoding", *files]
+    chosen = sys.argv[1:] or [
+        "-k",
+        "(opencl or work_groups) and not twenty and not language and not decoding and not agree",
+        *files,
+    ]
     status, report = simulate("-m", "pytest", "-q", *chosen)
     return report[:20000] or status
 

@@ -1,5 +1,7 @@
 """Merged kernels, tensors kept in 16 bits, parallel scatters and scans, tensor cores and replayed steps."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -108,3 +110,42 @@ def test_decoding_gives_the_cpus_scores(provider, tmp_path, weights):
 
     options = {"use_tf32": False} if provider == "cuda" else {}
     assert_close([scores([(provider, options)])], [scores(["cpu"])], 5e-3 if weights == "float16" else 1e-4)
+
+
+def random_rows(rng):
+    """Elementwise work, sums along and across rows, turns and roundings, with many results."""
+    shapes = {"x": ("b", "n", "n"), "y": ("b", "n", "n")}
+    lines = []
+    for name in (f"v{n}" for n in range(14)):
+        a, b = (str(x) for x in rng.choice(list(shapes)[-5:], 2))
+        shape = shapes[a]
+        kind = rng.integers(9)
+        if kind < 4:
+            lines.append(f"{name} = {rng.choice(['Add', 'Sub', 'Mul', 'Max'])}({a}, {b})")
+            shape = tuple(q if p == 1 else p for p, q in zip(shape, shapes[b], strict=True))
+        elif kind < 6:
+            axis = rng.integers(1, 3)
+            lines.append(f"{name} = {rng.choice(['ReduceMean', 'ReduceMax'])}({a}, axis{axis})")
+            shape = (*shape[:axis], 1, *shape[axis + 1 :])
+        elif kind == 6:
+            lines.append(f"{name} = Transpose<perm=[0, 2, 1]>({a})")
+            shape = (shape[0], shape[2], shape[1])
+        elif kind == 7:
+            lines.append(f"{name} = {rng.choice(['Softmax', 'Tanh'])}({a})")
+        else:
+            lines.append(f"{name}h = Cast<to={rng.choice([10, 16])}>({a}) {name} = Cast<to=1>({name}h)")
+        shapes[name] = shape
+    outputs = ", ".join(sorted({"v13", *rng.choice(list(shapes)[2:], 4)}))
+    return model(f"(float[b, n, n] x, float[b, n, n] y) => ({outputs}) {{ {' '.join(lines)} }}", axis1=[1], axis2=[2])
+
+
+@pytest.mark.parametrize("seed", range(*map(int, os.environ.get("FERRULE_TEST_SEEDS", "0:4").split(":"))))
+def test_merged_kernels_agree_with_single_ones(opencl, seed):
+    rng = np.random.default_rng(seed)
+    data = random_rows(rng)
+    merged, single = gpu_session(data, opencl), gpu_session(data, opencl, level=0)
+    for shape in ((2, 37, 37), (3, 1, 1)):
+        feed = {"x": floats(rng, *shape), "y": floats(rng, *shape)}
+        for got, wanted in zip(merged.run(None, feed), single.run(None, feed), strict=True):
+            # The order of a sum may tip a rounding to 16 bits, in an odd element.
+            assert got.shape == wanted.shape and np.isclose(got, wanted, 1e-4, 1e-5).mean() > 0.98
