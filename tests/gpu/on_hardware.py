@@ -54,16 +54,8 @@ def main():
         }
 
         def test(name):
-            options = [
-                "-q",
-                "--tb=short",
-                "-p",
-                "no:cacheprovider",
-                "-m",
-                "not hub",
-                "-k",
-                "not opencl" + " and not decoding" * ("tokenizers" in missing),
-            ]
+            chosen = "not opencl and not webgpu" + " and not decoding" * ("tokenizers" in missing)
+            options = ["-q", "--tb=short", "-p", "no:cacheprovider", "-m", "not hub", "-k", chosen]
             return run(name, ["-m", "pytest", *options, f"tests/gpu/test_{name}.py"], TEST_SECONDS, environment)
 
         names = arguments.rehearse or [*TESTS, *([] if missing else ["training"])]

@@ -60,7 +60,10 @@ def test_products_of_other_types(provider, rng):
         => (int32[] i, float16[] hy, bfloat16[] by, double[] dy) {
         i = MatMulInteger(a, w8, zero) hy = MatMul(h, w16) bt = Transpose(b) by = MatMul(bt, b) dy = MatMul(d, w64) }"""
     w = rng.integers(-4, 5, (9, 5))  # Small integers, so that every type is exact.
-    data = model(text, w8=w.astype("i1"), zero=np.uint8(3), w16=w.astype("f2"), w64=w / 3)
+    weights = {"w8": w.astype("i1"), "zero": np.uint8(3), "w16": w.astype("f2"), "w64": w / 3}
+    data = model(text, **weights)
+    if provider == "webgpu":  # WGSL has no float64.
+        data = model(text.replace(", double[] dy", "").replace("dy = MatMul(d, w64)", ""), **weights)
     pair, b = Pair(data, provider), rng.integers(-4, 5, (9, 7)).astype(ml_dtypes.bfloat16)
     for rows in (2, 6):
         h = rng.integers(-9, 9, (rows, 9)).astype("f2")

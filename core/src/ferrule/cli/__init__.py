@@ -15,11 +15,13 @@ from ferrule.cli.streams import PrintableStream
 from ferrule.errors import FerruleError
 from ferrule.terminal import printable
 
-_COMMANDS = (
-    "bench", "check", "compare", "demo", "exec", "explain", "generate",
-    "inspect", "new-provider", "ops", "optimize", "profile",
-    "providers", "run",
-)  # fmt: skip
+_JOBS = {
+    "Run a model": ("demo", "run", "generate", "exec"),
+    "Understand it": ("inspect", "check", "explain", "bench", "profile", "compare"),
+    "Ship it": ("optimize", "quantize", "compile"),
+    "Fine-tune": ("finetune", "evaluate", "predict", "classify", "export"),
+    "Providers": ("providers", "ops", "new-provider"),
+}
 # The commands of plugins that may not be installed: the package's name, and what pip takes for it.
 _OPTIONAL = {
     **dict.fromkeys(
@@ -28,6 +30,7 @@ _OPTIONAL = {
     "compile": ("standalone", "./plugins/standalone"),
     "quantize": ("quantize", "./plugins/quantize"),
 }
+_COMMANDS = tuple(name for names in _JOBS.values() for name in names if name not in _OPTIONAL)
 
 
 class _Commands(click.Group):
@@ -58,10 +61,15 @@ class _Commands(click.Group):
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         """A plugin's commands are listed from its manifest, so that help imports no plugin."""
-        rows = {name: plugin.manifest.commands[name] for name, plugin in _from_plugins().items()}
+        rows = {name: f"Needs: pip install {requirement}" for name, (_, requirement) in _OPTIONAL.items()}
+        rows |= {name: plugin.manifest.commands[name] for name, plugin in _from_plugins().items()}
         rows |= {name: found.get_short_help_str(70) for name in _COMMANDS if (found := self.get_command(ctx, name))}
-        with formatter.section("Commands"):
-            formatter.write_dl(sorted(rows.items()))
+        others = sorted(rows.keys() - {*_COMMANDS, *_OPTIONAL})
+        width = max(map(len, rows))
+        for job, names in {**_JOBS, "From other plugins": others}.items():
+            if names:
+                with formatter.section(job):
+                    formatter.write_dl([(name.ljust(width), rows[name]) for name in names])
 
     def invoke(self, ctx: click.Context) -> Any:
         with warnings.catch_warnings(), contextlib.redirect_stdout(PrintableStream(sys.stdout)):
@@ -86,4 +94,4 @@ def _from_plugins() -> dict[str, Any]:
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(ferrule.__version__, prog_name="ferrule")
 def main() -> None:
-    """Run, inspect and optimize ONNX models."""
+    """Run, ship and fine-tune ONNX models."""

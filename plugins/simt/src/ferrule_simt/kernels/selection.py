@@ -46,7 +46,7 @@ def lower_top_k(schedule: Schedule, node: Node) -> list[View]:
     element = body.load(x, index(position))
     length = body.index(x.shape[axis])
     if x.dtype is DType.FLOAT:
-        bits = (element + 0.0).bitcast(DType.INT32)  # Adding zero makes -0.0 equal to 0.0.
+        bits = scalars.select(element.equals(0), 0, element.bitcast(DType.INT32))  # -0.0 ranks as 0.0.
         element = scalars.select(
             element.equals(element), scalars.select(bits < 0, bits ^ _LARGEST_RANK, bits), _LARGEST_RANK
         )
@@ -72,7 +72,7 @@ def top_k_algorithms(top: SimtTopK, target: SimtTarget) -> list[Algorithm]:
     if is_alone:
         k.line(f"if ({row} >= {k.dim(rows)}) return;")
     at = k.decode(top.rows, row)
-    earlier = k.let("i64", value(k, scalars.identity("min", DType.INT64), at), "earlier")
+    earlier = k.let("wide", value(k, scalars.identity("min", DType.INT64), at), "earlier")
     with k.loop(0, k.dim(count)) as place:
         best = value(k, replace_sum(top.best, variable(earlier, DType.INT64)), at, None if is_alone else Team())
         k.line(f"{earlier} = {best};")
