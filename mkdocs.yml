@@ -14,7 +14,7 @@ plugins:
             filters: ["!^_"]
 nav:
   - index.md
-  - Running models: [from-onnxruntime.md, cli.md, generation.md, quantization.md, providers.md, cpu.md, opencl.md, cuda.md, engines.md, standalone.md, browser.md]
+  - Running models: [from-onnxruntime.md, cli.md, generation.md, quantization.md, providers.md, cpu.md, opencl.md, webgpu.md, cuda.md, engines.md, standalone.md, browser.md]
   - Training: [training.md, tasks.md, training-data.md, pytorch.md]
   - Extending: [writing-a-provider.md, writing-an-engine.md, architecture.md]
   - Reference: [api.md, operators.md, conformance.md, performance.md, limits.md]

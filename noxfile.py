@@ -73,9 +73,9 @@ def training(session: nox.Session) -> None:
 
 @nox.session
 def gpu(session: nox.Session) -> None:
-    """OpenCL on a real driver, and CUDA on the stand-in and through NVRTC. It needs g++ and pocl-opencl-icd."""
-    install(session, GPU, "test", "nvidia")
-    session.env["FERRULE_TEST_REQUIRE"] = "opencl,cuda,nvrtc,tensorrt,training"
+    """OpenCL and WebGPU on CPU drivers, and CUDA on the stand-in and through NVRTC. .ci/run lists what it needs."""
+    install(session, [*GPU, "./plugins/ep-webgpu"], "test", "nvidia")
+    session.env["FERRULE_TEST_REQUIRE"] = "opencl,webgpu,cuda,nvrtc,tensorrt,training"
     without_zoo = ("FERRULE_ZOO does not hold", r"empty parameter set for \(path\)")  # The zoo is too large for CI.
     reasons = ("it needs a GPU", "the CPU runs all of this model", "the provider has no kernel_list", *without_zoo)
     pytest(session, *PARALLEL, "tests/gpu", may_skip=reasons)
@@ -104,6 +104,14 @@ def opencl_conformance(session: nox.Session) -> None:
 
 
 @nox.session
+def webgpu_conformance(session: nox.Session) -> None:
+    """ONNX's node tests on a WebGPU adapter, with no fallback. lavapipe takes about two minutes."""
+    install(session, [*RUNTIME, "./plugins/simt", "./plugins/ep-webgpu"], "test")
+    options = ["--provider", "webgpu", "--strict", "--common-types", "--at-least", "85"]
+    session.run("python", "benchmarks/conformance.py", *options, *session.posargs)
+
+
+@nox.session
 def standalone(session: nox.Session) -> None:
     """Compiled models: from C, on other targets, and through each binding. .ci/run lists the packages that it needs."""
     install(session, [*RUNTIME, "./plugins/standalone"], "test")
@@ -120,7 +128,7 @@ def standalone(session: nox.Session) -> None:
 @nox.session
 def web(session: nox.Session) -> None:
     """Compiled models in Node and Chromium, and the example page. It needs node, chromium and the model hub."""
-    install(session, [*RUNTIME, "./plugins/standalone"], "test", "web")
+    install(session, [*RUNTIME, "./plugins/simt", "./plugins/standalone"], "test", "web")
     tools = str(Path(session.create_tmp()).absolute())
     session.run_install("npm", "install", "--silent", "--prefix", tools, "esbuild", "typescript", external=True)
     session.env["FERRULE_TEST_NPM"] = tools

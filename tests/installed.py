@@ -81,6 +81,10 @@ def quantize():
     assert "MatMulInteger" in command("inspect", "small.onnx").stdout
 
 
+def webgpu():
+    runs_on("webgpu")
+
+
 def tensorrt():
     assert "no NVIDIA driver" in command("providers").stdout.partition("tensorrt")[2]
 
@@ -117,5 +121,5 @@ if __name__ == "__main__":
     onnx.save(MODEL, "model.onnx")
     {
         job.__name__: job
-        for job in (core, cpu, lowest, opencl, cuda, training, standalone, openvino, tensorrt, quantize)
+        for job in (core, cpu, lowest, opencl, webgpu, cuda, training, standalone, openvino, tensorrt, quantize)
     }[sys.argv[1]]()

@@ -50,6 +50,7 @@ HOMES = {
     ("training.md", ""): "training/test_manual.py",
     ("pytorch.md", ""): "torch_bridge/test_manual.py",
     ("opencl.md", ""): "gpu/test_manual.py",
+    ("webgpu.md", ""): "gpu/test_manual.py",
     ("quantization.md", ""): "quantize/test_quantize.py",
     ("engines.md", ""): "openvino/test_openvino.py",
     ("cuda.md", ""): "gpu/test_manual.py",

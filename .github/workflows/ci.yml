@@ -32,6 +32,6 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: sudo apt-get update && sudo apt-get install -y --no-install-recommends pocl-opencl-icd oclgrind
+      - run: sudo apt-get update && sudo apt-get install -y --no-install-recommends pocl-opencl-icd oclgrind mesa-vulkan-drivers libvulkan1
       - run: pip install nox uv
       - run: nox -s ${{ matrix.session }}
