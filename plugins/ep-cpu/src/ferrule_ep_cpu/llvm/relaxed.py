@@ -1,7 +1,7 @@
 """Keeps NaNs under WebAssembly's relaxed SIMD.
 
-There, LLVM turns a choice between the two vectors that were compared into `relaxed_min` or `relaxed_max`, which may give
-either one where there is a NaN.
+There, LLVM turns a choice between the two vectors that were compared into `relaxed_min` or `relaxed_max`, which may
+give either one where there is a NaN.
 """
 
 from __future__ import annotations
