@@ -39,6 +39,8 @@ def _is_in_words(x: SimtBuffer) -> bool:
 
 
 class WebGpuDevice(SimtDevice):
+    replays_repeats = True
+
     def __init__(self, context: Context) -> None:
         super().__init__("webgpu", context.index)
         self.context = context

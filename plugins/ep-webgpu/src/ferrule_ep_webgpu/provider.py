@@ -12,7 +12,7 @@ from ferrule_simt import SimtCompiler, SimtProvider
 class WebGpuProvider(SimtProvider):
     def __init__(self, settings: ProviderSettings) -> None:
         self._context = context = choose(settings.options["device_id"], settings.options["device"])
-        compiler = SimtCompiler(context.target, fuse=settings.optimization_level >= 2)
+        compiler = SimtCompiler(context.target, fuse=settings.optimization_level >= 2, refines=True)
         super().__init__(settings, WebGpuDevice(context), compiler)
 
     @classmethod
