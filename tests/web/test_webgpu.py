@@ -46,7 +46,21 @@ def sizes_from_an_input():
     return parse(text)
 
 
+def teamwork():
+    """Chromium alone refuses a barrier that not all of a group provably reach."""
+    text = """g (float[2, n] x, int64[n, 1] rows, float[9] table) => (total, best, at, sums, p) {
+        total = CumSum(x, one)
+        best, at = TopK(x, two)
+        row = Gather(x, one)
+        sums = ScatterND<reduction = "add">(table, rows, row)
+        g = Gather(table, rows)
+        p = Softmax<axis = 0>(g)
+    }"""
+    return parse(text, one=1, two=[2])
+
+
 MODELS = {
+    "teamwork": (teamwork(), [{"x": normal(2, 601), "rows": np.arange(601)[:, None] % 9, "table": normal(9)}]),
     "encoder": (dense_encoder(), [small_models.tokens(2, 3), small_models.tokens(1, 37)]),
     "vision": (vision(), [{"x": normal(3, 3, 9, 9)}, {"x": normal(0, 3, 9, 9)}]),
     "four_bits": (four_bits(0), [{"x": normal(1, 64)}, {"x": normal(9, 64)}]),
