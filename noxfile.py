@@ -57,7 +57,7 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "format", "--check")
     session.run("mypy")
     session.run("lint-imports")
-    pytest(session, "tests/lint")
+    pytest(session, "tests/lint", "tests/test_public_surface.py")
 
 
 @nox.session

@@ -1,6 +1,6 @@
 """What is released keeps working. `python tests/test_public_surface.py` prints today's surface."""
 
-import importlib
+import importlib.util
 import inspect
 from pathlib import Path
 
@@ -22,6 +22,14 @@ MODULES += [
 MODULES += [f"ferrule.{name}" for name in ("graph.dims", "ops", "formats", "lowering", "module", "runtime", "toolkit")]
 TRAINING = ("ferrule_ep_training", "ferrule classify", "ferrule export", "ferrule finetune")
 TRAINING += ("ferrule evaluate", "ferrule predict")
+# What each optional package pins. `nox -s lint` has them all.
+OPTIONAL = {
+    "ferrule_simt": (),
+    "ferrule_ep_cuda.sharing": (),
+    "ferrule_standalone": ("ferrule compile",),
+    "ferrule_quantize": ("ferrule quantize",),
+}
+MODULES += ["ferrule_ep_cpu.ahead"]
 
 
 def parameters(name, function):
@@ -55,7 +63,10 @@ def released():
 
 def test_nothing_that_was_released_is_gone():
     """training/test_surface.py checks the rest, where the trainer and PyTorch are installed."""
-    assert {line for line in released() if not line.startswith(TRAINING)} - set(surface(MODULES)) == set()
+    installed = [name for name in OPTIONAL if importlib.util.find_spec(name.partition(".")[0])]
+    absent = [start for name, commands in OPTIONAL.items() if name not in installed for start in (name, *commands)]
+    pinned = {line for line in released() if not line.startswith((*TRAINING, *absent))}
+    assert pinned - set(surface([*MODULES, *installed])) == set()
 
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("manifest-*.toml")), ids=lambda path: path.stem)
@@ -67,4 +78,4 @@ def test_every_released_manifest_opens(path):
 
 
 if __name__ == "__main__":
-    print(*sorted(set(surface([*MODULES, "ferrule_ep_training"]))), sep="\n")
+    print(*sorted(set(surface([*MODULES, *OPTIONAL, "ferrule_ep_training"]))), sep="\n")

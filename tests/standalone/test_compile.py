@@ -128,6 +128,8 @@ def describe(folder, **changes):
         (lambda folder: describe(folder, target="ios-arm64"), "holds code for ios-arm64"),
         (lambda folder: describe(folder, static=True), "holds a static archive"),
         (lambda folder: describe(folder, inputs=[{"name": "x"}]), "is damaged: it lacks 'type'"),
+        (lambda folder: describe(folder, inputs=[{"name": [], "type": "float", "shape": None}]), "no tensor's name"),
+        (lambda folder: describe(folder, inputs=[{"name": "x", "type": "float", "shape": [0.5]}]), "name and shape"),
         (lambda folder: (folder / "ferrule.json").write_text("{"), "is damaged"),
         (lambda folder: (folder / "libmodel.so").write_bytes(b"\x7fELF"), "is not the library"),
         (lambda folder: (folder / "libmodel.so").unlink(), "cannot read the library"),

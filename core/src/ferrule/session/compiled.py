@@ -140,4 +140,7 @@ def _read_description(path: Path) -> _Description:
 
 def _declaration(entry: Mapping[str, Any]) -> Declaration:
     found = Declaration(entry["name"], UnknownType(DType[entry["type"].upper()]), None)
+    sizes = entry["shape"] or ()
+    if not isinstance(found.name, str) or not all(size is None or type(size) in (int, str) for size in sizes):
+        raise ValueError(f"{entry!r:.80} is no tensor's name and shape")
     return found if entry["shape"] is None else with_shape(found, tuple(entry["shape"]))
