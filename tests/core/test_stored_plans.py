@@ -25,6 +25,8 @@ BRANCHES = """(float[n, 64] x, bool c) => (y) { y = If(c) <
     then_branch = a () => (float[n, m] p) { p = MatMul(x, w) },
     else_branch = b () => (float[1, n, m] q) { o = Constant<value_ints=[0]>() t = Neg(x) q = Unsqueeze(t, o) }> }"""
 
+with_posix_files = pytest.mark.skipif(os.name == "nt", reason="Windows has other rules for open and read-only files")
+
 
 @pytest.fixture(autouse=True)
 def plans(tmp_path, monkeypatch):
@@ -113,6 +115,7 @@ def test_errors_name_the_same_nodes(tmp_path):
     assert is_restored(session)
 
 
+@with_posix_files
 def test_a_branch_that_was_not_stored_compiles_even_after_the_file_is_gone(tmp_path):
     (path := tmp_path / "m.onnx").write_bytes(model(BRANCHES, w=W))
     load(path).run(None, {"x": X, "c": False})
@@ -195,7 +198,7 @@ def test_one_flipped_bit_anywhere_leads_to_a_fresh_compile(path, plans, rng):
     load(path)
     (plan,) = plans()
     data, times = plan.read_bytes(), plan.stat()
-    for position in (data.index(b"\x7fELF") + 70, len(data) - 1, *rng.integers(len(data), size=4)):
+    for position in (data.index(b".text") + 70, len(data) - 1, *rng.integers(len(data), size=4)):
         plans()
         plan.unlink()
         plan.write_bytes(data[:position] + bytes([data[position] ^ 4]) + data[position + 1 :])
@@ -236,6 +239,7 @@ def test_a_damaged_plan_is_compiled_again(damage, place, path, plans):
     assert not is_restored(session) and is_restored(load(path))
 
 
+@with_posix_files
 def test_a_folder_that_others_can_write_to_is_not_read(path, plans):
     load(path)
     plans()[0].parent.chmod(0o777)
@@ -267,6 +271,7 @@ def test_what_is_never_stored(path, plans):
     check(load(path, replaced), -W)
 
 
+@with_posix_files
 def test_the_folder_is_bounded_and_forgets_models_that_are_gone(path, plans, monkeypatch):
     monkeypatch.setattr(files, "MAX_BYTES", int(2.5 * W.nbytes))
     paths = [path.with_name(f"{n}.onnx") for n in range(4)]

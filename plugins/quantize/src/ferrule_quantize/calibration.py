@@ -14,8 +14,9 @@ from ferrule.graph import Array
 
 _BINS = 2048
 _SHRINKS = np.linspace(1, 0.3, 29)  # Of the range that was seen.
-# Samples never hold the largest values that will come, so clipping counts for more than it has cost on them.
-_CLIPPING_WEIGHT = 4
+# Clipping counts for more than it has cost on the samples. They never hold the largest values that will come, and its
+# errors have one sign, so the next layer adds them up, where those of rounding cancel.
+_CLIPPING_WEIGHT = 64
 
 Feeds = Iterable[Mapping[str, Any]]
 
