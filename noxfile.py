@@ -136,6 +136,24 @@ def web(session: nox.Session) -> None:
 
 
 @nox.session
+def arm(session: nox.Session) -> None:
+    """The CPU provider's kernels for NEON, in Arm's own Python under qemu. tests/emulated.py lists what it needs."""
+    session.install("uv")
+    chosen = session.posargs or ["tests/cpu", "-k", "neon and not every_target"]
+    session.env["FERRULE_TEST_EVERY"] = os.environ.get("FERRULE_TEST_EVERY", "5")  # All of them take five minutes.
+    session.run("python", "tests/emulated.py", "arm", session.create_tmp(), *chosen)
+
+
+@nox.session
+def windows(session: nox.Session) -> None:
+    """Sessions, the cache and some kernels, in Windows' own Python under wine."""
+    session.install("uv")
+    files = ["tests/cpu/test_encoders.py", "tests/cpu/test_quantized.py", "tests/core/test_session.py"]
+    quick = [*files, "tests/core/test_stored_plans.py", "-k", "not (split or generic or node_tests)"]
+    session.run("python", "tests/emulated.py", "windows", session.create_tmp(), *(session.posargs or quick))
+
+
+@nox.session
 def openvino(session: nox.Session) -> None:
     """The OpenVINO provider, on the CPU."""
     install(session, [*RUNTIME, "./plugins/ep-openvino"], "test")
@@ -173,9 +191,10 @@ def clients(session: nox.Session) -> None:
 
 @nox.session
 def fuzz(session: nox.Session) -> None:
-    """Mutated models and feeds. The argument is the seconds to run."""
-    install(session, RUNTIME, "test")
-    session.run("python", "tests/core/fuzz.py", *(session.posargs or ["60"]))
+    """Damaged models, feeds, caches, compiled folders, checkpoints and data. The argument is the seconds for each."""
+    install(session, [*TRAINING, "./plugins/standalone"], "test")
+    for script in ("tests/core/fuzz.py", "tests/fuzz_files.py"):
+        session.run("python", script, *(session.posargs or ["20"]))
 
 
 @nox.session

@@ -18,6 +18,12 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """FERRULE_TEST_EVERY=N keeps every Nth test, for an emulator."""
+    items[:] = items[:: int(os.environ.get("FERRULE_TEST_EVERY", "1"))]
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

@@ -24,20 +24,18 @@ def prepare(platform, folder):
         subprocess.run([*create, "-p", folder / "python", f"python={PYTHON}"], check=True, stdout=subprocess.DEVNULL)
     install = ["uv", "pip", "install", "-q", "--target", folder / "site", "--python-platform", uv]
     install += ["--python-version", PYTHON, "--reinstall-package", "ferrule", "--reinstall-package", "ferrule-ep-cpu"]
-    subprocess.run([*install, ROOT / "core", ROOT / "plugins/ep-cpu", "pytest", "scipy", "onnxruntime", "pillow"], check=True)
+    subprocess.run(
+        [*install, ROOT / "core", ROOT / "plugins/ep-cpu", "pytest", "scipy", "onnxruntime", "pillow"], check=True
+    )
 
 
 def launcher(platform, folder):
     environment = {name: x for name, x in os.environ.items() if not name.startswith(("PYTHON", "VIRTUAL_ENV"))}
     if platform == "arm":
         environment |= {"PYTHONPATH": str(folder / "site"), "OPENBLAS_CORETYPE": "ARMV8"}
-        # qemu looks for each file in this root first. LLVM reads the features from /proc, which would be the host's.
-        root = folder / "root"
-        if not root.exists():
-            (root / "proc").mkdir(parents=True)
-            (root / "proc/cpuinfo").write_text("Features\t: fp asimd atomics asimddp\n")
-            (root / "lib").symlink_to("/usr/aarch64-linux-gnu/lib")
-        return ["qemu-aarch64", "-cpu", "neoverse-n1", "-L", root, folder / "python/bin/python"], environment
+        # With the dot products of bytes and of bfloat16, and without what qemu emulates slowly.
+        qemu = ["qemu-aarch64", "-cpu", "max,sve=off,pauth=off", "-L", "/usr/aarch64-linux-gnu"]
+        return [*qemu, folder / "python/bin/python"], environment
     # NumPy needs functions that wine's own C library lacks, and a crash must not wait for a debugger.
     environment |= {
         "WINEDLLOVERRIDES": "ucrtbase=n,b;winedbg.exe=d",

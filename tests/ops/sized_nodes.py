@@ -272,7 +272,7 @@ def gather_elements(d):
     return [d.tensor(2, 3), d.integers(-3, 3, *d.shape(2, 0, 3))], {"axis": d.flag()}
 
 
-@recipe("GatherND")
+@recipe("GatherND", MS + "GatherND")
 def gather_nd(d):
     x = d.tensor(3, 2)
     return [x, d.integers(0, 2, len(x), d.size(0), d.number(1, 2))], {"batch_dims": d.flag()}
@@ -406,6 +406,12 @@ def conv(d):
     return [d.image(), d.weight(3, 2, *window["kernel_shape"])], window
 
 
+@recipe(MS + "NhwcConv")
+def channels_last_conv(d):
+    window = d.window()
+    return [np.moveaxis(d.image(), 1, -1).copy(), d.weight(3, *window["kernel_shape"], 2)], window
+
+
 @recipe("ConvTranspose")
 def conv_transpose(d):
     window = d.window()
@@ -450,7 +456,7 @@ def col2im(d):
     return [d.floats(1, 4 * d.size(1, 2), count), image, Fixed([2, 2])], {"strides": [stride, stride]}
 
 
-@recipe("CausalConvWithState")
+@recipe("CausalConvWithState", MS + "CausalConvWithState")
 def causal_conv(d):
     return [d.floats(d.size(1, 2), 2, d.size(0)), d.weight(2, 1, d.number(1, 4))], {"outputs": 2, "opset": 29}
 
@@ -481,7 +487,7 @@ def upsample(d):
     return [d.image(), Fixed([1.0, 1.0, d.number(12, 30) / 11, d.number(8, 20) / 7])], {"opset": 9}
 
 
-@recipe("GridSample")
+@recipe("GridSample", MS + "GridSample")
 def grid_sample(d):
     x = d.image()
     return [x, d.floats(len(x), *d.shape(2), 2)], {"align_corners": d.flag()}
@@ -562,11 +568,48 @@ def attention(d):
     return [*inputs, d.floats(queries, past + keys), *caches], {"is_causal": d.flag(), "outputs": 4}
 
 
-@recipe("LinearAttention")
+@recipe("LinearAttention", MS + "LinearAttention")
 def linear_attention(d):
     batch, length = d.shape(2)
     inputs = [d.floats(batch, length, width) for width in (4, 4, 2 * d.size())]
     return inputs, {"q_num_heads": 2, "kv_num_heads": 2, "update_rule": "linear", "outputs": 2, "opset": 29}
+
+
+@recipe(MS + "GatedDeltaNet")
+def gated_delta_net(d):
+    batch, length = d.shape(2)
+    query, key, value = (d.floats(batch, length, 2, size) for size in (4, 4, 3))
+    gates = [-np.abs(d.floats(batch, length, 2)), np.abs(d.floats(batch, length, 2)) / 8]
+    return [query, key, value, None, *gates, d.floats(batch, 2, 3, 4)], {"qk_l2_norm": 1, "outputs": 2}
+
+
+@recipe(MS + "GatedAdd")
+def gated_add(d):
+    return [d.floats(*shape) for shape in d.broadcasting(3)], {}
+
+
+@recipe(MS + "GemmFastGelu")
+def product_and_gelu(d):
+    return [d.floats(*d.shape(2, 0), 3), d.weight(3, 5), d.weight(5)], {}
+
+
+@recipe(MS + "MatMulBnb4")
+def bnb4(d):
+    settings = {"K": 16, "N": 3, "block_size": 16, "quant_type": d.flag()}
+    return [d.floats(*d.shape(2, 0), 16), d.fixed_codes(24), d.weight(3)], settings
+
+
+@recipe(MS + "MoE", MS + "QMoE")
+def experts(d):
+    tokens = d.size()
+    layer = [d.weight(3, 4, 4), None] if d.op == MS + "MoE" else [d.fixed_codes(3, 4, 2), d.weight(3, 4), None]
+    return [d.floats(tokens, 4), d.floats(tokens, 3), *layer, *layer[:-1]], {"k": d.number(1, 3)}
+
+
+@recipe(MS + "SkipGroupNorm")
+def skip_group_norm(d):
+    x = d.floats(*d.shape(3), 4)
+    return [x, d.weight(4), d.weight(4), d.floats(len(x), 4)], {"groups": 2, "activation": d.flag(), "outputs": 2}
 
 
 @recipe(MS + "Attention", MS + "QAttention")

@@ -63,6 +63,7 @@ SequenceErase SequenceInsert SequenceLength Sin Slice SplitToSequence Sqrt Strin
 Sub Tanh TfIdfVectorizer TopK Transpose Unique Where Xor ai.onnx.ml.CastMap ai.onnx.ml.DictVectorizer
 ai.onnx.ml.LabelEncoder ai.onnx.ml.OneHotEncoder ai.onnx.ml.ZipMap com.microsoft.MurmurHash3 com.microsoft.Tokenizer
 ferrule.CouplePairs ferrule.Forest ferrule.GRUScan ferrule.LSTMScan ferrule.LinearAttentionScan ferrule.RNNScan
+com.microsoft.Inverse
 """
 
 

@@ -26,7 +26,8 @@ RegexFullMatch ReverseSequence RotaryEmbedding Scale ScaledTanh ScatterElements 
 TensorScatter Trilu ML.Binarizer ML.CategoryMapper ML.Imputer ML.LabelEncoder ML.Normalizer ML.Scaler MS.BiasAdd
 MS.BiasGelu MS.DequantizeLinear MS.FastGelu MS.Gelu MS.GroupNorm MS.MurmurHash3 MS.QLinearLeakyRelu MS.QLinearSigmoid
 MS.QLinearSoftmax MS.QuantizeLinear MS.QuickGelu MS.RotaryEmbedding ai.onnx.preview.training.Adagrad
-ai.onnx.preview.training.Adam ai.onnx.preview.training.Momentum
+ai.onnx.preview.training.Adam ai.onnx.preview.training.Momentum MS.GatedRMSNorm MS.Inverse MS.LinearAttentionGate
+MS.MRotaryEmbedding MS.ScaledSiLU MS.Trilu
 """
 SHAPED_BY_ATTRIBUTES = "Constant DequantizePacked RandomNormal RandomUniform ML.DictVectorizer"
 # The next stage reads the shape from the result itself.
@@ -111,5 +112,5 @@ def test_an_unknown_attribute_is_refused_by_name(op):
     else:
         inputs, settings = OTHER_NODES.get(op, ([normal(2)], {}))
         model, feeds = one_node(op, *inputs, novelty=1, **settings)
-    with pytest.raises(errors.InvalidGraph, match=r"'it'.*'novelty'"):
+    with pytest.raises((errors.InvalidGraph, errors.NotImplemented), match=r"'it'.*'novelty'"):
         session(model, "numpy").run(None, feeds)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ferrule.graph import dims
+from ferrule.graph import Dim, dims
 from ferrule.lowering import Nest, Scalar, Store, scalars, volume
 from ferrule_simt.calls import Algorithm
 from ferrule_simt.expressions import combine, store, value, variable
@@ -33,7 +33,7 @@ def ordered_algorithms(nest: Nest, target: SimtTarget) -> list[Algorithm]:
     return [Algorithm("scan", (k.finish(volume(nest.loops)),), needs_left)]
 
 
-def _by_owner(k: Source, nest: Nest, own: Store) -> dims.Dim:
+def _by_owner(k: Source, nest: Nest, own: Store) -> Dim:
     """Each place has one owner, which applies its updates in order. So there are no atomics, and results repeat."""
     count = volume(nest.loops)
     item = k.let("i64", f"group * {k.group_size} + lane", "item")
