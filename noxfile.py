@@ -114,7 +114,7 @@ def webgpu_conformance(session: nox.Session) -> None:
 @nox.session
 def standalone(session: nox.Session) -> None:
     """Compiled models: from C, on other targets, and through each binding. .ci/run lists the packages that it needs."""
-    install(session, [*RUNTIME, "./plugins/standalone"], "test")
+    install(session, [*RUNTIME, "./plugins/quantize", "./plugins/standalone"], "test")
     if shutil.which("micromamba"):  # Debian has neither .NET nor onnxruntime's headers.
         tools = Path(session.create_tmp()).absolute()
         create = ["micromamba", "create", "-y", "-q", "-c", "conda-forge", "-p"]

@@ -1,7 +1,7 @@
 """Damages the files that Ferrule reads: python tests/fuzz_files.py SECONDS [KIND ...] [--seed FIRST]
 
-Each case runs in a fork, under a cap on memory. It must end in a result, or in an error that blames the input. A damaged
-cache must give the right answer. A case's number is its seed.
+Each case runs in a fork, under a cap on memory. It must end in a result, or in an error that blames the input.
+A damaged cache must give the right answer. A case's number is its seed.
 """
 
 import argparse

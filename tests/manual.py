@@ -47,6 +47,8 @@ INSTALLS = {
 HOMES = {
     ("README.md", "ferrule finetune"): "training/test_ray.py",
     ("README.md", "ferrule classify"): "training/test_ray.py",
+    ("README.md", "ferrule quantize"): "standalone/test_manual.py",
+    ("README.md", "ferrule compile"): "standalone/test_manual.py",
     ("training.md", ""): "training/test_manual.py",
     ("pytorch.md", ""): "torch_bridge/test_manual.py",
     ("opencl.md", ""): "gpu/test_manual.py",

@@ -27,6 +27,7 @@ from ferrule_ep_cpu.runtime.pool import shared_pool
 
 W = np.random.default_rng(0).standard_normal((64, 9000), np.float32)
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+posix = pytest.mark.skipif(os.name == "nt", reason="forks, or sets a limit on open files")
 
 
 @pytest.fixture(scope="module")
@@ -117,6 +118,7 @@ def test_spawn(path):
 
 @linux
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@posix
 def test_fork_while_another_thread_runs(path):
     found, done = session(path, intra_op_num_threads=2), threading.Event()
 

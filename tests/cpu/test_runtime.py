@@ -86,6 +86,7 @@ def test_threads_share_a_session_and_the_pool():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no fork")
 def test_a_forked_child_runs_without_its_parents_workers():
     session = open_session(model(LAYER, w=WEIGHT))
     assert is_right(session)
