@@ -16,6 +16,9 @@ from native import floats, model
 
 class TestOpenVino(EngineSuite):
     provider = "openvino"
+    known_failures = {  # noqa: RUF012
+        "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "See docs/conformance.md."
+    }
 
     def node_test_names(self):
         return super().node_test_names()[:: int(os.environ.get("FERRULE_TEST_NODES", "1"))]
