@@ -6,6 +6,8 @@ import http.server
 import json
 import shutil
 import threading
+import tomllib
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -15,7 +17,7 @@ from click.testing import CliRunner
 from core.support import ROOT, floats, model
 from ferrule.cli import demo, downloads, main
 from ferrule.errors import NoSuchFile
-from ferrule.providers import KernelProvider
+from ferrule.providers import KernelProvider, selection
 
 CHAIN = "(float[batch, 2] x) => (float[batch, 2] y) { [first] a = Abs(x) [second] b = Tanh(a) [third] y = Sin(b) }"
 
@@ -43,6 +45,8 @@ def test_run():
     ("line", "words"),
     [
         ("run absent.onnx", "absent.onnx"),
+        ("run .", "Name one of those in it: 'm.onnx'"),
+        ("generate someone/model", "first run `ferrule export someone/model FOLDER`"),
         ("run m.onnx --dim bach=4", "Its free ones: 'batch'"),
         ("run m.onnx -i m.onnx", "no .npy or .npz"),
         ("run m.onnx -i x=absent.npy", "absent.npy"),
@@ -56,6 +60,20 @@ def test_run():
 )
 def test_errors_are_messages(line, words):
     assert words in ferrule(line, 1)
+
+
+def test_a_compiled_model_is_told_from_an_onnx_file():
+    Path("ferrule.json").write_text("{}")
+    Path("libmodel.so").write_bytes(b"\x7fELF" + bytes(60))
+    assert "It holds a compiled model, which can only run" in ferrule("inspect .", 1)
+    assert "name its folder" in ferrule("run libmodel.so", 1)
+
+
+@pytest.mark.parametrize("manifest", sorted(ROOT.glob("plugins/ep-*/src/*/ferrule.toml")), ids=lambda x: x.parts[-4])
+def test_a_missing_provider_of_ours_names_its_folder(manifest, monkeypatch):
+    monkeypatch.setattr(selection, "find_provider", lambda name: None)
+    for name in tomllib.loads(manifest.read_text()).get("aliases", ()):
+        assert f"plugins/{manifest.parts[-4]}" in ferrule(f"run m.onnx -p {name}", 1)
 
 
 def test_inspect_bench_profile_and_optimize():

@@ -154,7 +154,8 @@ def test_scaffold_and_example_install_run_pass_their_tests_and_uninstall(tmp_pat
     split = run(FERRULE_PROVIDERS="my_chip")
     assert "1 of 2 nodes fall back" in split
     tests = ["ferrule-ep-my-chip", "ferrule-ep-my-engine", example, "--import-mode=importlib", "-p", "no:cacheprovider"]
-    assert re.search(r"\d\d passed", python("-m", "pytest", *tests, path=[site], cwd=tmp_path))
+    report = python("-m", "pytest", *tests, path=[site], cwd=tmp_path)
+    assert re.search(r"\d\d passed", report) and "failed to run" not in report
     shutil.rmtree(site)
     alone = run(FERRULE_PROVIDERS="my_chip")
     assert "no provider named 'my_chip'" in alone

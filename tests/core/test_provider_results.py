@@ -30,6 +30,19 @@ def reads(register):
     return seen
 
 
+def test_a_newcomers_slips_are_named(register):
+    class Mine(KernelProvider):
+        pass
+
+    Mine.kernel("sin")(np.sin)
+    Mine.kernel("Elu")(lambda x: x)
+    register(Mine, "mine")
+    found = session("(float[n] x) => (float[n] y) { t = Elu(x) y = Sin(t) }", providers=["mine"])
+    assert found.explain().nodes[-1].reason == "not on mine: its kernel is for 'sin', not 'Sin'"
+    with pytest.raises(EPFail, match="gets each attribute as a keyword: alpha"):
+        found.run(None, {"x": X})
+
+
 def spoil(monkeypatch, fault):
     """The toy's results become `fault(device, right result)`."""
     from ferrule_ep_toy.provider import ToyExecutable

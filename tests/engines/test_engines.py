@@ -144,6 +144,11 @@ def test_a_claim_that_does_little_is_dropped(engine, rng):
     assert found.explain().nodes[-1].reason == "not on oracle: too little work to pay for its copies"
 
 
+def test_explain_names_only_the_engine_for_its_nodes(engine, rng):
+    found = session("(float[n, 4] x) => (y) { a = MatMul(x, w) y = Tanh(a) }", w=floats(rng, 4, 4))
+    assert all(node.runs_as.startswith("fused into Engine") for node in found.explain().nodes)
+
+
 def test_an_earlier_provider_keeps_what_it_takes(engine, rng):
     class First(KernelProvider):
         pass

@@ -173,6 +173,14 @@ def test_a_beam_as_wide_as_the_vocabulary_finds_the_likeliest_pair(generator):
         assert generator.generate(prompt, beams=SIZE, max_tokens=2).tokens == list(divmod(int(totals.argmax()), SIZE))
 
 
+def test_a_length_penalty_of_0_compares_whole_scores(generator):
+    scores = np.array([-1, -0.7, *[-9] * (SIZE - 2)])  # Ending at once beats two tokens in all, but not for each.
+    for penalty in (0, 1):
+        generation = generator.stream("w3", beams=2, max_tokens=2, end_tokens=[0], process_logits=lambda *_: scores)
+        generation._job.own = {"length_penalty": penalty}
+        assert generation.tokens == ([1, 1] if penalty else [])
+
+
 def test_a_fault_in_one_prompt_spares_the_others(generator):
     hooked = generator.stream(PROMPTS[0], process_logits=lambda tokens, logits: logits / (1 // (2 - len(tokens)) + 1))
     foreign = generator.stream([SIZE])
@@ -193,6 +201,8 @@ def test_a_fault_in_one_prompt_spares_the_others(generator):
         ("w1", {"temperature": float("nan")}, "temperature is nan"),
         ("w1", {"max_tokens": 0}, "max_tokens is 0"),
         ("w1", {"stop": [""]}, "not empty"),
+        ("w1", {"stop": None}, "stop is None"),
+        ("w1", {"max_new_tokens": 4}, "no setting 'max_new_tokens'. Did you mean 'max_tokens'"),
         ("w1", {"beams": 2, "temperature": 1}, "does not sample"),
     ],
 )

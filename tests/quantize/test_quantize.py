@@ -195,6 +195,12 @@ def test_bad_input_is_named_and_nothing_is_written(text, tmp_path, monkeypatch, 
     assert {path: path.is_file() and path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+def test_a_sample_without_its_batch_axis_is_named_with_its_own_shape(tmp_path):
+    source = save(tmp_path, "(float[b, 8, 40] x) => (y) { y = MatMul(x, w) }", w=np.ones((40, 40), np.float32))
+    with pytest.raises(InvalidArgument, match=r"has the shape \[8, 40\]"):
+        quantize(source, tmp_path / "out.onnx", samples={"x": np.ones((8, 40))})
+
+
 def test_a_weight_that_is_not_finite_is_named(tmp_path):
     source = save(tmp_path, "(float[b, 40] x) => (y) { y = MatMul(x, w) }", w=np.full((40, 40), np.inf, np.float32))
     with pytest.raises(InvalidArgument, match="the weight 'w' holds an infinity"):

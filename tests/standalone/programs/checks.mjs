@@ -1,6 +1,7 @@
 // checks.mjs ENCODER MIXED FIRST SECOND: what the Node binding promises. test_bindings.py describes the folders.
 import assert from 'node:assert/strict';
 import { renameSync, truncateSync } from 'node:fs';
+import { pathToFileURL } from 'node:url';
 import { FerruleError, InferenceSession, Tensor } from 'ferrule-node';
 
 const [encoder, mixed, first, second] = process.argv.slice(2);
@@ -25,6 +26,9 @@ await assert.rejects(session.run({ input_ids: row(5) }), (error) => error instan
 await assert.rejects(session.run({ ...feeds, input_ids: [5, 6, 7] }), /must be a Tensor/);
 await assert.rejects(session.run(feeds, { state: null }), /Did you mean 'states'/);
 await assert.rejects(session.run(feeds, { states: new Tensor(new Float32Array(2)) }), /its buffer has 8/);
+await assert.rejects(session.run(Object.values(feeds)), /an object with a Tensor for each input: { input_ids,/);
+for (const model of ['model.onnx', new Uint8Array(9)]) await assert.rejects(InferenceSession.create(model), /Make one with/);
+assert.deepEqual((await InferenceSession.create(pathToFileURL(encoder))).outputNames, session.outputNames);
 assert.throws(() => new Tensor('float32', [1, 2], [3]), /cannot hold 2 elements/);
 
 const many = Array.from({ length: 1000 }, (_, n) => session.run(n % 7 ? feeds : { ...feeds, input_ids: row(0, -9000 - n, 0) }));

@@ -14,6 +14,7 @@ from ferrule.graph.graphs import all_nodes
 from ferrule.graph.nodes import Node
 from ferrule.module import Call, Copy, Operand
 from ferrule.module.interpreter import HOST
+from ferrule.partition import ENGINE
 from ferrule.plan.callees import PlacedNode, SegmentCallee
 from ferrule.plan.control import Control
 from ferrule.plan.program import Program, Variant
@@ -78,7 +79,7 @@ def explain(model: Model, program: Program, cache: str) -> Explanation:
             for name in part.origins:
                 placed.setdefault(name, []).append((number, part))
         for kernel in segment.kernels:
-            for name in kernel.origins:
+            for name in () if kernel.op == ENGINE else kernel.origins:  # That one only passes an engine its sizes.
                 launched.setdefault(name, []).append(kernel)
     for node in all_nodes(model.graph.nodes):
         parts = placed.get(node.name, [])

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ferrule.errors import InvalidArgument, InvalidGraph, InvalidProtobuf
+from ferrule.errors import InvalidArgument, InvalidGraph, InvalidProtobuf, NoSuchFile
 from ferrule.formats.fields import ModelField
-from ferrule.formats.model import Model
+from ferrule.formats.model import Model, listing
 from ferrule.formats.tensors import TensorReader
 from ferrule.formats.weights import ExternalFiles, WeightBytes, WeightFile
 from ferrule.formats.wire import Malformed, Message, Source
@@ -17,6 +17,7 @@ from ferrule.locks import cached_property, no_fork
 
 # A file up to this size is read once, and may change afterwards.
 SMALL_FILE = 2**21
+DESCRIPTION = "ferrule.json"  # Of a folder that `ferrule compile` wrote.
 
 _OTHER_FORMATS = (
     (0, b"version https://git-lfs", "a Git LFS pointer. Fetch the model itself with `git lfs pull`"),
@@ -24,6 +25,10 @@ _OTHER_FORMATS = (
     (0, b"\x1f\x8b", "compressed with gzip. Unpack it first"),
     (0, b"\x89HDF", "an HDF5 file, such as a Keras model. Export the model to ONNX"),
     (0, b"GGUF", "a GGUF file. Use an ONNX export of the model"),
+    *(
+        (0, magic, "machine code. If `ferrule compile` wrote it, name its folder")
+        for magic in (b"\x7fELF", b"MZ", b"\xcf\xfa\xed\xfe", b"\0asm")
+    ),
     (4, b"ORTM", "in onnxruntime's .ort format. Use the .onnx file that it was made from"),
     (4, b"TFL3", "a TensorFlow Lite model. Convert it to ONNX"),
     (8, b'{"', "a safetensors file, which holds weights but no graph. Export the model to ONNX"),
@@ -51,6 +56,8 @@ class ModelSource:
             path = Path(os.fsdecode(source))
             self.name = f"'{path}'"
             self.path = path.absolute()
+            if os.path.isdir(path):
+                raise NoSuchFile(f"'{path}' is a folder, where an ONNX file is needed. {_advice_for_folder(path)}")
             file = WeightFile(path)
             self._content = WeightBytes(file.read(0, file.size).tobytes()) if file.size <= SMALL_FILE else file
             external = ExternalFiles(self.path.parent, path)
@@ -103,6 +110,14 @@ def _parse(data: Source, name: str, reader: TensorReader, load_domain: Callable[
         raise InvalidProtobuf(f"{name} is {_what_it_is(data[:256], error)}.") from None
     except InvalidGraph as error:
         raise InvalidGraph(f"{name} is not valid: {error}") from None
+
+
+def _advice_for_folder(folder: Path) -> str:
+    if os.path.isfile(folder / DESCRIPTION):
+        return "It holds a compiled model, which can only run. Name the file that it was compiled from."
+    if models := sorted([*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")]):
+        return f"Name one of those in it: {listing(map(str, models))}."
+    return "It holds none. `ferrule export` writes one from a Hugging Face model."
 
 
 def _what_it_is(start: bytes, error: Malformed) -> str:

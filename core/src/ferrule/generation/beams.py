@@ -25,7 +25,7 @@ def search(job: Job, batch: Batch, logits: Array) -> None:
     if batch.is_long(job.room) != batch.is_long():
         raise InvalidArgument("a beam search cannot cross the length at which the model changes its positions' table")
     width = job.beams
-    penalty = job.own.get("length_penalty") or 1.0
+    penalty = 1.0 if job.own.get("length_penalty") is None else job.own["length_penalty"]
     beams = [_Beam()]
     finished: list[tuple[float, _Beam]] = []
     every = logits[None]

@@ -19,7 +19,7 @@ from ferrule.generation.jobs import Job
 from ferrule.generation.layouts import find_layout
 from ferrule.generation.results import Generation
 from ferrule.generation.scheduler import Scheduler
-from ferrule.generation.settings import Settings
+from ferrule.generation.settings import Settings, settings_of
 from ferrule.generation.signature import Signature
 from ferrule.generation.text import TextFiles, piece_decoder
 from ferrule.graph import Array
@@ -62,7 +62,7 @@ class Generator:
     def generate(self, prompt: Any, **settings: Any) -> Any:
         """A finished `Generation`. For a list of prompts it is a list, and they share their steps."""
         is_list = isinstance(prompt, list | tuple) and not (prompt and isinstance(prompt[0], numbers.Number))
-        chosen = Settings(**settings)
+        chosen = settings_of(settings)
         found = []
         for number, each in enumerate(prompt if is_list else [prompt]):
             found.append(self._submit(each, chosen))
@@ -74,7 +74,7 @@ class Generator:
 
     def stream(self, prompt: Any, **settings: Any) -> Generation:
         """It runs as you read it, and whenever another prompt takes a step."""
-        return self._submit(prompt, Settings(**settings))
+        return self._submit(prompt, settings_of(settings))
 
     def chat(
         self,
@@ -94,7 +94,7 @@ class Generator:
         if isinstance(messages, str) or not messages or not all(isinstance(turn, Mapping) for turn in messages):
             raise InvalidArgument("messages must be a list such as [{'role': 'user', 'content': 'Hello'}]")
         text = template.render(messages, add_generation_prompt=True, **{**(variables or {}), "tools": tools})
-        return self._submit(self._files.encode(text, add_special_tokens=False), Settings(**settings))
+        return self._submit(self._files.encode(text, add_special_tokens=False), settings_of(settings))
 
     def _submit(self, prompt: Any, settings: Settings) -> Generation:
         files = self._files

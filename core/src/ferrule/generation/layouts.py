@@ -25,7 +25,9 @@ class Layout:
 def find_layout(path: Path) -> Layout:
     """`path` is a folder, or the decoder's file."""
     if not path.exists():
-        raise NoSuchFile(f"there is no file or folder '{path}'")
+        advice = f". If it is a Hugging Face model, first run `ferrule export {path.as_posix()} FOLDER`."
+        is_like_hub_name = len(path.parts) == 2 and path.suffix != ".onnx" and not path.parent.exists()
+        raise NoSuchFile(f"there is no file or folder '{path}'{advice if is_like_hub_name else ''}")
     decoder = _decoder_in(path) if path.is_dir() else path
     stem, suffix = match.groups("") if (match := _NAME.fullmatch(decoder.stem)) else ("", "")
 

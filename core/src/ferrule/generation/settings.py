@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
 
 from ferrule.errors import InvalidArgument
+from ferrule.formats.model import suggestion
 from ferrule.graph import Array
 
 MAX_BEAMS = 64
@@ -59,7 +61,7 @@ class Settings:
             value = getattr(self, name)
             if not (isinstance(value, numbers.Real) and math.isfinite(value) and low <= float(value) <= high):
                 raise InvalidArgument(f"{name} is {value!r}, but must be a number from {low:g} to {high:g}")
-        if not all(isinstance(text, str) and text for text in self.stop_texts):
+        if not isinstance(self.stop, Sequence) or not all(isinstance(text, str) and text for text in self.stop_texts):
             raise InvalidArgument(f"stop is {self.stop!r}, but must hold texts that are not empty")
         if (self.beams or 1) > MAX_BEAMS:
             raise InvalidArgument(f"beams is {self.beams}, but the limit is {MAX_BEAMS}")
@@ -69,3 +71,10 @@ class Settings:
     @property
     def stop_texts(self) -> Sequence[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop
+
+
+def settings_of(keywords: Mapping[str, Any]) -> Settings:
+    names = [found.name for found in fields(Settings)]
+    for name in keywords.keys() - names:
+        raise InvalidArgument(f"there is no setting {name!r}.{suggestion(name, names)} There are {', '.join(names)}.")
+    return Settings(**keywords)

@@ -208,7 +208,10 @@ def _in_order(inputs: Sequence[Declaration], feed: Mapping[str, Array]) -> list[
         dtype = getattr(found.type, "dtype", None)
         x = feed[found.name]
         if dtype is not None and x.dtype != dtype.numpy:
-            raise InvalidArgument(f"an example's '{found.name}' is {x.dtype}, but the model expects tensor({dtype})")
+            raise InvalidArgument(
+                f"an example's '{found.name}' is {x.dtype}, but the model expects tensor({dtype}). "
+                f"Convert it with .astype('{dtype.numpy.name}')."
+            )
         pairs = zip(found.shape or (), x.shape, strict=False)
         if found.shape and (len(found.shape) != x.ndim or any(isinstance(a, int) and a != b for a, b in pairs)):
             raise InvalidArgument(

@@ -51,7 +51,10 @@ class KernelProvider(Provider):
             except (FerruleError, MemoryError):
                 raise
             except Exception as error:
-                raise EPFail(f"the kernel of {node} raised {type(error).__name__}: {error}") from error
+                problem = f"the kernel of {node} raised {type(error).__name__}: {error}"
+                if isinstance(error, TypeError) and "unexpected keyword" in str(error):
+                    problem += f". A kernel gets each attribute as a keyword: {', '.join(node.attributes)}."
+                raise EPFail(problem) from error
             results = found if isinstance(found, tuple) else (found,)
             if len(results) < len(node.outputs):
                 raise EPFail(f"the kernel of {node} returned {len(results)} results, not {len(node.outputs)}")
@@ -62,7 +65,10 @@ class KernelProvider(Provider):
 
     def supports(self, node: Node) -> str | None:
         if node.op not in self._kernels:
-            return "it has no kernel for this operator"
+            misspelt = next((op for op in self._kernels if op.lower() == node.op.lower()), None)
+            return (
+                f"its kernel is for '{misspelt}', not '{node.op}'" if misspelt else "it has no kernel for this operator"
+            )
         accepted = self._kernels[node.op][1]
         if accepted is not None and data_type(node) not in accepted:
             return f"its kernel does not take {data_type(node)}"

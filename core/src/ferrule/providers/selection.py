@@ -16,6 +16,15 @@ from ferrule.providers.manifest import Manifest
 
 Request = tuple[str, Mapping[str, Any]]
 
+# What pip takes for each of Ferrule's own providers, after the core and the CPU's.
+_PACKAGES = {
+    "cuda": "./plugins/simt './plugins/ep-cuda[cuda12]'",
+    "opencl": "./plugins/simt ./plugins/ep-opencl",
+    "openvino": "./plugins/ep-openvino",
+    "tensorrt": "./plugins/simt './plugins/ep-cuda[cuda13]' './plugins/ep-tensorrt[cuda13]'",
+    "webgpu": "./plugins/simt ./plugins/ep-webgpu",
+}
+
 
 @dataclass(frozen=True, eq=False)
 class OpenProvider:
@@ -109,7 +118,10 @@ def require_provider(name: str) -> Plugin:
         return plugin
     if name.lower() in (HOST, "cpuexecutionprovider"):
         raise EPFail("the CPU provider is not installed. Install ferrule-ep-cpu, from plugins/ep-cpu in a checkout.")
-    raise EPFail(f"no provider named '{name}' is installed (`ferrule providers` lists those that are)")
+    advice = "`ferrule providers` lists those that are"
+    if (packages := _PACKAGES.get(name.lower().removesuffix("executionprovider"))) is not None:
+        advice = f"in Ferrule's repository, run: pip install ./core ./plugins/ep-cpu {packages}"
+    raise EPFail(f"no provider named '{name}' is installed ({advice})")
 
 
 def open_provider(plugin: Plugin, given: Mapping[str, Any], threads: int = 0, level: int = 99) -> OpenProvider:

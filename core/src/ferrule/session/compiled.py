@@ -13,6 +13,7 @@ from typing import Any
 from ferrule.errors import Fail, FallbackWarning, FerruleError, InvalidArgument, NoSuchFile
 from ferrule.errors import NotImplemented as Unsupported
 from ferrule.formats.declarations import with_shape
+from ferrule.formats.files import DESCRIPTION
 from ferrule.formats.model import Declaration, Model, listing, suggestion
 from ferrule.graph import UNKNOWN, DType, Type, UnknownType
 from ferrule.host import host_target
@@ -22,7 +23,6 @@ from ferrule.session.feeds import Feeds
 from ferrule.session.metadata import Interface, ModelMetadata
 from ferrule.session.options import SessionOptions
 
-DESCRIPTION = "ferrule.json"
 FORMAT = 1
 _MOST_DESCRIPTION_BYTES = 1 << 26
 _PROVIDER = "CPUExecutionProvider"

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from ferrule.errors import Fail, FerruleError, InvalidArgument
 from ferrule.formats import Model, read_model
-from ferrule.formats.files import ModelSource
+from ferrule.formats.files import DESCRIPTION, ModelSource
 from ferrule.locks import no_fork
 from ferrule.module import Run, stopped
 from ferrule.providers.devices import duplicate, move
@@ -21,7 +21,7 @@ from ferrule.providers.discovery import load_domain
 from ferrule.providers.selection import overridden, requests
 from ferrule.session.absent import with_advice
 from ferrule.session.binding import IOBinding
-from ferrule.session.compiled import DESCRIPTION, CompiledEngine, CompiledRoute
+from ferrule.session.compiled import CompiledEngine, CompiledRoute
 from ferrule.session.engine import Engine, Route
 from ferrule.session.metadata import ModelMetadata, NodeArg
 from ferrule.session.options import RunOptions, SessionOptions

@@ -90,7 +90,10 @@ def run(
 ) -> Report:
     _check(source, output, weights, calibration, samples, max_error)
     if not every:
-        raise InvalidArgument(f"'{source.path}' has no float weights of products, convolutions or tables to quantize")
+        raise InvalidArgument(
+            f"'{source.path}' has no float weights of products, convolutions or tables to quantize. "
+            "If it is quantized already, start from the float model."
+        )
     watched = None if calibration is None else Samples(calibration, source.model)
     judged = watched if samples is calibration else None if samples is None else Samples(samples, source.model)
     session = open_session(source.path) if watched or judged else None
@@ -119,8 +122,10 @@ def _check(source: Source, output: Path, weights: str, calibration: Any, samples
         raise InvalidArgument(f"weights is {weights!r}, but must be one of {', '.join(FORMATS)}")
     if weights == "float16" and calibration is not None:
         raise InvalidArgument("float16 needs no calibration. To measure the result, give the inputs as samples.")
-    if max_error is not None and (samples is None or not max_error >= 0):
-        raise InvalidArgument("max_error needs sample inputs to measure on, and must not be negative")
+    if max_error is not None and not max_error >= 0:
+        raise InvalidArgument(f"max_error is {max_error}, but must be a number from 0 on")
+    if max_error is not None and samples is None:
+        raise InvalidArgument("a bound on the error needs sample inputs. Give them with -i, or as `samples`.")
     if not output.parent.is_dir() or output.is_dir():
         raise InvalidArgument(f"cannot write '{output}': name a file in a folder that exists")
     for target in (output, output.with_name(f"{output.name}.data")):

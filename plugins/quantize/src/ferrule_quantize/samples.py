@@ -54,7 +54,8 @@ class Samples:
         firsts = {found.shape[0] if found.shape else 0 for found in self._inputs}
         counts = {len(x) if x.ndim else 0 for x in feed.values()}
         first = firsts.pop() if len(firsts) == len(counts) == 1 else 0
-        if isinstance(first, int) and first != 1:
+        has_ranks = all(found.shape is None or len(found.shape) == feed[found.name].ndim for found in self._inputs)
+        if not has_ranks or (isinstance(first, int) and first != 1):  # A session then names the user's own shape.
             yield dict(feed)
             return
         step = 1 if first == 1 else _BATCH

@@ -58,7 +58,7 @@ export type Fetches = readonly string[] | Readonly<Record<string, Tensor | null>
 export class InferenceSession {
   private constructor();
   /** `folder` is one that `ferrule compile` wrote. */
-  static create(folder: string, options?: SessionOptions): Promise<InferenceSession>;
+  static create(folder: string | URL, options?: SessionOptions): Promise<InferenceSession>;
   readonly inputNames: readonly string[];
   readonly outputNames: readonly string[];
   readonly inputMetadata: readonly ValueMetadata[];

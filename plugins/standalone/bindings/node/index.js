@@ -1,7 +1,7 @@
 'use strict';
 
 const { promisify } = require('node:util');
-const { OPTIONS_BYTES, RUN_OPTIONS_BYTES, TensorList, loadLibrary } = require('./library.js');
+const { OPTIONS_BYTES, RUN_OPTIONS_BYTES, TensorList, folderOf, loadLibrary } = require('./library.js');
 const { Tensor, nameOfType, typeNamed } = require('./tensor.js');
 
 const ERROR_BYTES = 2048;
@@ -59,7 +59,8 @@ class InferenceSession {
   #model;
   #runs = new Set();
 
-  static async create(folder, options = {}) {
+  static async create(source, options = {}) {
+    const folder = folderOf(source);
     const library = await loadLibrary(folder);
     const threads = Math.max(options.intraOpNumThreads ?? 0, 0);
     const model = [null];
@@ -80,6 +81,9 @@ class InferenceSession {
 
   async run(feeds, ...rest) {
     if (this.#model === null) throw new Error('the session has been released');
+    if (typeof feeds !== 'object' || !feeds || Array.isArray(feeds) || feeds instanceof Tensor || feeds instanceof Map) {
+      throw new TypeError(`run takes an object with a Tensor for each input: { ${this.inputNames.join(', ')} }`);
+    }
     const [fetches, options] = rest.length > 1 || isFetches(rest[0] ?? {}) ? rest : [null, ...rest];
     const listed = fetches ?? this.outputNames;
     const targets = Array.isArray(listed) ? Object.fromEntries(listed.map((name) => [name, null])) : listed;

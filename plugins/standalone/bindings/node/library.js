@@ -4,6 +4,7 @@
 const { createHash } = require('node:crypto');
 const { readFile } = require('node:fs/promises');
 const path = require('node:path');
+const { fileURLToPath } = require('node:url');
 const koffi = require('koffi');
 
 const FORMAT = 1;
@@ -68,6 +69,13 @@ function spelling(file, digest) {
   return [path.dirname(file), ...Array(seen.indexOf(digest)).fill('.'), path.basename(file)].join(path.sep);
 }
 
+// Takes what onnxruntime-node's users pass too, to say what to pass instead.
+function folderOf(source) {
+  if (source instanceof URL) return fileURLToPath(source);
+  if (typeof source === 'string' && !/\.(onnx|ort)$/i.test(source)) return source;
+  throw new TypeError('InferenceSession.create takes a compiled folder, and no ONNX model. Make one with `ferrule compile MODEL --out DIR`.');
+}
+
 async function readDescription(folder) {
   try {
     return JSON.parse(await readFile(path.join(folder, 'ferrule.json'), 'utf8'));
@@ -79,6 +87,8 @@ async function readDescription(folder) {
 async function loadLibrary(folder) {
   const description = await readDescription(folder);
   if (description.format > FORMAT) throw new Error(`'${folder}' needs a later release of ferrule-node`);
+  if (description.wasm) throw new Error(`'${folder}' holds WebAssembly. Import InferenceSession from the ferrule.mjs in it.`);
+  if (description.static) throw new Error(`'${folder}' holds a static archive. Compile the model again, without --static.`);
   const file = path.resolve(folder, path.basename(description.library));
   // The system's loader crashes on a library that is cut short.
   if (createHash('sha256').update(await readFile(file)).digest('hex') !== description.library_sha256) {
@@ -103,4 +113,4 @@ async function loadLibrary(folder) {
   };
 }
 
-module.exports = { OPTIONS_BYTES: koffi.sizeof(Options), RUN_OPTIONS_BYTES: koffi.sizeof(RunOptions), TensorList, loadLibrary };
+module.exports = { OPTIONS_BYTES: koffi.sizeof(Options), RUN_OPTIONS_BYTES: koffi.sizeof(RunOptions), TensorList, folderOf, loadLibrary };

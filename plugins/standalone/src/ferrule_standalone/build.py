@@ -88,7 +88,8 @@ def compile_model(
         raise InvalidArgument(f"--static and --ort-api are for C libraries, and not for the target {system.name}")
     if system.name == "webgpu" and importlib.util.find_spec("ferrule_simt") is None:
         raise Fail(
-            "the target webgpu needs the package ferrule-simt, which holds its kernels: pip install ./plugins/simt"
+            "the target webgpu needs the package ferrule-simt, which holds its kernels. In Ferrule's repository, run: "
+            "pip install ./core ./plugins/simt"
         )
     source = model.SerializeToString() if hasattr(model, "SerializeToString") else model
     folder = Path(out)
