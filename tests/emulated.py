@@ -24,9 +24,7 @@ def prepare(platform, folder):
         subprocess.run([*create, "-p", folder / "python", f"python={PYTHON}"], check=True, stdout=subprocess.DEVNULL)
     install = ["uv", "pip", "install", "-q", "--target", folder / "site", "--python-platform", uv]
     install += ["--python-version", PYTHON, "--reinstall-package", "ferrule", "--reinstall-package", "ferrule-ep-cpu"]
-    subprocess.run(
-        [*install, ROOT / "core", ROOT / "plugins/ep-cpu", "pytest", "scipy", "onnxruntime", "pillow"], check=True
-    )
+    subprocess.run([*install, ROOT / "core", ROOT / "plugins/ep-cpu", "pytest", "scipy", "onnxruntime", "pillow"], check=True)
 
 
 def launcher(platform, folder):

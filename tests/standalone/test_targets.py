@@ -13,7 +13,7 @@ import small_models
 from harness import Refused, Runner, call
 
 from ferrule_standalone import compile_model
-from ferrule_standalone.build import layout
+from ferrule_standalone.objects import layout
 from ferrule_standalone.systems import SYSTEMS, Cpu, System, find_system
 from ferrule_standalone.toolchain import SOURCES
 

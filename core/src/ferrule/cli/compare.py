@@ -43,7 +43,8 @@ def command(
         found = compare(loaded, runners[0], runners[1], rtol, atol, ferrule.load_model(first))
         first, second = model, first
     else:
-        first, second = first or "cpu", second or "cpu:native=0@none"
+        first = first or "cpu"
+        second = second or "cpu:native=0@none"
         found = compare(loaded, _runner(model, first, feed), _runner(model, second, feed), rtol, atol)
     echo(f"{first} against {second}")
     for name, detail in found.outputs.items():

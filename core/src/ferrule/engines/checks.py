@@ -11,7 +11,7 @@ from ferrule.graph import Array, Graph, Node, Shape, Sizes, Value, dims
 
 
 @dataclass(frozen=True)
-class Check:
+class OperandCheck:
     node: str
     value: Value
     limits: Shape | None  # The size of each axis that the indices address. None for a divisor.
@@ -30,20 +30,20 @@ class Check:
             raise index_error(self.node, self.value.name, int(data[tuple(position)]), limit, tuple(position))
 
 
-def checks_of(segment: Graph) -> list[Check]:
+def checks_of(segment: Graph) -> list[OperandCheck]:
     found = filter(None, map(_check, segment.nodes))
     return list({(check.value, check.limits): check for check in found}.values())
 
 
-def _check(node: Node) -> Check | None:
+def _check(node: Node) -> OperandCheck | None:
     if node.op in ("Div", "Mod") and node.output.dtype.is_integer:
-        return Check(node.name, node.operands[1], None)
+        return OperandCheck(node.name, node.operands[1], None)
     if node.op in ("Gather", "GatherElements", "ScatterElements"):
         data, indices = node.operands[:2]
-        return Check(node.name, indices, (data.shape[node.attributes["axis"]],))
+        return OperandCheck(node.name, indices, (data.shape[node.attributes["axis"]],))
     if node.op in ("GatherND", "ScatterND"):
         data, indices = node.operands[:2]
         first = node.attributes.get("batch_dims", 0)
         limits = data.shape[first : first + dims.estimate(indices.shape[-1])]
-        return Check(node.name, indices, limits) if limits else None
+        return OperandCheck(node.name, indices, limits) if limits else None
     return None

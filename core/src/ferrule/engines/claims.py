@@ -12,7 +12,7 @@ import numpy as np
 
 from ferrule import passes
 from ferrule.engines.costs import is_worthwhile
-from ferrule.engines.executable import Context, EngineExecutable, Runner
+from ferrule.engines.executable import EngineExecutable, Runner, SessionServices
 from ferrule.engines.offers import Offers, is_core_work
 from ferrule.engines.sizes import symbol_ranges
 from ferrule.errors import EPFail, FerruleError
@@ -38,7 +38,7 @@ def engine_type(check: Checker, *inputs: Value, executable: Any, types: Any) -> 
     return list(types)
 
 
-class Session(Protocol):
+class SessionCompiler(Protocol):
     """What a claim needs of its session's compiler."""
 
     def runner(self, graph: Graph, claims: Claims) -> Runner: ...
@@ -53,19 +53,21 @@ class Claims:
     may_store: bool  # Whether engines may go to disk.
     refused: Refusals = field(default_factory=dict)
 
-    def make(self, whole: Graph, graph: Graph, outcome: Outcome, session: Session) -> None:
+    def make(self, whole: Graph, graph: Graph, outcome: Outcome, session: SessionCompiler) -> None:
         """`graph` is `whole` or one of its regions."""
         for position, entry in enumerate(self.providers):
             if isinstance(entry.provider, EngineProvider):
                 earlier = [x for x in self.providers[:position] if not isinstance(x.provider, EngineProvider)]
-                context = Context(
+                context = SessionServices(
                     symbol_ranges(whole, entry.provider.shape_ranges),
                     functools.partial(self._runner, session, entry),
                     session.take_engine_warning,
                 )
                 _Claimant(self, entry, earlier, graph, outcome, context).claim()
 
-    def _runner(self, session: Session, entry: OpenProvider, graph: Graph, reasons: Mapping[str, str]) -> Runner:
+    def _runner(
+        self, session: SessionCompiler, entry: OpenProvider, graph: Graph, reasons: Mapping[str, str]
+    ) -> Runner:
         refused = {**self.refused, **{(entry.name, name): reason for name, reason in reasons.items()}}
         return session.runner(graph, replace(self, refused=refused))
 
@@ -78,7 +80,7 @@ class _Claimant:
         earlier: Sequence[OpenProvider],
         graph: Graph,
         outcome: Outcome,
-        context: Context,
+        context: SessionServices,
     ) -> None:
         assert isinstance(entry.provider, EngineProvider)
         self._claims = claims

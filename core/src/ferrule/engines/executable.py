@@ -32,7 +32,7 @@ Runner = Callable[[list[Any]], list[Any]]
 
 
 @dataclass(frozen=True)
-class Context:
+class SessionServices:
     """What a claim has from its session."""
 
     ranges: Mapping[Symbol, tuple[int, int, int]]  # What the user has said of the model's sizes.
@@ -65,7 +65,7 @@ class _Binding:
 class EngineExecutable(Executable):
     """If there are `symbols`, its first input holds their values, on the host."""
 
-    def __init__(self, entry: OpenProvider, segment: Graph, context: Context, *, may_store: bool) -> None:
+    def __init__(self, entry: OpenProvider, segment: Graph, context: SessionServices, *, may_store: bool) -> None:
         assert isinstance(entry.provider, EngineProvider)
         self.entry = entry
         self.nodes = segment.nodes
@@ -81,8 +81,9 @@ class EngineExecutable(Executable):
         self._sizes = SegmentSizes(segment)
         self.symbols = self._sizes.symbols
         # Engines get empty tensors wrong. Only joining one, such as a cache before the first token, is usual.
-        read = (x for node in self.nodes if node.op != "Concat" for x in node.operands if not x.is_known)
-        self._never_empty = {dim for x in (*read, *(y for node in self.nodes for y in node.outputs)) for dim in x.shape}
+        read = [x for node in self.nodes if node.op != "Concat" for x in node.operands if not x.is_known]
+        written = [y for node in self.nodes for y in node.outputs]
+        self._never_empty = {dim for value in (*read, *written) for dim in value.shape}
         self._builds: tuple[_Build, ...] = ()
         self._bindings: dict[tuple[int, ...], _Binding] = {}
         self._elsewhere: Runner | None = None
@@ -97,7 +98,7 @@ class EngineExecutable(Executable):
 
     def run(self, inputs: Sequence[Any], sizes: Sizes, outputs: Sequence[Any] | None = None) -> list[Any]:
         numbers = tuple(inputs[0].tolist()) if self.symbols else ()
-        tensors = list(inputs[bool(self.symbols) :])
+        tensors = list(inputs[1:] if self.symbols else inputs)
         binding = self._bindings.get(numbers) or self._bind(numbers)
         if binding.is_empty and all(0 in shape for shape in binding.shapes):
             return fill(outputs, self._allocated(binding, ())[: self._count])
@@ -116,10 +117,11 @@ class EngineExecutable(Executable):
         device = self._provider.device
         made = self._allocated(binding, given)
         untold = [move(x, device) for x in binding.untold] if len(build.inputs) > len(tensors) else []
-        named = dict(zip(build.inputs, tensors + untold, strict=True)), dict(zip(build.outputs, made, strict=True))
+        inputs = dict(zip(build.inputs, tensors + untold, strict=True))
+        outputs = dict(zip(build.outputs, made, strict=True))
         try:
             with contextlib.nullcontext() if self._provider.is_thread_safe else build.lock.held:
-                results = list(self._provider.run(build.engine, *named))
+                results = list(self._provider.run(build.engine, inputs, outputs))
         except MemoryError:
             raise
         except Exception as error:
@@ -215,7 +217,8 @@ class EngineExecutable(Executable):
             warnings.warn(f"{problem}. The next provider takes its place.", FallbackWarning, stacklevel=2)
 
     def _subject(self) -> str:
-        first, last = self.nodes[0], self.nodes[-1]
+        first = self.nodes[0]
+        last = self.nodes[-1]
         return str(first) if first is last else f"the nodes '{first.name}' to '{last.name}'"
 
     def kernels(self) -> list[KernelTime]:
@@ -229,8 +232,9 @@ class EngineExecutable(Executable):
         return results, [self._kernel_time(time.perf_counter() - start)]
 
     def _kernel_time(self, seconds: float) -> KernelTime:
-        build = self._builds[0] if self._builds else None
-        state = "unbuilt" if build is None else "failed" if build.instead else build.kind
+        state = "unbuilt"
+        if builds := self._builds:
+            state = "failed" if builds[0].instead else builds[0].kind
         origins = tuple(dict.fromkeys(name for node in self.nodes for name in node.origins))
         return KernelTime(self.nodes[0].name, "Engine", origins, f"{state} engine", seconds)
 

@@ -77,14 +77,16 @@ class SegmentSizes:
         for n, (symbol, number) in enumerate(zip(self.symbols, numbers, strict=True)):
             if symbol in pinned or number < 1:
                 continue
+            power = 1 << (number - 1).bit_length()
             below = [1, earlier.lowest[n]] if earlier else [1]
-            above = [earlier.highest[n]] if earlier else []
-            for corner, choices in ((lowest, below), (highest, [*above, 1 << (number - 1).bit_length()])):
-                wider = (size for size in choices if (size < number if corner is lowest else size > number))
-                corner[n] = next(
-                    (size for size in wider if self._allows([*corner[:n], size, *corner[n + 1 :]])), number
-                )
+            above = [earlier.highest[n], power] if earlier else [power]
+            lowest[n] = self._first_allowed(lowest, n, [size for size in below if size < number])
+            highest[n] = self._first_allowed(highest, n, [size for size in above if size > number])
         return Span(tuple(lowest), tuple(highest), tuple(highest))
+
+    def _first_allowed(self, corner: list[int], n: int, choices: list[int]) -> int:
+        """For entry `n`, which stays as it is if the model allows none."""
+        return next((size for size in choices if self._allows([*corner[:n], size, *corner[n + 1 :]])), corner[n])
 
     def _allows(self, numbers: list[int]) -> bool:
         sizes = self.bound(tuple(numbers))
@@ -104,9 +106,8 @@ def symbol_ranges(whole: Graph, shapes: Mapping[str, ShapeRange]) -> dict[Symbol
         if value.name not in shapes or not isinstance(value.type, TensorType):
             continue
         given = shapes[value.name]
-        if any(len(shape) != value.rank for shape in given) or any(
-            not a <= b <= c for a, b, c in zip(*given, strict=True)
-        ):
+        has_rank = all(len(shape) == value.rank for shape in given)
+        if not has_rank or not all(a <= b <= c for a, b, c in zip(*given, strict=True)):
             raise InvalidArgument(
                 f"the shapes {', '.join(map(str, map(list, given)))} for input '{value.name}' must have the rank "
                 f"{value.rank}, and must not shrink from the smallest to the largest"

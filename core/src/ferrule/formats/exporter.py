@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import os
-import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import Any, cast
 
 import numpy as np
 import onnx
 from onnx import AttributeProto, defs, helper, numpy_helper
 
 import ferrule
-from ferrule.errors import Fail
 from ferrule.formats.downgrades import NotStandard, downgraded, fits, written_attributes
 from ferrule.formats.model import MAX_EMBEDDED_BYTES, NO_VERSION, Declaration, Model
 from ferrule.formats.size_nodes import SizeNodes
 from ferrule.formats.upgrades import OPSETS
+from ferrule.formats.writing import fill, write_onnx
 from ferrule.graph import (
     Constant,
     Graph,
@@ -36,8 +34,6 @@ from ferrule.graph.graphs import all_nodes
 from ferrule.ops.microsoft import IN_STANDARD_DOMAIN
 
 OLDEST_OPSET = 18
-_SMALLEST_EXTERNAL_BYTES = 1024  # Shape inference reads small tensors, and only from the model itself.
-_PAGE_BYTES = 4096  # A tensor that starts a page can be mapped.
 _OLDEST_IR_VERSION = 10  # The first with notes on nodes.
 
 
@@ -52,23 +48,17 @@ class Exported:
     def weight_bytes(self) -> int:
         return sum(constant.size * constant.dtype.itemsize for _, constant in self.weights)
 
-    def write(self, path: Path, most_embedded: int = MAX_EMBEDDED_BYTES) -> None:
-        data_path = path.with_name(path.name + ".data")
-        is_large = self.weight_bytes > most_embedded
-        with _replacing(path) as file, _replacing(data_path) if is_large else contextlib.nullcontext() as data:
-            file.write(self.serialized(data, data_path.name))
+    def write(self, path: Path, most_embedded: int) -> None:
+        write_onnx(*self._with_blanks(), path, most_embedded)
 
-    def serialized(self, data: IO[bytes] | None = None, location: str = "") -> bytes:
-        """With `data`, large weights go to that file."""
-        model = copy.deepcopy(self.model)
-        for name, constant in self.weights:
-            tensor = numpy_helper.from_array(constant.read(), name)
-            if data is not None and len(raw := tensor.raw_data) >= _SMALLEST_EXTERNAL_BYTES:
-                offset = data.seek(-data.tell() % _PAGE_BYTES, os.SEEK_CUR)
-                onnx.external_data_helper.set_external_data(tensor, location, offset, data.write(raw))
-                tensor.ClearField("raw_data")
-            model.graph.initializer.append(tensor)
+    def serialized(self) -> bytes:
+        model, blanks = self._with_blanks()
+        fill(blanks)
         return model.SerializeToString()
+
+    def _with_blanks(self) -> tuple[onnx.ModelProto, list[tuple[onnx.TensorProto, Constant]]]:
+        model = copy.deepcopy(self.model)
+        return model, [(model.graph.initializer.add(name=name), constant) for name, constant in self.weights]
 
 
 def export_segment(graph: Graph, opset: int) -> Exported:
@@ -87,25 +77,6 @@ def write_model(
     """
     writer = _Writer(like)
     Exported(writer.model(graph, rest), writer.weights).write(Path(path), MAX_EMBEDDED_BYTES)
-
-
-def write_bytes(data: bytes, path: str | os.PathLike[str]) -> None:
-    with _replacing(Path(path)) as file:
-        file.write(data)
-
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
-    """The old file stays whole until the new one is, and may be the one that the weights come from."""
-    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-    try:
-        with temporary.open("xb") as file:
-            yield file
-        temporary.replace(path)
-    except OSError as error:
-        raise Fail(f"cannot write '{path}': {error.strerror}") from None
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 class _Writer:

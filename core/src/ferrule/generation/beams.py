@@ -38,7 +38,8 @@ def search(job: Job, batch: Batch, logits: Array) -> None:
             steps = () if job.settings.log_probabilities is None else (*beams[row].steps, scores[row].copy())
             beam = _Beam((*beams[row].tokens, token), float(totals[place]), steps)
             if token in job.ends or length == job.room:
-                finished += [(beam.score / length**penalty, beam)] if rank < width else []
+                if rank < width:
+                    finished.append((beam.score / length**penalty, beam))
             elif len(alive) < width and beam.score > -np.inf:
                 alive.append((row, beam))
         finished = sorted(finished, key=lambda entry: -entry[0])[:width]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ferrule.errors import InvalidArgument
-from ferrule.generation.signature import Kind, Signature, State
+from ferrule.generation.signature import DecoderState, Kind, Signature, numpy_type
 from ferrule.graph import Array
 from ferrule.providers import Device, move
 from ferrule.session.binding import IOBinding
@@ -106,9 +106,8 @@ class Batch:
     def _start(self, starter: InferenceSession, feed: Mapping[str, Array]) -> Array:
         given = {**feed, **self._tensors}
         names = [found.name for found in starter.get_outputs()]
-        results = dict(
-            zip(names, starter.run(None, {x.name: given[x.name] for x in starter.get_inputs()}), strict=True)
-        )
+        outputs = starter.run(None, {found.name: given[found.name] for found in starter.get_inputs()})
+        results = dict(zip(names, outputs, strict=True))
         self._tensors |= {name: move(results[x.present], self._decoder.device) for name, x in self._states.items()}
         return results[self._signature.logits]
 
@@ -127,7 +126,7 @@ class Batch:
             if role == "attention_mask" and (mask := self._kept_mask(feed, held)) is not None:
                 binding.bind_ortvalue_input(found.name, OrtValue(mask))
             elif role in feed:
-                x = np.asarray(feed[role], found.type.dtype.numpy, order="C")  # type: ignore[union-attr]
+                x = np.asarray(feed[role], numpy_type(found), order="C")
                 rank = x.ndim if found.shape is None else len(found.shape)
                 if role == "position_ids" and rank == 3:  # Text has the same position in time, height and width.
                     x = np.stack([x] * 3)
@@ -147,17 +146,12 @@ class Batch:
         signature = self._signature
         caches = [self._tensors[name] for name, state in self._states.items() if state.kind is Kind.IN_PLACE]
         is_only_counted = caches and signature.is_ragged and signature.short_context is None
-        if (
-            device is None
-            or not is_only_counted
-            or Kind.WINDOW in signature.kinds
-            or feed["input_ids"].shape[1] > 1
-            or not held.all()
-        ):
+        is_decoding = feed["input_ids"].shape[1] == 1 and held.all()
+        if device is None or not is_only_counted or not is_decoding or Kind.WINDOW in signature.kinds:
             self._mask = None
             return None
         width = caches[0].shape[2] - 1
-        dtype = signature.inputs["attention_mask"].type.dtype.numpy  # type: ignore[union-attr]
+        dtype = numpy_type(signature.inputs["attention_mask"])
         if self._mask is None or self._mask.shape[1] != width or device.view(self._mask, 0, (1,)) is None:
             self._mask = device.upload((np.arange(width) <= held[:, None]).astype(dtype))
         else:
@@ -167,7 +161,7 @@ class Batch:
                 device.write(element, np.ones(1, dtype))
         return self._mask
 
-    def _bound(self, replaced: Sequence[State]) -> IOBinding:
+    def _bound(self, replaced: Sequence[DecoderState]) -> IOBinding:
         binding = self._decoder.session.io_binding()
         binding.bind_output(self._signature.logits)
         binding.outputs.update((state.present, self._decoder.device) for state in replaced)
@@ -188,9 +182,8 @@ class Batch:
         names = [name for name, state in self._states.items() if state.kind is Kind.IN_PLACE]
         if names and self._tensors[names[0]].shape[2] <= length:
             for name in names:
-                self._tensors[name] = move(
-                    _stacked([move(self._tensors[name], None)], 2, _capacity(length)), self._decoder.device
-                )
+                wider = _stacked([move(self._tensors[name], None)], 2, _capacity(length))
+                self._tensors[name] = move(wider, self._decoder.device)
             self._binding = None
 
     def _used(self, name: str, rows: Sequence[int], length: int) -> Array:
@@ -217,8 +210,8 @@ class Batch:
     def reusable(self, prompt: Sequence[int]) -> int:
         """How many tokens of `prompt` the one sequence has read. The last is always read anew, for its logits."""
         (tokens,) = self.tokens
-        count = next((n for n, pair in enumerate(zip(tokens, prompt[:-1], strict=False)) if pair[0] != pair[1]), None)
-        count = min(len(tokens), len(prompt) - 1) if count is None else count
+        most = min(len(tokens), len(prompt) - 1)
+        count = next((n for n in range(most) if tokens[n] != prompt[n]), most)
         rewinds = self._signature.kinds <= {Kind.IN_PLACE, Kind.GROWING}
         is_valid = self._decoder.extends and self.is_long() == self.is_long(len(prompt) - len(tokens))
         if self.is_long() and count <= (self._signature.short_context or 0):
@@ -260,8 +253,9 @@ def _stacked(pieces: Sequence[Array], axis: int, size: int, pads_left: bool = Fa
     row = 0
     for piece in pieces:
         start = size - piece.shape[axis] if pads_left else 0
-        whole[(slice(row, row + len(piece)), *[slice(None)] * (axis - 1), slice(start, start + piece.shape[axis]))] = (
-            piece
-        )
+        place = [slice(None)] * piece.ndim
+        place[0] = slice(row, row + len(piece))
+        place[axis] = slice(start, start + piece.shape[axis])
+        whole[tuple(place)] = piece
         row += len(piece)
     return whole

@@ -8,6 +8,7 @@ import numpy as np
 
 from ferrule.errors import InvalidArgument
 from ferrule.generation import speech
+from ferrule.generation.signature import numpy_type
 from ferrule.graph import Array
 from ferrule.session.session import InferenceSession
 
@@ -15,7 +16,7 @@ _SOUNDS = ("input_features", "audio_features")
 _USUAL_BANDS = 80
 
 
-class Encoder:
+class PromptEncoder:
     def __init__(self, session: InferenceSession) -> None:
         self._session = session
         self._inputs = {found.name: found for found in session._engine.interface.inputs}
@@ -39,7 +40,7 @@ class Encoder:
 
     def _run(self, given: dict[str, Array]) -> dict[str, Array]:
         """The hidden states, or the keys and values that the decoder's layers make of them."""
-        feed = {name: np.asarray(given[name], x.type.dtype.numpy) for name, x in self._inputs.items()}  # type: ignore[union-attr]
+        feed = {name: np.asarray(given[name], numpy_type(found)) for name, found in self._inputs.items()}
         names = (found.name for found in self._session.get_outputs())
         results = zip(names, self._session.run(None, feed), strict=True)
         return {"encoder_hidden_states" if "hidden_state" in name else name: x for name, x in results}

@@ -14,7 +14,7 @@ from ferrule.errors import InvalidArgument
 from ferrule.formats import read_model
 from ferrule.generation import speech
 from ferrule.generation.decoder import Decoder
-from ferrule.generation.encoder import Encoder
+from ferrule.generation.encoder import PromptEncoder
 from ferrule.generation.jobs import Job
 from ferrule.generation.layouts import find_layout
 from ferrule.generation.results import Generation
@@ -55,7 +55,7 @@ class Generator:
             InferenceSession(path, options, providers) if path else None for path in (layout.starter, layout.encoder)
         )
         signature = Signature(read_model(layout.decoder), self._files.settings)
-        self._encoder: Encoder | None = Encoder(encoder) if encoder else None
+        self._encoder: PromptEncoder | None = PromptEncoder(encoder) if encoder else None
         self._decoder: Decoder = Decoder(session, signature, starter, session._engine.providers[0].provider.device)
         self._scheduler: Scheduler = Scheduler(self._decoder, max_batch)
 
@@ -120,9 +120,7 @@ class Generator:
     def _tokens(self, prompt: Any, spare: int) -> list[int]:
         if isinstance(prompt, str):
             tokens = self._files.encode(prompt.encode(errors="replace").decode())  # A lone surrogate is no character.
-        elif isinstance(prompt, list | tuple | np.ndarray) and all(
-            isinstance(x, numbers.Integral) and int(x) >= 0 for x in prompt
-        ):
+        elif isinstance(prompt, list | tuple | np.ndarray) and all(map(_is_token, prompt)):
             tokens = list(map(int, prompt))
         else:
             raise InvalidArgument(f"a prompt is a text or a list of tokens, not {prompt!r:.80}. Messages go to `chat`.")
@@ -151,3 +149,7 @@ class Generator:
         shape = session.get_outputs()[0].shape
         if isinstance(labels, dict) and shape and shape[-1] == len(labels) < self._files.tokenizer.get_vocab_size():
             raise InvalidArgument(f"'{name}' scores {len(labels)} labels, not the next token. Use `ferrule classify`.")
+
+
+def _is_token(x: object) -> bool:
+    return isinstance(x, numbers.Integral) and int(x) >= 0

@@ -29,7 +29,8 @@ def find_layout(path: Path) -> Layout:
         is_like_hub_name = len(path.parts) == 2 and path.suffix != ".onnx" and not path.parent.exists()
         raise NoSuchFile(f"there is no file or folder '{path}'{advice if is_like_hub_name else ''}")
     decoder = _decoder_in(path) if path.is_dir() else path
-    stem, suffix = match.groups("") if (match := _NAME.fullmatch(decoder.stem)) else ("", "")
+    match = _NAME.fullmatch(decoder.stem)
+    stem, suffix = match.groups("") if match else ("", "")
 
     def sibling(name: str) -> Path | None:
         paths = (decoder.with_name(f"{name}{ending}.onnx") for ending in (suffix, ""))

@@ -22,9 +22,9 @@ class Rules:
         self._own = own
         self._prompt = list(prompt)
         self._ends = sorted(ends)
-        self._forced = {0: own.get("forced_bos_token_id")} | (
-            {room - 1: own.get("forced_eos_token_id")} if room > 1 else {}
-        )
+        self._forced = {0: own.get("forced_bos_token_id")}  # By position.
+        if room > 1:
+            self._forced[room - 1] = own.get("forced_eos_token_id")
 
     def __call__(self, generated: Sequence[int], logits: Array) -> Array:
         """`logits` may be changed."""
@@ -86,5 +86,7 @@ def sample(logits: Array, settings: Settings, random: np.random.Generator) -> in
     with np.errstate(over="ignore"):
         weights = np.exp((logits[tokens].astype(np.float64) - logits[best]) / settings.temperature)
     totals = weights.cumsum()
-    last = min(int(np.searchsorted(totals, settings.top_p * totals[-1])), int((weights >= settings.min_p).sum()) - 1)
+    last_in_share = int(np.searchsorted(totals, settings.top_p * totals[-1]))
+    last_likely = int((weights >= settings.min_p).sum()) - 1
+    last = min(last_in_share, last_likely)
     return int(tokens[np.searchsorted(totals, random.random() * totals[last])])

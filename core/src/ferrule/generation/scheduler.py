@@ -63,9 +63,8 @@ class Scheduler:
             return  # First tokens go out at once.
         for group in self._groups:
             with _ending(group.jobs):
-                for job, logits in zip(
-                    group.jobs, group.batch.step([job.tokens[-1:] for job in group.jobs]), strict=True
-                ):
+                rows = group.batch.step([job.tokens[-1:] for job in group.jobs])
+                for job, logits in zip(group.jobs, rows, strict=True):
                     if job.finish_reason is None:
                         job.choose(logits)
 

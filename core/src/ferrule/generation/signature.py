@@ -24,19 +24,9 @@ _GROUPED = "com.microsoft.GroupQueryAttention"
 _WINDOW_SLACK = 64  # Rows past a window, so that old tokens are dropped only once in so many steps.
 _LENGTH_INPUTS = slice(5, 7)  # Of that operator.
 _COUNTING = {
-    "Add",
-    "Cast",
-    "Gather",
-    "Greater",
-    "GreaterOrEqual",
-    "ReduceSum",
-    "Reshape",
-    "Shape",
-    "Slice",
-    "Squeeze",
-    "Sub",
+    "Add", "Cast", "Gather", "Greater", "GreaterOrEqual", "ReduceSum", "Reshape", "Shape", "Slice", "Squeeze", "Sub",
     "Unsqueeze",
-}
+}  # fmt: skip
 
 
 class Kind(enum.Enum):
@@ -48,7 +38,7 @@ class Kind(enum.Enum):
 
 
 @dataclass(frozen=True)
-class State:
+class DecoderState:
     name: str
     present: str  # The output that follows it.
     kind: Kind
@@ -62,7 +52,7 @@ class Signature:
         renamed = {name: role for role, name in self._settings.get("inputs", {}).items() if role in _ROLES}
         outputs = [found.name for found in model.outputs]
         self.inputs: dict[str, Declaration] = {}  # By role.
-        self.states: list[State] = []
+        self.states: list[DecoderState] = []
         for found in model.inputs:
             role = renamed.get(found.name) or _SYNONYMS.get(found.name, found.name)
             present = self._present(found.name)
@@ -80,32 +70,31 @@ class Signature:
         batch, length = self.inputs["input_ids"].shape or (None, None)
         self.takes_batches = batch != 1
         self.takes_one_token = length == 1
-        mask = model.values[self.inputs["attention_mask"].name] if "attention_mask" in self.inputs else None
-        is_grouped = any(node.op == _GROUPED for node in model.graph.nodes)
-        # Whether the sequences of a batch may differ in length.
-        self.is_ragged = mask is not None and (
-            _only_counts(mask) and Kind.GROWING not in self.kinds
-            if is_grouped
-            else Kind.GROWING in self.kinds and "position_ids" in self.inputs and "cache_position" not in self.inputs
-        )
+        self.is_ragged = self._is_ragged(model)
         self.short_context = self._short_context(model)
+
+    def _is_ragged(self, model: Model) -> bool:
+        """Whether the sequences of a batch may differ in length."""
+        if "attention_mask" not in self.inputs:
+            return False
+        if any(node.op == _GROUPED for node in model.graph.nodes):
+            return Kind.GROWING not in self.kinds and _only_counts(model.values[self.inputs["attention_mask"].name])
+        return Kind.GROWING in self.kinds and "position_ids" in self.inputs and "cache_position" not in self.inputs
 
     def _present(self, name: str) -> str | None:
         for key, pattern in self._settings.get("inputs", {}).items():
             twin = self._settings.get("outputs", {}).get(key.replace("past", "present"))
-            if (
-                "%d" in str(pattern)
-                and twin
-                and (match := re.fullmatch(re.escape(pattern).replace("%d", r"(\d+)"), name))
-            ):
+            if not twin or "%d" not in str(pattern):
+                continue
+            if match := re.fullmatch(re.escape(pattern).replace("%d", r"(\d+)"), name):
                 return twin.replace("%d", match[1])
         return _PAST.sub("present", name) if _PAST.match(name) else None
 
-    def _state(self, found: Declaration, present: str, value: Value) -> State:
-        dtype = found.type.dtype.numpy  # type: ignore[union-attr]
+    def _state(self, found: Declaration, present: str, value: Value) -> DecoderState:
+        dtype = numpy_type(found)
         shape = list(found.shape or ())[1:]
         if shape and all(isinstance(size, int) for size in shape) and not _is_source(found.name):
-            return State(found.name, present, Kind.FIXED, dtype, tuple(shape))  # type: ignore[arg-type]
+            return DecoderState(found.name, present, Kind.FIXED, dtype, tuple(shape))  # type: ignore[arg-type]
         readers = list(value.users)
         grouped = readers[0] if len(readers) == 1 and readers[0].op == _GROUPED else None
         heads, size = shape[::2] if len(shape) == 3 else (None, None)
@@ -122,14 +111,15 @@ class Signature:
         if grouped and grouped.attributes.get("sliding_window_cache"):
             kind = Kind.WINDOW
             length = grouped.attributes["local_window_size"] + _WINDOW_SLACK
-        return State(found.name, present, kind, dtype, (heads, length, size))
+        return DecoderState(found.name, present, kind, dtype, (heads, length, size))
 
     def _number(self, *names: str) -> int | None:
         return next((found for name in names if isinstance(found := self._settings.get(name), int)), None)
 
     def _head_size(self, grouped: Node | None) -> int | None:
         size = self._number("head_size", "head_dim")
-        width, heads = self._number("hidden_size"), self._number("num_attention_heads")
+        width = self._number("hidden_size")
+        heads = self._number("num_attention_heads")
         size = size or (width // heads if width and heads else None)
         return size // 2 if size and grouped and grouped.attributes.get("kv_cache_bit_width") == 4 else size
 
@@ -145,6 +135,13 @@ class Signature:
         if rope.get("rope_type", rope.get("type")) in ("longrope", "su"):
             return rope.get("original_max_position_embeddings") or self._number("original_max_position_embeddings")
         return None
+
+
+def numpy_type(found: Declaration) -> np.dtype[Any]:
+    dtype = getattr(found.type, "dtype", None)
+    if dtype is None:
+        raise _undrivable(f"its input '{found.name}' is no tensor of a known type")
+    return dtype.numpy
 
 
 def _is_source(name: str) -> bool:

@@ -138,7 +138,8 @@ class Builder:
             return [tracked]
         node = Node(op, inputs, [Value("", t) for t in types], attributes, check.name)
         if source is not None:
-            node.origins, node.metadata = source.origins, source.metadata
+            node.origins = source.origins
+            node.metadata = source.metadata
         if not operator.random and (folded := self._fold(node)) is not None:
             node.detach()
             return folded
@@ -175,7 +176,8 @@ class Builder:
         node = Node(check.op, inputs, [Value() for _ in range(check.output_count)], attrs, check.name)
         node.detach()
         if self.source is not None:
-            node.origins, node.metadata = self.source.origins, self.source.metadata
+            node.origins = self.source.origins
+            node.metadata = self.source.metadata
         inner = Builder(self.graph)
         inner.nodes = nodes
         results = inner.decompose(node)

@@ -28,8 +28,11 @@ class Checker:
     """Serves one node. Nothing here reads data, unless a result's shape depends on it."""
 
     def __init__(self, graph: Graph, op: str, name: str, output_count: int = 1, part_of: str | None = None) -> None:
-        self.graph, self.constraints = graph, graph.constraints
-        self.op, self.name, self.output_count = op, name, output_count
+        self.graph = graph
+        self.constraints = graph.constraints
+        self.op = op
+        self.name = name
+        self.output_count = output_count
         self.part_of = part_of  # The operator that this node helps to replace, which is the one that the user knows.
 
     @property
@@ -235,7 +238,8 @@ class Checker:
     def _example_of(self, value: Value) -> tuple[int, Any]:
         if self._is_computed(value):
             raise NeedsValue(value.name)
-        position, examples = self.graph.inputs.index(value), self.constraints.example_inputs
+        position = self.graph.inputs.index(value)
+        examples = self.constraints.example_inputs
         return position, None if examples is None else examples[position]
 
     def _read_as_symbols(self, value: Value) -> None:

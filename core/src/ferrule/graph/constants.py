@@ -26,7 +26,9 @@ class Constant:
     def __init__(
         self, dtype: DType, shape: tuple[int, ...], load: Callable[[], Array], key: Hashable = None, depth: int = 0
     ) -> None:
-        self.dtype, self.shape, self._load = dtype, shape, load
+        self.dtype = dtype
+        self.shape = shape
+        self._load = load
         self.key = object() if key is None else key
         self.depth = depth  # How many other handles lie between this one and stored data.
         self._array: Array | None = None

@@ -146,7 +146,9 @@ class Expr:
     def __repr__(self) -> str:
         parts = []
         for monomial, factor in self.terms:
-            factors = [str(abs(factor))] * (abs(factor) != 1 or not monomial) + [repr(atom) for atom in monomial]
+            factors = [repr(atom) for atom in monomial]
+            if abs(factor) != 1 or not monomial:
+                factors.insert(0, str(abs(factor)))
             parts.append(("- " if factor < 0 else "+ ") + "*".join(factors))
         text = " ".join(parts)
         return text[2:] if text[0] == "+" else "-" + text[2:]
@@ -215,9 +217,12 @@ def _symbol(name: str, signed: bool, is_variable: bool) -> Expr:
     atom = _atoms.get((name, signed, is_variable))
     if atom is None:
         new = Symbol()
-        new.name, new.depth, new.lowest = name, 0, None if signed else 0
+        new.name = name
+        new.depth = 0
+        new.lowest = None if signed else 0
         new.order = hash((zlib.crc32(name.encode(errors="replace")), len(name), signed, is_variable))
-        new.symbols, new.is_variable = frozenset([new]), is_variable
+        new.symbols = frozenset([new])
+        new.is_variable = is_variable
         new.alone = Expr((((new,), 1),))
         with _interning.held:
             atom = _atoms.setdefault((name, signed, is_variable), new)
@@ -228,7 +233,10 @@ def _call(function: str, left: Dim, right: Dim, lowest: int | None) -> Expr:
     atom = _atoms.get((function, left, right))
     if atom is None:
         new = Operation()
-        new.function, new.left, new.right, new.lowest = function, left, right, lowest
+        new.function = function
+        new.left = left
+        new.right = right
+        new.lowest = lowest
         new.order = hash((zlib.crc32(function.encode()), hash(left), hash(right)))
         new.depth = 1 + max(depth(left), depth(right))
         new.symbols = symbols(left) | symbols(right)
@@ -282,7 +290,8 @@ def exact_quotient(a: Dim, b: Dim) -> Dim | None:
     """The polynomial `a / b`, if nothing remains."""
     if b == 0:
         return None
-    (divisor, divisor_factor), quotient = terms_of(b)[0], []
+    divisor, divisor_factor = terms_of(b)[0]
+    quotient = []
     while a != 0:
         monomial, factor = terms_of(a)[0]
         rest = list(monomial)
@@ -336,7 +345,8 @@ def minimum(a: Dim, b: Dim) -> Dim:
         return a
     if _is_at_most(b, a):
         return b
-    low_a, low_b = lowest(a), lowest(b)
+    low_a = lowest(a)
+    low_b = lowest(b)
     first, second = sorted((a, b), key=hash)
     return _call("min", first, second, None if low_a is None or low_b is None else min(low_a, low_b))
 
@@ -395,7 +405,8 @@ def substitute(dim: Dim, mapping: Mapping[Any, Dim], memo: dict[Atom, Dim] | Non
             if atom in mapping:
                 memo[atom] = mapping[atom]
             elif isinstance(atom, Operation):
-                left, right = substitute(atom.left, mapping, memo), substitute(atom.right, mapping, memo)
+                left = substitute(atom.left, mapping, memo)
+                right = substitute(atom.right, mapping, memo)
                 same = left is atom.left and right is atom.right
                 memo[atom] = of_atom(atom) if same else _SYMBOLIC[atom.function](left, right)
             else:

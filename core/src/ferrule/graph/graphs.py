@@ -39,7 +39,8 @@ class Graph:
     def copy(self, inputs: Iterable[Value], outputs: Iterable[Value], changes: Mapping[Value, Value]) -> Graph:
         """The nodes that lead to `outputs`, as a new graph in which each key of `changes` is replaced."""
         outputs = list(outputs)
-        needed, kept = set(outputs), []
+        needed = set(outputs)
+        kept = []
         for node in reversed(self.nodes):
             if any(value in needed and value not in changes for value in node.outputs):
                 kept.append(node)
@@ -75,7 +76,8 @@ class Graph:
         old.users = {}
         if old.is_output:
             self.outputs = [new if value is old else value for value in self.outputs]
-            old.is_output, new.is_output = False, True
+            old.is_output = False
+            new.is_output = True
 
     def remove_dead_nodes(self) -> None:
         live = []
@@ -97,7 +99,8 @@ class Graph:
                     value.symbolic.shape
                 )
                 if not any(isinstance(dim, dims.Expr) for dim in value.symbolic.flat):
-                    value.constant, value.symbolic = Constant.of(value.read({})), None
+                    value.constant = Constant.of(value.read({}))
+                    value.symbolic = None
 
     def revealed_sizes(self, values: Iterable[Value]) -> tuple[dims.Symbol, ...]:
         """The symbols that only computing `values` gives."""

@@ -188,5 +188,6 @@ class Copies(dict[Value, Value]):
         return copy
 
     def node(self, node: Node) -> Node:
-        inputs, outputs = [value and self[value] for value in node.inputs], [self[value] for value in node.outputs]
+        inputs = [value and self[value] for value in node.inputs]
+        outputs = [self[value] for value in node.outputs]
         return Node(node.op, inputs, outputs, node.attributes, node.name, node.origins, node.metadata)

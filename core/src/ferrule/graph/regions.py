@@ -164,7 +164,8 @@ def _while(
         if found <= changing:
             break
         changing |= found
-    goes_on, items = region.outputs[0], region.outputs[1 + len(initial) :]
+    goes_on = region.outputs[0]
+    items = region.outputs[1 + len(initial) :]
     if goes_on.dtype is not DType.BOOL or goes_on.size != 1:
         raise _Untypable
     if any(_is_local(dim, inner) for item in items for dim in item.shape):
@@ -209,7 +210,8 @@ def _scan(g: Builder, node: Node, type_nodes: TypeNodes) -> list[Value]:
         raise _Untypable
     own, captured = _own_and_captured(node)
     values = [value for value in own if value is not None]
-    states, scanned = values[: -attributes["num_scan_inputs"]], values[-attributes["num_scan_inputs"] :]
+    states = values[: -attributes["num_scan_inputs"]]
+    scanned = values[-attributes["num_scan_inputs"] :]
     axes = attributes["scan_input_axes"] or [0] * len(scanned)
     length = g.graph.constraints.resolve(scanned[0].shape[axes[0]])
     directions = attributes["scan_input_directions"] or [0] * len(scanned)
@@ -235,7 +237,10 @@ def _gathering_body(node: Node, states: int, axes: Sequence[int], directions: Se
     """The untyped body of a Loop that captures the scanned tensors and their last position, before its own captures."""
     body: Graph = node.attributes["body"]
     copies = Copies()
-    counter, condition, last, backwards = Value("turn"), Value("condition"), Value("last"), Value("turn")
+    counter = Value("turn")
+    condition = Value("condition")
+    last = Value("last")
+    backwards = Value("turn")
     items = body.inputs[states : states + len(axes)]
     wholes = [Value(item.name) for item in items]
     nodes = [Node("Sub", [last, counter], [backwards], {}, node.name, node.origins)]

@@ -202,7 +202,8 @@ def _rest(source: Graph, deferred: list[Node], border: dict[Value, Value]) -> Gr
     renamed = {old: copies[typed] for old, typed in border.items()}
     for node in deferred:
         renamed.update((value, Value(value.name)) for value in node.outputs)
-        inputs, outputs = [value and renamed[value] for value in node.inputs], [renamed[v] for v in node.outputs]
+        inputs = [value and renamed[value] for value in node.inputs]
+        outputs = [renamed[v] for v in node.outputs]
         rest.nodes.append(Node(node.op, inputs, outputs, node.attributes, node.name, node.origins, node.metadata))
     rest.set_outputs(renamed[value] for value in source.outputs)
     return rest

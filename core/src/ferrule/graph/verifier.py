@@ -7,7 +7,8 @@ from ferrule.graph.nodes import Node, Value
 
 
 def verify(graph: Graph) -> None:
-    defined, nodes = set(graph.inputs), set(graph.nodes)
+    defined = set(graph.inputs)
+    nodes = set(graph.nodes)
 
     def insist(holds: bool, subject: Node | Value, problem: str) -> None:
         if not holds:

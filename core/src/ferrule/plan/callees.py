@@ -23,7 +23,8 @@ class PlacedNode:
 
 
 def describe(nodes: Sequence[PlacedNode]) -> str:
-    first, last = nodes[0], nodes[-1]
+    first = nodes[0]
+    last = nodes[-1]
     return f"node '{first.name}' ({first.op})" if first is last else f"the nodes '{first.name}' to '{last.name}'"
 
 

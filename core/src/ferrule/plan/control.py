@@ -50,7 +50,8 @@ class Control(Callee):
     def of(cls, node: Node, make_program: Callable[[Graph], Program]) -> tuple[Control, list[Value]]:
         """With the values that a call gets: the node's own inputs, then the captures that are not constants."""
         split = len(node.inputs) - node.attributes["captures"]
-        own, captured = node.inputs[:split], [value for value in node.inputs[split:] if value is not None]
+        own = node.inputs[:split]
+        captured = [value for value in node.inputs[split:] if value is not None]
         sources = [node.attributes[key] for key in _BODIES if key in node.attributes]
         step = cls(
             PlacedNode(node.name, node.op, node.origins, ()),
@@ -133,9 +134,10 @@ class Loop(Control):
 
     def execute(self, own: list[Any], captured: list[Any], run: Run | None) -> Sequence[Any]:
         count, condition = [*own, None, None][:2]
-        (body,), carried = self.bodies, own[2:]
+        (body,) = self.bodies
+        carried = own[2:]
         # Some exporters declare the counter and the condition as vectors of one element.
-        shapes = [(1,) * (isinstance(found, TensorType) and len(found.shape) == 1) for found in self.parameters[:2]]
+        shapes = [(1,) if isinstance(x, TensorType) and len(x.shape) == 1 else () for x in self.parameters[:2]]
         goes_on = condition is None or self.is_true(condition)
         collected: list[list[Any]] = [[] for _ in self.declared[1 + len(carried) :]]
         has_run = False
@@ -146,7 +148,9 @@ class Loop(Control):
                 run.check()
             counters = [np.full(shapes[0], iteration, np.int64), np.ones(shapes[1], bool)]
             first, *results = body.run(counters + carried + captured, run)
-            goes_on, carried, has_run = self.is_true(first), results[: len(carried)], True
+            goes_on = self.is_true(first)
+            carried = results[: len(carried)]
+            has_run = True
             for items, result in zip(collected, results[len(carried) :], strict=True):
                 items.append(result)
         stacks = map(self.stack, collected, self.declared[1 + len(carried) :])
@@ -159,7 +163,8 @@ class Scan(Control):
     def input_types(self, own: list[Value | None]) -> list[Type | None]:
         if self.attributes["batched"]:
             return [None] * (len(own) - 1)
-        values, count = [value for value in own if value], self.attributes["num_scan_inputs"]
+        values = [value for value in own if value]
+        count = self.attributes["num_scan_inputs"]
         types: list[Type | None] = [value.type for value in values[:-count]]
         for value, axis in zip(values[-count:], self._each("scan_input_axes"), strict=False):
             types.append(TensorType(value.dtype, (d for i, d in enumerate(value.shape) if i != axis % value.rank)))
@@ -189,12 +194,14 @@ class Scan(Control):
             states = results[: len(states)]
             for items, result in zip(collected, results[len(states) :], strict=True):
                 items.append(result)
-        axes, turns = self._each("scan_output_axes"), self._each("scan_output_directions")
+        axes = self._each("scan_output_axes")
+        turns = self._each("scan_output_directions")
         outputs = zip(collected, self.declared[len(states) :], axes, turns, strict=False)
         return states + [self.stack(items[:: -1 if turn else 1], found, axis) for items, found, axis, turn in outputs]
 
     def _scan_batch(self, lengths: Array | None, own: list[Any], captured: list[Any], run: Run | None) -> list[Any]:
-        states, (batch, longest) = len(own) - self.attributes["num_scan_inputs"], own[-1].shape[:2]
+        states = len(own) - self.attributes["num_scan_inputs"]
+        batch, longest = own[-1].shape[:2]
         rows = []
         for row, length in enumerate([longest] * batch if lengths is None else lengths.tolist()):
             if not 0 < length <= longest:

@@ -70,7 +70,8 @@ class IOBinding:
         self.inputs = {}
 
     def clear_binding_outputs(self) -> None:
-        self.outputs, self._results = {}, None
+        self.outputs = {}
+        self._results = None
 
     def synchronize_inputs(self) -> None:
         _synchronize(list(self.inputs.values()))

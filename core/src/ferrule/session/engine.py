@@ -43,7 +43,8 @@ class Engine:
     """It starts from a stored plan if there is one. The model is then parsed only if something needs its graph."""
 
     def __init__(self, source: ModelSource, options: SessionOptions, asked: Sequence[Request]) -> None:
-        level, threads = options.graph_optimization_level, options.intra_op_num_threads
+        level = options.graph_optimization_level
+        threads = options.intra_op_num_threads
         if level not in (0, 1, 2, 3, 99):
             raise InvalidArgument(f"graph_optimization_level is {level!r}, but must be a GraphOptimizationLevel")
         if not hasattr(threads, "__index__"):

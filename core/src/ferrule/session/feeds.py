@@ -21,7 +21,8 @@ class Feeds:
     """The inputs of one program. With `has_devices`, a buffer may stay where it is."""
 
     def __init__(self, inputs: Sequence[Declaration], *, has_devices: bool) -> None:
-        self._inputs, self._has_devices = inputs, has_devices
+        self._inputs = inputs
+        self._has_devices = has_devices
         self._expected = [(found.name, _plain_dtype(found.type)) for found in inputs]
 
     def take_as_is(self, feed: Mapping[str, Any]) -> list[Any] | None:
@@ -57,7 +58,7 @@ class Feeds:
             declared = f"[{', '.join('?' if size is None else str(size) for size in found.shape)}]"
             problem = f"input '{found.name}' has the shape {list(x.shape)}, but the model expects {declared}"
             if len(x.shape) != len(found.shape):
-                hint = " Is the batch axis missing?" * (len(x.shape) + 1 == len(found.shape))
+                hint = " Is the batch axis missing?" if len(x.shape) + 1 == len(found.shape) else ""
                 raise InvalidArgument(f"{problem}: rank {len(found.shape)}, not {len(x.shape)}.{hint}")
             for axis, (size, expected) in enumerate(zip(x.shape, found.shape, strict=True)):
                 if isinstance(expected, int) and size != expected:

@@ -18,7 +18,8 @@ MAX_EVENTS = 1_000_000
 
 class Profiler:
     def __init__(self, prefix: str) -> None:
-        self._prefix, self._owner = prefix, os.getpid()
+        self._prefix = prefix
+        self._owner = os.getpid()
         self._is_saved = False
         self.start_time_ns = time.time_ns()
         self.origin = time.perf_counter()

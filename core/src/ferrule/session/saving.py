@@ -9,7 +9,8 @@ from typing import Any
 
 from ferrule import passes
 from ferrule.formats.downgrades import NotStandard
-from ferrule.formats.exporter import write_bytes, write_model
+from ferrule.formats.exporter import write_model
+from ferrule.formats.writing import write_bytes
 from ferrule.graph import Builder, Graph, NeedsExample, Node, Value, composite, dims
 from ferrule.graph.graphs import all_nodes
 from ferrule.graph.specialize import Stage, specialize

@@ -106,7 +106,8 @@ class InferenceSession:
                 engine = Engine(self._files, self._options, overridden(asked))
         except MemoryError as error:
             raise _out_of_memory(error) from None
-        self._asked, self._engine = asked, engine
+        self._asked = asked
+        self._engine = engine
 
     def run(
         self, output_names: Iterable[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
@@ -146,7 +147,9 @@ class InferenceSession:
         self, engine: Engine | CompiledEngine, route: Route | CompiledRoute, inputs: list[Any],
         options: RunOptions | None, targets: list[Any] | None = None,
     ) -> list[Any]:  # fmt: skip
-        profiler, run, start = self._profiler, None, 0.0
+        profiler = self._profiler
+        run = None
+        start = 0.0
         if options is not None or profiler is not None:
             if options is not None and not isinstance(options, RunOptions):
                 raise TypeError(f"run_options must be a ferrule.RunOptions, not a {type(options).__name__}")
@@ -187,9 +190,11 @@ class InferenceSession:
 
         def work() -> None:
             try:
-                results, problem = self.run(names, feed, run_options), ""
+                results = self.run(names, feed, run_options)
+                problem = ""
             except (FerruleError, TypeError) as error:
-                results, problem = [], str(error)
+                results = []
+                problem = str(error)
             try:
                 callback(results, user_data, problem)
             except Exception:
@@ -269,7 +274,8 @@ class InferenceSession:
 
     def end_profiling(self) -> str:
         """Write the profile, and return its path. Without `enable_profiling`, that is ""."""
-        profiler, self._profiler = self._profiler, None
+        profiler = self._profiler
+        self._profiler = None
         return "" if profiler is None else profiler.save()
 
     def get_profiling_start_time_ns(self) -> int:

@@ -115,12 +115,15 @@ def describe(
     """
     rows, columns, depth, count = sizes
     is_tf32 = allows_tf32 and gemm.dtype is DType.FLOAT
-    operation = _create("MatmulDesc", CONSTANTS["CUBLAS_COMPUTE_32F" + "_FAST_TF32" * is_tf32], CONSTANTS["CUDA_R_32F"])
+    compute_type = CONSTANTS["CUBLAS_COMPUTE_32F_FAST_TF32" if is_tf32 else "CUBLAS_COMPUTE_32F"]
+    operation = _create("MatmulDesc", compute_type, CONSTANTS["CUDA_R_32F"])
     for name, is_transposed in (("A", gemm.is_right_transposed), ("B", gemm.is_left_transposed)):
         code = CONSTANTS["CUBLAS_OP_T" if is_transposed else "CUBLAS_OP_N"]
         _set("MatmulDesc", operation, f"MATMUL_DESC_TRANS{name}", c_int(code))
-    parts = [name for name in ("BIAS" * gemm.has_bias, gemm.activation) if name] or ["DEFAULT"]
-    epilogue = sum(CONSTANTS[f"CUBLASLT_EPILOGUE_{name}"] for name in parts)
+    parts = ["BIAS"] if gemm.has_bias else []
+    if gemm.activation is not None:
+        parts.append(gemm.activation)
+    epilogue = sum(CONSTANTS[f"CUBLASLT_EPILOGUE_{name}"] for name in parts or ["DEFAULT"])
     _set("MatmulDesc", operation, "MATMUL_DESC_EPILOGUE", c_uint32(epilogue))
 
     @functools.cache  # A result that takes its addend's place must have the very same descriptor.

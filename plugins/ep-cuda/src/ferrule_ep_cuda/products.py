@@ -88,17 +88,12 @@ def adopt_product(step: Step, trusts: Trust) -> None:
         needs.append(dims.maximum(2 * rows * columns * p.depth * inner - LEAST_FLOPS_IN_A_CALL, 1 - outer))
     if any(dims.is_nonnegative(-need - 1) for need in needs) or not trusts(p.dtype, results.dtype, None):
         return
-    layouts = zip(matrices, inner_steps, outer_steps, strict=True)
+    numbers = [rows, columns, p.depth, inner, outer]
+    for matrix, inner_step, outer_step in zip(matrices, inner_steps, outer_steps, strict=True):
+        numbers += [matrix.offset, matrix.leading, inner_step, outer_step]
     gemm = Gemm(
         slots=tuple(m.slot for m in matrices),
-        numbers=(
-            rows,
-            columns,
-            p.depth,
-            inner,
-            outer,
-            *(n for m, *steps in layouts for n in (m.offset, m.leading, *steps)),
-        ),
+        numbers=tuple(numbers),
         groups=inner * outer * rows * columns,
         dtype=p.dtype,
         result_dtype=results.dtype,
@@ -115,7 +110,9 @@ def adopt_product(step: Step, trusts: Trust) -> None:
 def _step(address: Dim, loops: Loops) -> Dim | None:
     """How far `address` moves with each turn, if the loops walk through it as one."""
     merged, (index,) = scalars.merge_loops(loops, [scalars.index(address)])
-    step = None if len(merged) > 1 else scalars.coefficient(index.detail[0], merged[0][0]) if merged else 0
+    if len(merged) > 1:
+        return None
+    step = scalars.coefficient(index.detail[0], merged[0][0]) if merged else 0
     return None if step is None or any(symbol.is_variable for symbol in dims.symbols(step)) else step
 
 
@@ -219,7 +216,8 @@ def library_algorithms(adopted: LibraryProduct, target: SimtTarget) -> list[Algo
             p = replace(p, store=replace(p.store, value=scalars.replace(p.store.value, rounded_sum(p), sums)))
         calls.append(nest_kernel(by_row_number(p, sums), target, "epilogue"))
     algorithms = [Algorithm("cuBLAS", tuple(calls), adopted.needs)]
-    if gemm.numbers[4] != 1:
+    outer = gemm.numbers[4]
+    if outer != 1:
         return algorithms + product_algorithms(adopted.product, target)
     # This one is for few rows, but is right for any sizes and strides.
     return [*algorithms, row_by_row(adopted.product, target)] if adopted.needs else algorithms

@@ -22,9 +22,8 @@ def fits_32_bits(x: Array) -> bool:
 def refusal(node: Node) -> str | None:
     if unknown := {value.dtype for value in (*node.operands, *node.outputs)} - _TYPES:
         return f"OpenVINO does not compute in {min(unknown)}"
-    data = (
-        node.operands[:1] if node.op == "Slice" else node.operands
-    )  # The end of a slice is often the largest integer.
+    # The end of a slice is often the largest integer.
+    data = node.operands[:1] if node.op == "Slice" else node.operands
     if any(x.dtype is DType.INT64 and x.constant is not None and not fits_32_bits(x.constant.read()) for x in data):
         return "OpenVINO computes integers in 32 bits"
     if node.op == "Equal" and any(x.scalar() in (math.inf, -math.inf) for x in node.operands):

@@ -20,7 +20,7 @@ _PRECISIONS = {"FP32": "f32", "FP16": "f16", "BF16": "bf16"}
 
 
 @dataclass
-class Engine:
+class OpenVinoEngine:
     model: Any
     idle: list[Any] = field(default_factory=list)  # Requests. Each run under way has its own.
 
@@ -34,7 +34,9 @@ class OpenVinoProvider(EngineProvider):
         self._target = options["device_type"].upper()
         present = core().available_devices
         named = re.findall(r"[CGN]PU(?:\.\d+)?", self._target)
-        for name in named if named or self._target == "AUTO" else [self._target]:
+        if not named and self._target != "AUTO":
+            named = [self._target]
+        for name in named:
             if not any(name in (found, found.partition(".")[0]) for found in present):
                 raise EPFail(f"device_type names {name}, but OpenVINO finds only {', '.join(present)}")
         self._config = _config(self._target, options, settings.threads)
@@ -46,16 +48,16 @@ class OpenVinoProvider(EngineProvider):
     def supports(self, node: Node) -> str | None:
         return refusal(node)
 
-    def build(self, model: EngineModel) -> Engine:
+    def build(self, model: EngineModel) -> OpenVinoEngine:
         try:
             converted = core().read_model(model.path)
         except RuntimeError as error:
             if reasons := _unconverted(str(error), model.path):
                 raise NodesRefused(reasons) from error
             raise
-        return Engine(core().compile_model(converted, self._target, self._config))
+        return OpenVinoEngine(core().compile_model(converted, self._target, self._config))
 
-    def run(self, engine: Engine, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> Sequence[Any]:
+    def run(self, engine: OpenVinoEngine, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> Sequence[Any]:
         for name, x in inputs.items():
             if x.dtype == DType.INT64.numpy and not fits_32_bits(x):
                 raise OverflowError(f"'{name}' holds an integer past 32 bits, in which OpenVINO computes")
@@ -72,11 +74,11 @@ class OpenVinoProvider(EngineProvider):
         engine.idle.append(request)
         return list(outputs.values())
 
-    def save(self, engine: Engine) -> bytes:
+    def save(self, engine: OpenVinoEngine) -> bytes:
         return engine.model.export_model().getvalue()
 
-    def load(self, data: bytes) -> Engine:
-        return Engine(core().import_model(io.BytesIO(data), self._target, self._config))
+    def load(self, data: bytes) -> OpenVinoEngine:
+        return OpenVinoEngine(core().import_model(io.BytesIO(data), self._target, self._config))
 
 
 def _config(target: str, options: Mapping[str, Any], threads: int) -> dict[str, Any]:

@@ -16,7 +16,7 @@ _LARGEST_RANK = 8
 
 
 @dataclass
-class Engine:
+class TensorRtEngine:
     """The fields are in the order in which they must be freed."""
 
     context: Any
@@ -49,7 +49,7 @@ class TensorRtProvider(EngineProvider):
             return f"TensorRT does not compute in {min(unknown)}"
         return f"its rank is over {_LARGEST_RANK}" if any(value.rank > _LARGEST_RANK for value in values) else None
 
-    def build(self, model: EngineModel) -> Engine:
+    def build(self, model: EngineModel) -> TensorRtEngine:
         trt = tensorrt()
         with stream_of(self.device):
             builder = trt.Builder(logger())
@@ -79,7 +79,7 @@ class TensorRtProvider(EngineProvider):
             config.add_optimization_profile(profile)
         return config
 
-    def run(self, engine: Engine, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> Sequence[Any]:
+    def run(self, engine: TensorRtEngine, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> Sequence[Any]:
         context = engine.context
         tensors = {**inputs, **outputs}
         with stream_of(self.device, tensors.values()) as stream:
@@ -95,12 +95,13 @@ class TensorRtProvider(EngineProvider):
             checked(context.execute_async_v3(stream), "run the engine")
         return list(outputs.values())
 
-    def save(self, engine: Engine) -> bytes:
+    def save(self, engine: TensorRtEngine) -> bytes:
         with stream_of(self.device):
             return bytes(checked(engine.engine.serialize(), "save the engine"))
 
-    def load(self, data: bytes) -> Engine:
+    def load(self, data: bytes) -> TensorRtEngine:
         with stream_of(self.device):
             runtime = tensorrt().Runtime(logger())
             engine = checked(runtime.deserialize_cuda_engine(data), "load the engine")
-            return Engine(checked(engine.create_execution_context(), "find memory for the engine"), engine, runtime)
+            context = checked(engine.create_execution_context(), "find memory for the engine")
+            return TensorRtEngine(context, engine, runtime)

@@ -22,7 +22,7 @@ _KEPT_PIPELINES = 2048
 _LONGEST_LOG = 2000  # Characters of a driver's message that an error shows.
 
 
-class Context:
+class WebGpuContext:
     def __init__(self, adapter: Any, index: int, name: str) -> None:
         self.index = index
         self.name = f"the WebGPU adapter '{name}'"
@@ -33,7 +33,9 @@ class Context:
             self.handle = adapter.request_device_sync(required_limits=limits)
         self.queue = self.handle.queue
         group_size = min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"])
-        self.most_buffers = limits["max-storage-buffers-per-shader-stage"] - self.cuts_loops
+        self.most_buffers = limits["max-storage-buffers-per-shader-stage"]
+        if self.cuts_loops:
+            self.most_buffers -= 1  # For the alarm.
         self.target = wgsl_target(group_size, limits["max-compute-workgroup-storage-size"], self.most_buffers)
         self.most_groups = limits["max-compute-workgroups-per-dimension"]
         self.uniform_alignment = limits["min-uniform-buffer-offset-alignment"]

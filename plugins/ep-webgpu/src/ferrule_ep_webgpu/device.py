@@ -12,7 +12,7 @@ import numpy as np
 from ferrule.errors import EPFail, Fail
 from ferrule.graph import Array, DType, dims
 from ferrule.lowering import Nest, Store, scalars
-from ferrule_ep_webgpu.context import WORD, Context, padded
+from ferrule_ep_webgpu.context import WORD, WebGpuContext, padded
 from ferrule_simt import BoundLaunch, DeviceCall, DeviceKernel, SimtBuffer, SimtDevice, SimtTarget, load, nest_kernel
 
 _UNIFORM_UNIT = 16  # Bytes that a struct's size is rounded to.
@@ -41,7 +41,7 @@ def _is_in_words(x: SimtBuffer) -> bool:
 class WebGpuDevice(SimtDevice):
     replays_repeats = True
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: WebGpuContext) -> None:
         super().__init__("webgpu", context.index)
         self.context = context
         self.target = context.target

@@ -12,11 +12,11 @@ from ferrule.errors import EPFail
 from ferrule.providers import DeviceInfo
 
 if TYPE_CHECKING:
-    from ferrule_ep_webgpu.context import Context
+    from ferrule_ep_webgpu.context import WebGpuContext
 
 _KINDS = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")  # Best first.
 
-_opened: dict[int, Context] = {}
+_opened: dict[int, WebGpuContext] = {}
 _lock = threading.Lock()
 
 
@@ -38,16 +38,16 @@ def describe(adapter: Any) -> DeviceInfo:
     return DeviceInfo("cpu" if info["adapter_type"] == "CPU" else "gpu", f"{info['device']} ({info['backend_type']})")
 
 
-def choose(index: int, name: str) -> Context:
+def choose(index: int, name: str) -> WebGpuContext:
     """The first adapter whose name holds `name`, or without one, the adapter at `index`."""
-    from ferrule_ep_webgpu.context import Context
+    from ferrule_ep_webgpu.context import WebGpuContext
 
     with _lock:
         names = [describe(adapter).name for adapter in listed_adapters()]
         for number, own in enumerate(names):
             if name.lower() in own.lower() if name else number == index:
                 if number not in _opened:
-                    _opened[number] = Context(listed_adapters()[number], number, own)
+                    _opened[number] = WebGpuContext(listed_adapters()[number], number, own)
                 return _opened[number]
     wanted = f"a name with {name!r}" if name else f"the index {index}"
     listed = "; ".join(f"{number}: {own}" for number, own in enumerate(names))

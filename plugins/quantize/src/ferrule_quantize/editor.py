@@ -3,30 +3,28 @@
 from __future__ import annotations
 
 import functools
-import secrets
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
-from ferrule.errors import Fail
+from ferrule.formats import write_onnx
 from ferrule.graph import Array, Constant, DType
-from ferrule_quantize.source import LARGE, Source, Weight, bodies, graphs, weights_in
+from ferrule_quantize.source import SourceModel, Weight, bodies, graphs, weights_in
 
 MOST_EMBEDDED_BYTES = 1 << 29  # Past this, holding the whole file in memory would cost more than a second file does.
-_PAGE_BYTES = 4096  # A tensor that starts a page can be mapped.
 
 
 class Scheme(Protocol):
-    def rewrite(self, scope: Scope, node: onnx.NodeProto) -> None:
+    def rewrite(self, scope: EditScope, node: onnx.NodeProto) -> None:
         """Add what stands for `node` to `scope`."""
 
 
 class Editor:
-    def __init__(self, source: Source, scheme: Scheme) -> None:
+    def __init__(self, source: SourceModel, scheme: Scheme) -> None:
         self._source = source
         self._scheme = scheme
         self.proto = onnx.ModelProto()
@@ -43,7 +41,7 @@ class Editor:
         _drop_unread(self.proto.graph)
 
     def _rewrite(self, graph: onnx.GraphProto, outer: Mapping[str, Weight]) -> None:
-        scope = Scope(self, graph, weights_in(self._source, graph, outer))
+        scope = EditScope(self, graph, weights_in(self._source, graph, outer))
         for node in graph.node:
             for body in bodies(node):
                 self._rewrite(body, scope.weights)
@@ -84,39 +82,13 @@ class Editor:
             self.proto.opset_import.add(domain=domain, version=1)
 
     def save(self, path: Path) -> int:
-        """Returns the bytes written. Old files stay whole until the new ones are."""
-        pending = [
-            (x, self._source.constant(x))
-            for graph in graphs(self.proto.graph)
-            for x in graph.initializer
-            if x.external_data
-        ]
-        is_large = sum(constant.size * constant.dtype.itemsize for _, constant in pending) > MOST_EMBEDDED_BYTES
-        targets = [path.with_name(f"{path.name}.data")] * is_large + [path]
-        partials = [target.with_name(f".{target.name}.{secrets.token_hex(4)}") for target in targets]
-        try:
-            with partials[0].open("xb") as data:
-                for tensor, constant in pending:
-                    whole = numpy_helper.from_array(constant.read(), tensor.name)
-                    if is_large and constant.size >= LARGE:
-                        offset = data.seek(-data.tell() % _PAGE_BYTES, 1)
-                        onnx.external_data_helper.set_external_data(
-                            whole, targets[0].name, offset, data.write(whole.raw_data)
-                        )
-                        whole.ClearField("raw_data")
-                    tensor.CopyFrom(whole)
-            partials[-1].write_bytes(self.proto.SerializeToString())
-            return sum(
-                partial.replace(target).stat().st_size for partial, target in zip(partials, targets, strict=True)
-            )
-        except OSError as error:
-            raise Fail(f"cannot write '{path}': {error.strerror}") from None
-        finally:
-            for partial in partials:
-                partial.unlink(missing_ok=True)
+        """Returns the bytes written."""
+        tensors = (tensor for graph in graphs(self.proto.graph) for tensor in graph.initializer)
+        weights = [(tensor, self._source.constant(tensor)) for tensor in tensors if tensor.external_data]
+        return write_onnx(self.proto, weights, path, MOST_EMBEDDED_BYTES)
 
 
-class Scope:
+class EditScope:
     """The new nodes of one graph or body."""
 
     node: onnx.NodeProto  # The one that is being rewritten.

@@ -8,7 +8,7 @@ import onnx
 
 from ferrule.graph import DType
 from ferrule.passes import fits_narrow, wants_narrow
-from ferrule_quantize.editor import Scope
+from ferrule_quantize.editor import EditScope
 from ferrule_quantize.layers import layer_of
 from ferrule_quantize.source import Weight
 
@@ -22,7 +22,7 @@ _DATA = {"Where": (1, 2), "Pad": (0, 2)} | dict.fromkeys(
 class Halves:
     chosen: set[str]  # The results of the layers to convert.
 
-    def rewrite(self, scope: Scope, node: onnx.NodeProto) -> None:
+    def rewrite(self, scope: EditScope, node: onnx.NodeProto) -> None:
         data = {n: name for n, name in enumerate(node.input) if name and n in _DATA.get(node.op_type, (n,))}
         weights = {n: scope.weights[name] for n, name in data.items() if name in scope.weights}
         computed = [("born", name) in scope.made for n, name in data.items() if n not in weights]
@@ -43,13 +43,13 @@ class Halves:
             scope.cast(copy.output[position], DType.FLOAT16, DType.FLOAT, to_name=name)
 
 
-def _half(scope: Scope, name: str) -> str:
+def _half(scope: EditScope, name: str) -> str:
     if ("half", name) not in scope.made:
         scope.made["half", name] = scope.cast(name, DType.FLOAT, DType.FLOAT16)
     return str(scope.made["half", name])
 
 
-def _half_weight(scope: Scope, weight: Weight) -> str:
+def _half_weight(scope: EditScope, weight: Weight) -> str:
     """A matrix that is also read transposed is stored once."""
     stored = weight.constant
     (name,) = scope.editor.tensors(

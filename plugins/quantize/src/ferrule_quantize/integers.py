@@ -9,7 +9,7 @@ import onnx
 
 from ferrule.graph import Array, DType
 from ferrule_quantize import rounding
-from ferrule_quantize.editor import Scope
+from ferrule_quantize.editor import EditScope
 from ferrule_quantize.layers import Layer, layer_of
 from ferrule_quantize.source import Weight, attribute
 
@@ -21,11 +21,11 @@ class IntegerWeights:
     largest_code: int = 127
     importance: Mapping[str, Array] = field(default_factory=dict)  # By a product's operand.
 
-    def layer(self, scope: Scope, node: onnx.NodeProto) -> Layer | None:
+    def layer(self, scope: EditScope, node: onnx.NodeProto) -> Layer | None:
         layer = layer_of(node, scope.weights, is_in_body=False, least=1)
         return layer if layer is not None and layer.result in self.chosen else None
 
-    def rewrite(self, scope: Scope, node: onnx.NodeProto) -> None:
+    def rewrite(self, scope: EditScope, node: onnx.NodeProto) -> None:
         layer = self.layer(scope, node)
         if layer is None:
             scope.keep(node)
@@ -37,7 +37,7 @@ class IntegerWeights:
         else:
             scope.keep(node, {n: self.decoded(scope, weight, layer.axis) for n, weight in layer.weights.items()})
 
-    def codes(self, scope: Scope, weight: Weight, axis: int, largest: int, trailing: int = 0) -> list[str]:
+    def codes(self, scope: EditScope, weight: Weight, axis: int, largest: int, trailing: int = 0) -> list[str]:
         """The scales have `trailing` further axes of size 1."""
         scale_shape = [weight.shape[axis], *[1] * trailing]
 
@@ -48,18 +48,18 @@ class IntegerWeights:
         kinds = (f"{weight.name}/int8", DType.INT8, weight.shape), (f"{weight.name}/scale", DType.FLOAT, scale_shape)
         return scope.editor.tensors((weight.identity, axis, largest, trailing), compute, *kinds)
 
-    def decoded(self, scope: Scope, weight: Weight, axis: int) -> str:
+    def decoded(self, scope: EditScope, weight: Weight, axis: int) -> str:
         decoded = scope.add("DequantizeLinear", *self.codes(scope, weight, axis, 127), axis=axis % len(weight.shape))
         return scope.cast(decoded, DType.FLOAT, weight.constant.dtype)
 
-    def _table(self, scope: Scope, layer: Layer) -> None:
+    def _table(self, scope: EditScope, layer: Layer) -> None:
         """Only the rows that are looked up are decoded."""
         codes, scales = self.codes(scope, layer.weight, 0, 127, trailing=1)
         rows = scope.cast(scope.add("Gather", codes, layer.operand, is_main=True), DType.INT8, DType.FLOAT)
         decoded = scope.add("Mul", rows, scope.add("Gather", scales, layer.operand))
         scope.cast(decoded, DType.FLOAT, layer.weight.constant.dtype, to_name=layer.result)
 
-    def _dynamic_product(self, scope: Scope, layer: Layer) -> str:
+    def _dynamic_product(self, scope: EditScope, layer: Layer) -> str:
         dtype = layer.weight.constant.dtype
         if (key := ("dynamic", layer.operand)) not in scope.made:
             wide = scope.cast(layer.operand, dtype, DType.FLOAT)
@@ -69,7 +69,7 @@ class IntegerWeights:
         sums = scope.cast(scope.add("MatMulInteger", x, codes, zero, is_main=True), DType.INT32, DType.FLOAT)
         return scope.cast(scope.add("Mul", sums, scope.add("Mul", scale, scales)), DType.FLOAT, dtype)
 
-    def _four_bit_product(self, scope: Scope, layer: Layer) -> str:
+    def _four_bit_product(self, scope: EditScope, layer: Layer) -> str:
         weight = layer.weight
         depth, columns = weight.shape
         blocks = -(-depth // rounding.BLOCK)
@@ -83,7 +83,7 @@ class IntegerWeights:
         return scope.add("com.microsoft.MatMulNBits", layer.operand, *tensors, is_main=True, **attributes)  # type: ignore[arg-type]
 
 
-def _finish_product(scope: Scope, layer: Layer, node: onnx.NodeProto, product: str) -> None:
+def _finish_product(scope: EditScope, layer: Layer, node: onnx.NodeProto, product: str) -> None:
     """Gemm's factors and its sum."""
     dtype = layer.weight.constant.dtype
 

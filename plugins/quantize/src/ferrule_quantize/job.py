@@ -20,7 +20,7 @@ from ferrule_quantize.layers import Layer, layers
 from ferrule_quantize.measures import Judge, open_session
 from ferrule_quantize.samples import Samples
 from ferrule_quantize.search import within
-from ferrule_quantize.source import LARGE, Source
+from ferrule_quantize.source import LARGE, SourceModel
 from ferrule_quantize.static import StaticIntegers, is_static, rounded_values
 
 FORMATS = ("int8", "int4", "float16")
@@ -60,7 +60,7 @@ def quantize(
     on the first. With `max_error`, the most sensitive layers stay in float until the error is within it. So do the
     nodes whose names match a pattern in `keep`. `reduce_range` leaves int8 weights 7 bits.
     """
-    source = Source(Path(model))
+    source = SourceModel(Path(model))
     patterns = [keep] if isinstance(keep, str) else keep
     every = layers(source, 1 if calibration is not None and weights == "int8" else LARGE)
 
@@ -77,7 +77,7 @@ def quantize(
 
 
 def run(
-    source: Source,
+    source: SourceModel,
     output: Path,
     every: Sequence[Layer],
     chosen: Sequence[Layer],
@@ -95,9 +95,11 @@ def run(
             "If it is quantized already, start from the float model."
         )
     watched = None if calibration is None else Samples(calibration, source.model)
-    judged = watched if samples is calibration else None if samples is None else Samples(samples, source.model)
+    judged = watched
+    if samples is not calibration:  # An iterator that serves as both can be read only once.
+        judged = None if samples is None else Samples(samples, source.model)
     session = open_session(source.path) if watched or judged else None
-    judge = judged and session and Judge(session, judged)
+    judge = Judge(session, judged) if session and judged else None
     scheme = _schemes(source, chosen, weights, session, watched, 63 if reduce_range else 127)
     if judge and max_error is not None and chosen:
         with tempfile.TemporaryDirectory(dir=output.parent, prefix=".ferrule-") as folder:
@@ -109,15 +111,18 @@ def run(
             chosen = within(max_error, chosen, error)
     size = Editor(source, scheme(chosen)).save(output)
     results = {layer.result for layer in chosen}
-    names = ([layer.name for layer in every if (layer.result in results) is wanted] for wanted in (True, False))
-    report = Report(source.size, size, *map(tuple, names))  # type: ignore[arg-type]
+    quantized = tuple(layer.name for layer in every if layer.result in results)
+    kept = tuple(layer.name for layer in every if layer.result not in results)
+    report = Report(source.size, size, quantized, kept)
     if not judge:
         return report
     result = open_session(output)
     return dataclasses.replace(report, error=judge.error(result), speedup=judge.speedup(result))
 
 
-def _check(source: Source, output: Path, weights: str, calibration: Any, samples: Any, max_error: float | None) -> None:
+def _check(
+    source: SourceModel, output: Path, weights: str, calibration: Any, samples: Any, max_error: float | None
+) -> None:
     if weights not in FORMATS:
         raise InvalidArgument(f"weights is {weights!r}, but must be one of {', '.join(FORMATS)}")
     if weights == "float16" and calibration is not None:
@@ -136,7 +141,12 @@ def _check(source: Source, output: Path, weights: str, calibration: Any, samples
 
 
 def _schemes(
-    source: Source, candidates: Sequence[Layer], weights: str, session: Any, watched: Samples | None, largest_code: int
+    source: SourceModel,
+    candidates: Sequence[Layer],
+    weights: str,
+    session: Any,
+    watched: Samples | None,
+    largest_code: int,
 ) -> Callable[[Sequence[Layer]], Scheme]:
     """Calibrates once, for any choice among `candidates`."""
     graph = source.proto.graph

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import onnx
 
 from ferrule.graph import DType
-from ferrule_quantize.source import LARGE, Source, Weight, attribute, bodies, weights_in
+from ferrule_quantize.source import LARGE, SourceModel, Weight, attribute, bodies, weights_in
 
 _FLOATS = (DType.FLOAT, DType.FLOAT16)
 # For each operator: the inputs that may be weights, and the axis of a weight that has a scale for each element.
@@ -45,12 +44,11 @@ class Layer:
 def layer_of(node: onnx.NodeProto, weights: Mapping[str, Weight], *, is_in_body: bool, least: int) -> Layer | None:
     positions, axis = _WEIGHTS.get(node.op_type, ((), 0)) if node.domain in ("", "ai.onnx") else ((), 0)
     least = max(least, LARGE) if node.op_type == "Gather" else least  # A small table may hold exact constants.
-    found = {n: weights[node.input[n]] for n in positions if node.input[n] in weights}
-    found = {
-        n: x
-        for n, x in found.items()
-        if x.constant.dtype in _FLOATS and len(x.shape) > 1 and math.prod(x.shape) >= least
-    }
+
+    def is_worthwhile(weight: Weight) -> bool:
+        return weight.constant.dtype in _FLOATS and len(weight.shape) > 1 and weight.constant.size >= least
+
+    found = {n: weights[name] for n in positions if (name := node.input[n]) in weights and is_worthwhile(weights[name])}
     if not found or (node.op_type == "Gather" and (attribute(node, "axis", 0) != 0 or len(found[0].shape) != 2)):
         return None
     if node.op_type == "Gemm":
@@ -58,12 +56,11 @@ def layer_of(node: onnx.NodeProto, weights: Mapping[str, Weight], *, is_in_body:
             return None
         found = {1: found[1].transposed()} if attribute(node, "transB", 0) else found
     result = next(filter(None, node.output))
-    return Layer(
-        node.name or result, node.op_type, result, node.input[node.op_type == "Gather"], found, axis, is_in_body
-    )
+    operand = node.input[1 if node.op_type == "Gather" else 0]
+    return Layer(node.name or result, node.op_type, result, operand, found, axis, is_in_body)
 
 
-def layers(source: Source, least: int = LARGE) -> list[Layer]:
+def layers(source: SourceModel, least: int = LARGE) -> list[Layer]:
     """Those with a weight of `least` elements or more."""
 
     def walk(graph: onnx.GraphProto, outer: Mapping[str, Weight], is_in_body: bool) -> Iterator[Layer | None]:

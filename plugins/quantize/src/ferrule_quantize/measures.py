@@ -49,7 +49,8 @@ class Judge:
         sums = np.zeros((len(self._right[0]), 2))
         for feed, right in zip(self._samples, self._right, strict=True):
             for total, ours, theirs in zip(sums, session.run(None, feed), right, strict=True):
-                found, expected = list(_floats(ours)), list(_floats(theirs))
+                found = list(_floats(ours))
+                expected = list(_floats(theirs))
                 if [x.shape for x in found] != [x.shape for x in expected]:
                     return np.inf
                 for x, y in zip(found, expected, strict=True):
@@ -58,9 +59,9 @@ class Judge:
                         np.square(x[~is_same].astype(np.float64) - y[~is_same]).sum(),
                         np.square(y[np.isfinite(y)], dtype=np.float64).sum(),
                     )
-        return float(
-            np.nan_to_num(np.sqrt(sums[:, 0] / np.maximum(sums[:, 1], 1e-300)), nan=np.inf, posinf=np.inf).max()
-        )
+        differences, magnitudes = sums.T
+        errors = np.sqrt(differences / np.maximum(magnitudes, 1e-300))
+        return np.inf if np.isnan(errors).any() else float(errors.max())
 
     def speedup(self, session: ferrule.InferenceSession) -> float:
         """The median over turns, on the first batch."""

@@ -11,7 +11,7 @@ from ferrule_quantize.source import Weight
 BLOCK = 32  # Weights that share a scale at 4 bits.
 _PIECE = 1 << 18  # Elements at a time, so that the temporaries stay in the cache.
 # What the largest weight of a block may be mapped to. Past 8 it is clipped, for finer steps among the others.
-_REACHES = np.arange(6.75, 9.3, 0.25, dtype=np.float32)
+_PEAK_CODES = np.arange(6.75, 9.3, 0.25, dtype=np.float32)
 
 
 def _finite(weight: Weight, piece: Array) -> Array:
@@ -68,8 +68,8 @@ def _best_scales(x: Array, shares: Array) -> Array:
     weighted = unit * shares
     best = np.zeros(x.shape[:2], np.float32)
     gain = np.zeros_like(best)
-    for reach in _REACHES:
-        codes = _codes(unit * reach)
+    for peak_code in _PEAK_CODES:
+        codes = _codes(unit * peak_code)
         overlap = np.einsum("nbk,nbk->nb", weighted, codes)
         scale = overlap / np.maximum(np.einsum("nbk,nbk->nb", codes * shares, codes), 1e-30)  # By least squares.
         is_better = scale * overlap > gain

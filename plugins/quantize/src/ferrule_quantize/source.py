@@ -20,7 +20,7 @@ OLDEST_OPSET = 13  # The first with a scale for each channel.
 LARGE = 1024  # Elements. Smaller tensors stay in the graph, and as they are.
 
 
-class Source:
+class SourceModel:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.model = ferrule.load_model(path)
@@ -112,7 +112,7 @@ class Weight:
         return self.constant.read().T if self.is_transposed else self.constant.read()
 
 
-def weights_in(source: Source, graph: onnx.GraphProto, outer: Mapping[str, Weight]) -> Mapping[str, Weight]:
+def weights_in(source: SourceModel, graph: onnx.GraphProto, outer: Mapping[str, Weight]) -> Mapping[str, Weight]:
     """By the names that the nodes of `graph` may read. An initializer that a feed may override counts too."""
     own = {tensor.name: Weight(tensor.name, source.constant(tensor)) for tensor in graph.initializer}
     shadowed = {found.name for found in graph.input}

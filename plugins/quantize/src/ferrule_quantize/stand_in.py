@@ -19,7 +19,7 @@ import onnx
 from ferrule.errors import NotImplemented as Unsupported
 from ferrule_quantize.job import run
 from ferrule_quantize.layers import layers
-from ferrule_quantize.source import Source
+from ferrule_quantize.source import SourceModel
 
 __all__ = [
     "CalibrationDataReader",
@@ -94,23 +94,24 @@ def _quantize(
             f"{min(others)} needs onnxruntime's own quantizer. Install onnxruntime, or use `ferrule quantize`."
         )
     with _as_file(model) as path:
-        source = Source(path)
+        source = SourceModel(path)
         every = layers(source, 1)
         chosen = [
-            layer for layer in every if layer.op in (operators or [layer.op]) and layer.name not in (excluded or ())
+            layer
+            for layer in every
+            if (not operators or layer.op in operators)
+            and (not included or layer.name in included)
+            and layer.name not in (excluded or ())
         ]
-        run(
-            source,
-            Path(output),
-            every,
-            [layer for layer in chosen if layer.name in (included or [layer.name])],
-            **settings,
-        )
+        run(source, Path(output), every, chosen, **settings)
 
 
 @contextlib.contextmanager
 def _as_file(model: Any) -> Iterator[Path]:
+    if not isinstance(model, onnx.ModelProto):
+        yield Path(model)
+        return
     with tempfile.TemporaryDirectory() as folder:
-        if isinstance(model, onnx.ModelProto):
-            onnx.save(model, Path(folder, "model.onnx"))
-        yield Path(folder, "model.onnx") if isinstance(model, onnx.ModelProto) else Path(model)
+        path = Path(folder, "model.onnx")
+        onnx.save(model, path)
+        yield path

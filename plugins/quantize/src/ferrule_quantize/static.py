@@ -11,7 +11,7 @@ import onnx
 from ferrule.graph import Array, DType
 from ferrule_quantize import rounding
 from ferrule_quantize.calibration import Scale
-from ferrule_quantize.editor import Scope
+from ferrule_quantize.editor import EditScope
 from ferrule_quantize.integers import IntegerWeights
 from ferrule_quantize.layers import Layer
 from ferrule_quantize.source import attribute
@@ -47,7 +47,7 @@ class StaticIntegers(IntegerWeights):
     scales: Mapping[str, Scale] = field(default_factory=dict)  # Of the values to round.
     static: set[str] = field(default_factory=set)  # The results of the layers that read those.
 
-    def rewrite(self, scope: Scope, node: onnx.NodeProto) -> None:
+    def rewrite(self, scope: EditScope, node: onnx.NodeProto) -> None:
         layer = self.layer(scope, node)
         if layer is not None and layer.result not in self.static:
             super().rewrite(scope, node)
@@ -67,7 +67,7 @@ class StaticIntegers(IntegerWeights):
         """A convolution's result is held only as bytes. Other values keep their floats for other readers."""
         return name in self.scales and node.op_type != "Shape" and (layer is not None or self.scales[name].is_result)
 
-    def _rounded(self, scope: Scope, name: str) -> str:
+    def _rounded(self, scope: EditScope, name: str) -> str:
         if (key := ("static", name)) not in scope.made:
             found = self.scales[name]
             parts = (
@@ -77,7 +77,7 @@ class StaticIntegers(IntegerWeights):
             scope.made[key] = scope.add("DequantizeLinear", scope.add("QuantizeLinear", name, *parts), *parts)
         return str(scope.made[key])
 
-    def _weights(self, scope: Scope, node: onnx.NodeProto, layer: Layer) -> dict[int, str]:
+    def _weights(self, scope: EditScope, node: onnx.NodeProto, layer: Layer) -> dict[int, str]:
         weight = layer.weight
         axis = layer.axis % len(weight.shape)
         channels = (weight.shape[axis],)

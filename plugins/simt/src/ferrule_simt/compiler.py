@@ -29,8 +29,9 @@ from ferrule_simt.kernels.nests import nest_algorithms
 from ferrule_simt.kernels.products import CodedProduct, product_algorithms
 from ferrule_simt.kernels.selection import SimtTopK, top_k_algorithms
 from ferrule_simt.operators import NODE_RULES, gpu_rewrites, lower_other_products, refusal
+from ferrule_simt.steps.copies import without_copies
 from ferrule_simt.steps.merging import merge_nests
-from ferrule_simt.steps.storage import narrow_buffers, without_copies
+from ferrule_simt.steps.storage import narrow_buffers
 from ferrule_simt.target import SimtTarget
 from ferrule_simt.weights import arrange_weight
 

@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 from ferrule.cli.common import echo, parse_sizes, read_feed
-from ferrule_standalone.build import DESCRIPTION, compile_model
+from ferrule_standalone.build import compile_model
+from ferrule_standalone.description import DESCRIPTION
 from ferrule_standalone.systems import SYSTEMS
 from ferrule_standalone.web import LOADER
 

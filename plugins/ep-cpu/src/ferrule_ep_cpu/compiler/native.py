@@ -53,7 +53,8 @@ from ferrule_ep_cpu.target import Target
 
 # LLVM has no float64 form of these.
 _FLOAT32_ONLY = frozenset({"Erf", "Expm1", "Log1p"})
-_FAR_STRIDE, _MANY_COLUMNS = 128, 128
+_FAR_STRIDE = 128
+_MANY_COLUMNS = 128
 
 # Operators that lowering leaves to the provider: whether a node suits the kernel, and the rule that schedules it.
 OWN_KERNELS = {
@@ -131,7 +132,8 @@ class NativeCompiler:
 
     def _choose_panels(self, step: Step, product: Product, packed: list[Array]) -> PanelProduct:
         assert step.right is not None
-        weight, source = step.right.as_constant(), step.right.buffer.known
+        weight = step.right.as_constant()
+        source = step.right.buffer.known
         words = {DType.FLOAT: FLOAT32, DType.INT16: INT16, DType.BFLOAT16: BFLOAT16}.get(product.dtype, BYTES)
         target = self.target.fitted(volume(product.columns))
         if weight is None or source is None:

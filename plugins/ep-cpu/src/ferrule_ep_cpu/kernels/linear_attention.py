@@ -91,7 +91,9 @@ def _recur(
     k: Kernel, scan: LinearAttention, head: dict[Symbol, Val], state: Array, starts: list[Val], lanes: int
 ) -> None:
     emitter = Emitter(k)
-    (step, steps), (row, rows), (column, _) = scan.step, scan.row, scan.column
+    step, steps = scan.step
+    row, rows = scan.row
+    column, _ = scan.column
     zero = k.const(0, "float", lanes)
 
     def place(i: Val, n: int) -> Val:

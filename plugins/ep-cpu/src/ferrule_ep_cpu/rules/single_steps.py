@@ -26,7 +26,8 @@ def _gates(g: Builder, x: Value, count: int) -> list[Value]:
 
 @single_steps("ferrule.LSTMScan")
 def lstm_step(g: Builder, node: Node) -> list[Value] | None:
-    lengths, peepholes = node.input(4), node.input(5)
+    lengths = node.input(4)
+    peepholes = node.input(5)
     if not _is_plain_step(node, ("sigmoid", "tanh", "tanh"), lengths):
         return None
     if peepholes is not None or node.attributes["input_forget"]:

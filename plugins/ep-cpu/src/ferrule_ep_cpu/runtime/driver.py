@@ -168,7 +168,8 @@ class _Driver(IrFunction):
         return 3
 
     def _check(self) -> ValLike:
-        x, relation = self.get(1), self.word(2)
+        x = self.get(1)
+        relation = self.word(2)
         is_as_asked = x.equals(0) ^ relation.equals(RELATIONS.index("!="))
         self.end_if(~self.select(relation.equals(RELATIONS.index(">=")), x >= 0, is_as_asked), Status.FAILED)
         return 3
@@ -213,7 +214,8 @@ class _Driver(IrFunction):
     def _grow(self) -> ValLike:
         capacity, taken = self._capacity(1)
         with self.when(taken > 0), self.when(self._has_room(taken)):
-            old, length = self.get(1, "ptr"), self.load(self.place(1, 1), "i64")
+            old = self.get(1, "ptr")
+            length = self.load(self.place(1, 1), "i64")
             self._carve(1, capacity, taken)
             new = self.get(1, "ptr")
             with self.loop(0, length // 8) as n:
@@ -235,7 +237,8 @@ class _Driver(IrFunction):
         return self.status.get().equals(_RUNNING)
 
     def _launch(self) -> ValLike:
-        sizes, buffers = self.word(2), self.word(3)
+        sizes = self.word(2)
+        buffers = self.word(3)
         with self.when(self._may_go_on()):
             function = self.load(self.header(Frame.kernels, "ptr").at(self.word(1), "i64"), "ptr")
             operands = self.here.at(sizes * 2 + 4, "i64")
@@ -250,7 +253,8 @@ class _Driver(IrFunction):
         return (sizes + buffers) * 2 + 4
 
     def _load(self) -> ValLike:
-        address, bits = self.get(2, "ptr"), self.word(3)
+        address = self.get(2, "ptr")
+        bits = self.word(3)
         number = self.variable(0)
         with self.loop(0, self.ceildiv(bits, 8)) as n:
             number.set(number.get() | (self.load(address.at(n), "i8").convert("zext", "i64") << n * 8))
@@ -260,7 +264,8 @@ class _Driver(IrFunction):
         return 5
 
     def _store(self) -> ValLike:
-        target, number = self.frame.at(self.word(1)), self.get(3)
+        target = self.frame.at(self.word(1))
+        number = self.get(3)
         with self.loop(0, self.word(2)) as n:
             self.store(target.at(n), (number >> n * 8).convert("trunc", "i8"))
         return 4

@@ -104,7 +104,8 @@ class Recycler:
         self._blocks: list[Array] = []
 
     def take(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        size, blocks = math.prod(shape) * dtype.itemsize, self._blocks
+        size = math.prod(shape) * dtype.itemsize
+        blocks = self._blocks
         for n in range(len(blocks)):
             # Every view of a block refers to it. With none, only the list and this call do.
             if size <= blocks[n].size <= 2 * size and sys.getrefcount(blocks[n]) == 2:

@@ -49,11 +49,14 @@ def form_of(nest: Nest) -> Form:
     longest = max(reductions, key=_length)
     last = nest.loops[-1][0] if nest.loops else None
     if last is not None and all(last not in x.free for x in reductions):
-        form, short = Form.ROW, _SHORT_ROW
+        form = Form.ROW
+        short = _SHORT_ROW
     elif last is None or _jumps(longest, longest.detail[1][-1][0]) < _jumps(longest, last):
-        form, short = Form.RUN, _SHORT_RUN
+        form = Form.RUN
+        short = _SHORT_RUN
     else:
-        form, short = Form.COLUMN, _SHORT_COLUMN
+        form = Form.COLUMN
+        short = _SHORT_COLUMN
     return form if _length(longest) > short else Form.SERIAL
 
 

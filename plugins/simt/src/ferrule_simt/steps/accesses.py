@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
@@ -11,7 +12,9 @@ LOADS = ("load", "reload")
 
 
 def stores_of(kernel: Hashable) -> Sequence[Store]:
-    return kernel.stores if isinstance(kernel, Nest) else (kernel.store,) if isinstance(kernel, Product) else ()
+    if isinstance(kernel, Nest):
+        return kernel.stores
+    return (kernel.store,) if isinstance(kernel, Product) else ()
 
 
 def expressions_of(kernel: Hashable) -> list[Scalar]:
@@ -42,6 +45,14 @@ def writes(step: Step) -> set[LogicalBuffer]:
         return {step.operands[kernel.output.slot][0]}
     slots = {store.slot for store in stores_of(kernel)} or fixed_slots(step)
     return {step.operands[slot][0] for slot in slots}
+
+
+def users_of(steps: Sequence[Step]) -> dict[LogicalBuffer, list[Step]]:
+    users = collections.defaultdict(list)
+    for step in steps:
+        for buffer in dict(step.operands):
+            users[buffer].append(step)
+    return users
 
 
 def rewritten(roots: Sequence[Scalar], change: Callable[[Scalar], Scalar]) -> list[Scalar]:

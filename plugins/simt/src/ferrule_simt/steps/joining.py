@@ -17,8 +17,7 @@ _MOST_OPERATIONS = 600  # Bounds a kernel's registers, and the time that it take
 
 def join(first: Nest, second: Nest, written: Collection[int]) -> Nest | None:
     """Both number their slots alike. `written` are the slots of every buffer that `first` writes."""
-    first, second = _renamed(first, "a"), _renamed(second, "b")
-    for a, b, form in _alignments(first, second):
+    for a, b, form in _alignments(_renamed(first, "a"), _renamed(second, "b")):
         common = _with_one_set_of_loops(a, b)
         joined = common and _inlined(*common, written, form)
         if joined and form_of(joined) is form and len(list(scalars.walk(expressions_of(joined)))) <= _MOST_OPERATIONS:
@@ -37,7 +36,8 @@ def _alignments(first: Nest, second: Nest) -> Iterator[tuple[Nest, Nest, Form]]:
     if special and special <= {Form.ROW, Form.RUN}:
         for short, other in ((first, second), (second, first)):
             lengths = {volume(x.detail[1]) for x in reductions_of(short)}
-            lengths |= {other.loops[-1][1]} if form_of(other) is Form.ROW else set()
+            if form_of(other) is Form.ROW:
+                lengths.add(other.loops[-1][1])
             if len(lengths) == 1 and form_of(short) is not Form.ROW and form_of(other) is not Form.RUN:
                 longer = replace(short, loops=(*short.loops, (_COLUMN, lengths.pop())))
                 yield (longer, other, Form.ROW) if short is first else (other, longer, Form.ROW)
@@ -79,9 +79,8 @@ def _inlined(first: Nest, second: Nest, written: Collection[int], form: Form) ->
         last, length = first.loops[-1]
         for x in reductions_of(second):
             (counter, extent), *others = x.detail[1]
-            known += (
-                _substituted(first.stores, {last: dims.of_atom(counter)}) if extent == length and not others else ()
-            )
+            if extent == length and not others:
+                known += _substituted(first.stores, {last: dims.of_atom(counter)})
     values: dict[tuple[int, tuple[Scalar, ...]], Scalar] = {
         (store.slot, (store.address,)): store.value for store in known
     }

@@ -12,7 +12,7 @@ from ferrule_simt.kernels.nests import Form, form_of
 from ferrule_simt.steps.accesses import LOADS, expressions_of, reads, rewritten_stores, writes
 from ferrule_simt.steps.joining import join
 
-_REACH = 16  # Steps. A result that is made earlier than it is needed takes memory meanwhile.
+_MOST_STEPS_BACK = 16  # A result that is made earlier than it is needed takes memory meanwhile.
 _MOST_TENSORS = 24
 _SIDE_BY_SIDE = ({Form.ELEMENT}, {Form.COLUMN})  # These are merged even if they share no tensor.
 
@@ -42,10 +42,8 @@ def merge_nests(steps: Sequence[Step], private: Collection[LogicalBuffer], most_
         while position is not None:
             position = merger.merge(position)
     read = {buffer for x in merger.placed for buffer in x.reads}
-    return [
-        x.step if x.form is None else _without(x.step, {y for y in x.writes if y in private} - read)
-        for x in merger.placed
-    ]
+    unread = set(private) - read
+    return [x.step if x.form is None else _without(x.step, unread) for x in merger.placed]
 
 
 class _Merger:
@@ -57,7 +55,7 @@ class _Merger:
     def merge(self, position: int) -> int | None:
         """With an earlier step. Returns where the two are now."""
         second = self.placed[position]
-        earlier = range(position - 1, max(position - _REACH, 0) - 1, -1) if second.form else ()
+        earlier = range(position - 1, max(position - _MOST_STEPS_BACK, 0) - 1, -1) if second.form else ()
         for n in sorted(earlier, key=lambda n: not self.placed[n].writes & second.reads):
             first = self.placed[n]
             between = self.placed[n + 1 : position]
@@ -82,17 +80,13 @@ class _Merger:
             return None
         updates = {*a.updates, *b.updates}
         if updates:  # Each must still be read only where every output is about to be stored.
-            places = {
-                (x.address, operands[x.slot][1], x.value.dtype) for x in nest.stores if operands[x.slot][0].is_external
-            }
+            external = (x for x in nest.stores if operands[x.slot][0].is_external)
+            places = {(x.address, operands[x.slot][1], x.value.dtype) for x in external}
             is_read_elsewhere = any(updates & (x.reads - set(x.step.updates)) for x in (first, second))
             if len(places) > 1 or is_read_elsewhere or len({volume(x.loops) for x in nests}) > 1:
                 return None
-        nodes = (
-            [*b.nodes, *a.nodes]
-            if first.form is Form.ELEMENT and second.form is not Form.ELEMENT
-            else [*a.nodes, *b.nodes]
-        )
+        second_leads = first.form is Form.ELEMENT and second.form is not Form.ELEMENT  # Its first node names a step.
+        nodes = [*b.nodes, *a.nodes] if second_leads else [*a.nodes, *b.nodes]
         return _Placed(Step(nest, operands, nodes, (), a.flops + b.flops, None, updates))
 
 
@@ -100,9 +94,8 @@ def _renumbered(nest: Nest, slots: Mapping[int, int]) -> Nest:
     def change(x: Scalar) -> Scalar:
         return scalars.make(x.op, x.dtype, x.args, slots[x.detail]) if x.op in LOADS else x
 
-    return Nest(
-        nest.loops, tuple(Store(slots[x.slot], x.address, x.value) for x in rewritten_stores(nest.stores, change))
-    )
+    stores = rewritten_stores(nest.stores, change)
+    return Nest(nest.loops, tuple(Store(slots[x.slot], x.address, x.value) for x in stores))
 
 
 def _without(step: Step, unread: Collection[LogicalBuffer]) -> Step:

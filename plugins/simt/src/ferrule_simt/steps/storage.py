@@ -1,12 +1,11 @@
-"""Keeps float32 tensors in 16 bits where that loses nothing that the model asks for, and drops the copies left over."""
+"""Keeps float32 tensors in 16 bits where that loses nothing that the model asks for."""
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from ferrule.graph import DType, dims
+from ferrule.graph import DType
 from ferrule.lowering import ROW_OPERATORS, Attention, LogicalBuffer, Nest, Product, Scalar, Step, scalars
 from ferrule.ops import HALVES
 from ferrule.passes import stated_precision, wants_narrow
@@ -19,6 +18,7 @@ from ferrule_simt.steps.accesses import (
     rewritten,
     rewritten_stores,
     stores_of,
+    users_of,
     with_stores,
     writes,
 )
@@ -28,7 +28,7 @@ _MATRICES = ("query", "key", "value", "output")
 
 def narrow_buffers(steps: Sequence[Step], private: Collection[LogicalBuffer]) -> None:
     """`private` are the buffers that only steps see."""
-    for buffer, users in _users(steps).items():
+    for buffer, users in users_of(steps).items():
         if buffer not in private or buffer.dtype is not DType.FLOAT:
             continue
         if any(_slots(step, buffer) & fixed_slots(step) for step in users):
@@ -40,14 +40,6 @@ def narrow_buffers(steps: Sequence[Step], private: Collection[LogicalBuffer]) ->
             buffer.dtype = dtype
             for step in users:
                 _retype(step, _slots(step, buffer), dtype)
-
-
-def _users(steps: Sequence[Step]) -> dict[LogicalBuffer, list[Step]]:
-    users = collections.defaultdict(list)
-    for step in steps:
-        for buffer in dict(step.operands):
-            users[buffer].append(step)
-    return users
 
 
 def _slots(step: Step, buffer: LogicalBuffer) -> set[int]:
@@ -70,11 +62,8 @@ def _written_as(step: Step, buffer: LogicalBuffer) -> DType:
     else:
         return DType.FLOAT
     rest = [node for node in others if node.op != "Cast"]
-    return (
-        dtype
-        if all(stated_precision(node) is dtype and wants_narrow(node.op, [True]) for node in rest)
-        else DType.FLOAT
-    )
+    stays_narrow = all(stated_precision(node) is dtype and wants_narrow(node.op, [True]) for node in rest)
+    return dtype if stays_narrow else DType.FLOAT
 
 
 def _read_as(step: Step, buffer: LogicalBuffer) -> DType:
@@ -115,39 +104,5 @@ def _retype(step: Step, slots: set[int], dtype: DType) -> None:
     else:
         assert isinstance(kernel, Nest | Product)
         stores = rewritten_stores(stores_of(kernel), change)
-        step.kernel = with_stores(
-            kernel, [replace(x, value=rounded(x.value, dtype)) if x.slot in slots else x for x in stores]
-        )
-
-
-def without_copies(steps: Sequence[Step], private: Collection[LogicalBuffer]) -> list[Step]:
-    """The readers of a plain copy read its source instead."""
-    users = _users(steps)
-    writers = collections.defaultdict(list)
-    for position, step in enumerate(steps):
-        for buffer in writes(step):
-            writers[buffer].append(position)
-    kept = []
-    for position, step in enumerate(steps):
-        slots = _copied(step)
-        if slots is not None:
-            (source, start), (target, _) = (step.operands[slot] for slot in slots)
-            if target in private and writers[target] == [position] and max(writers[source], default=-1) < position:
-                for user in users[target]:
-                    user.operands = [(source, start + at) if own is target else (own, at) for own, at in user.operands]
-                    user.updates = set(user.updates) - {source}
-                continue
-        kept.append(step)
-    return kept
-
-
-def _copied(step: Step) -> tuple[int, int] | None:
-    """The slots of the source and the target, if the step fills a buffer with a run of another."""
-    nest = step.kernel
-    if not isinstance(nest, Nest) or nest.ordered or len(nest.loops) != 1 or len(nest.stores) != 1:
-        return None
-    ((counter, extent),), (store,) = nest.loops, nest.stores
-    target, start = step.operands[store.slot]
-    address = scalars.index(dims.of_atom(counter))
-    is_copy = store.value.op == "load" and store.value.args == (address,) and store.address is address
-    return (store.value.detail, store.slot) if is_copy and (start, extent) == (0, target.size) else None
+        narrowed = [replace(x, value=rounded(x.value, dtype)) if x.slot in slots else x for x in stores]
+        step.kernel = with_stores(kernel, narrowed)

@@ -1,6 +1,6 @@
 /* onnxruntime's session, which here is the library's one model. */
 
-/* As `source_checksum` in `build.py`. A change to any one word changes it. */
+/* As `_checksum` in `ort_api.py`. A change to any one word changes it. */
 static uint64_t checksum(const char *data, uint64_t bytes) {
     uint64_t sum = 0;
     uint64_t word;
