@@ -41,6 +41,12 @@ def test_free_sizes_stay_free(runner, encoder_file, shape):
         np.testing.assert_allclose(got, wanted, atol=1e-5, strict=True)
 
 
+def test_a_library_is_not_unloaded_under_its_threads(encoder, tmp_path):
+    """Node unloads it at exit, while the workers of a session that nobody released still spin."""
+    call("gcc", f"-I{encoder}", PROGRAMS / "unloading.c", "-ldl", "-o", tmp_path / "unloading")
+    call(tmp_path / "unloading", encoder / "libmodel.so")
+
+
 def test_the_api_keeps_its_promises(encoder, tmp_path):
     assert float(call(build(PROGRAMS / "api.c", encoder, tmp_path / "api"), encoder)) == first_state()
 

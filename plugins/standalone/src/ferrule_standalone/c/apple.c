@@ -1,7 +1,7 @@
 /* macOS and iOS. */
 
 enum { O_NONBLOCK = 4, O_CLOEXEC = 0x1000000, OPEN_FLAGS = O_NONBLOCK | O_CLOEXEC };
-enum { MAP_ANONYMOUS = 0x1000 };
+enum { MAP_ANONYMOUS = 0x1000, RTLD_NOLOAD = 0x10 };
 typedef unsigned long Key;
 
 #include "posix.c"

@@ -1,7 +1,7 @@
 /* Linux and Android. */
 
 enum { O_NONBLOCK = 0x800, O_CLOEXEC = 0x80000, OPEN_FLAGS = O_NONBLOCK | O_CLOEXEC };
-enum { MAP_ANONYMOUS = 0x20, MADV_HUGEPAGE = 14 };
+enum { MAP_ANONYMOUS = 0x20, RTLD_NOLOAD = 4, MADV_HUGEPAGE = 14 };
 typedef unsigned Key;
 
 #include "posix.c"

@@ -1,6 +1,7 @@
-/* What Linux, Android and Apple's systems share. The including file defines OPEN_FLAGS, MAP_ANONYMOUS and Key. */
+/* What Linux, Android and Apple's systems share. The including file defines OPEN_FLAGS, MAP_ANONYMOUS,
+ * RTLD_NOLOAD and Key. */
 
-enum { PROT_READ = 1, PROT_WRITE = 2, MAP_PRIVATE = 2, SEEK_END = 2, CLOCK_REALTIME = 0 };
+enum { PROT_READ = 1, PROT_WRITE = 2, MAP_PRIVATE = 2, SEEK_END = 2, CLOCK_REALTIME = 0, RTLD_LAZY = 1 };
 #define MAP_FAILED ((void *)-1)
 
 typedef struct {
@@ -16,6 +17,8 @@ long lseek(int file, long offset, int whence);
 void *mmap(void *address, size_t bytes, int protection, int flags, int file, long offset);
 int munmap(void *address, size_t bytes);
 int dladdr(const void *address, LibraryInfo *info);
+void *dlopen(const char *path, int flags);
+int dlclose(void *library);
 int getpid(void);
 int sched_yield(void);
 int clock_gettime(int clock, long time[2]);
@@ -64,6 +67,15 @@ static bool system_path_as_text(const PathChar *path, char text[MAX_PATH_BYTES])
 static bool system_own_path(char path[MAX_PATH_BYTES]) {
     LibraryInfo info;
     return dladdr((const void *)system_own_path, &info) && info.file && system_path_as_text(info.file, path);
+}
+
+static void *system_hold_library(void) {
+    char path[MAX_PATH_BYTES];
+    return system_own_path(path) ? dlopen(path, RTLD_LAZY | RTLD_NOLOAD) : NULL;
+}
+
+static void system_drop_library(void *library) {
+    if (library) dlclose(library);
 }
 
 static void *system_allocate_pages(size_t bytes) {

@@ -44,6 +44,9 @@ static bool system_map_file(const char *path, Mapping *mapping);
 static void system_unmap_file(Mapping *mapping);
 /* The path of the file that holds this code. */
 static bool system_own_path(char path[MAX_PATH_BYTES]);
+/* One more reference to the library that holds this code. NULL, which may be dropped too, if it is in no library. */
+static void *system_hold_library(void);
+static void system_drop_library(void *library);
 
 /* Zeroed, and in huge pages where the system grants them. NULL if it refuses. */
 static void *system_allocate_pages(size_t bytes);

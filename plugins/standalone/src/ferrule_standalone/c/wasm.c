@@ -32,6 +32,10 @@ static void system_unmap_file(Mapping *mapping) {}
 
 static bool system_own_path(char path[MAX_PATH_BYTES]) { return false; }
 
+static void *system_hold_library(void) { return NULL; }
+
+static void system_drop_library(void *library) {}
+
 static void *system_allocate_pages(size_t bytes) { return calloc(1, bytes); }
 
 static void system_free_pages(void *pages, size_t bytes) { free(pages); }

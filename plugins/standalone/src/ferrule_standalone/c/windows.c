@@ -7,7 +7,7 @@
 #define OUT_OF_INDEXES 0xFFFFFFFFu
 enum { CP_UTF8 = 65001, SHARE_READ_AND_DELETE = 5, OPEN_EXISTING = 3, FILE_MAP_READ = 4 };
 enum { PAGE_READONLY = 2, PAGE_READWRITE = 4, MEM_COMMIT_AND_RESERVE = 0x3000, MEM_RELEASE = 0x8000 };
-enum { MODULE_BY_ADDRESS_UNCOUNTED = 6, RELATION_PROCESSOR_CORE = 0 };
+enum { MODULE_BY_ADDRESS = 4, MODULE_BY_ADDRESS_UNCOUNTED = 6, RELATION_PROCESSOR_CORE = 0 };
 
 typedef uint16_t PathChar;
 
@@ -36,6 +36,7 @@ IMPORT void *MapViewOfFile(void *section, uint32_t access, uint32_t high, uint32
 IMPORT int UnmapViewOfFile(const void *view);
 IMPORT int CloseHandle(void *handle);
 IMPORT int GetModuleHandleExW(uint32_t flags, const void *address, void **module);
+IMPORT int FreeLibrary(void *module);
 IMPORT uint32_t GetModuleFileNameW(void *module, PathChar *path, uint32_t room);
 IMPORT void *VirtualAlloc(void *address, size_t bytes, uint32_t kind, uint32_t protection);
 IMPORT int VirtualFree(void *address, size_t bytes, uint32_t kind);
@@ -83,6 +84,15 @@ static bool system_own_path(char path[MAX_PATH_BYTES]) {
     PathChar wide[MAX_PATH_BYTES];
     if (!GetModuleHandleExW(MODULE_BY_ADDRESS_UNCOUNTED, (const void *)system_own_path, &module)) return false;
     return GetModuleFileNameW(module, wide, MAX_PATH_BYTES) && system_path_as_text(wide, path);
+}
+
+static void *system_hold_library(void) {
+    void *module;
+    return GetModuleHandleExW(MODULE_BY_ADDRESS, (const void *)system_hold_library, &module) ? module : NULL;
+}
+
+static void system_drop_library(void *library) {
+    if (library) FreeLibrary(library);
 }
 
 static void *system_allocate_pages(size_t bytes) {

@@ -12,6 +12,7 @@ struct Workers {
     Pool *pool; /* NULL if the caller's thread is the only one. */
     int64_t (*work)(Pool *pool, int64_t number);
     size_t threads; /* With the caller's. */
+    void *library;  /* Node unloads its libraries at exit, which must not take the code from under a thread. */
     Worker *list;
     size_t started;
     int64_t starting_in; /* The process in which they are being started, or have been, */
@@ -42,6 +43,7 @@ static bool create_workers(Workers *all, const FerruleCode *code, size_t threads
     all->threads = threads < 1 ? 1 : threads > MAX_THREADS ? MAX_THREADS : threads;
     all->work = code->work;
     if (all->threads == 1) return true;
+    all->library = system_hold_library();
     all->list = calloc(all->threads - 1, sizeof(Worker));
     all->pool = system_allocate_pages(sizeof(Pool));
     if (!all->list || !all->pool) return false;
@@ -89,4 +91,5 @@ static void destroy_workers(Workers *all) {
     }
     if (all->pool) system_free_pages(all->pool, sizeof(Pool));
     free(all->list);
+    system_drop_library(all->library);
 }
