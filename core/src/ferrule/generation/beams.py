@@ -25,7 +25,7 @@ def search(job: Job, batch: Batch, logits: Array) -> None:
     if batch.is_long(job.room) != batch.is_long():
         raise InvalidArgument("a beam search cannot cross the length at which the model changes its positions' table")
     width = job.beams
-    penalty = job.own.get("length_penalty") or 1.0
+    penalty = 1.0 if job.own.get("length_penalty") is None else job.own["length_penalty"]
     beams = [_Beam()]
     finished: list[tuple[float, _Beam]] = []
     every = logits[None]
@@ -38,7 +38,8 @@ def search(job: Job, batch: Batch, logits: Array) -> None:
             steps = () if job.settings.log_probabilities is None else (*beams[row].steps, scores[row].copy())
             beam = _Beam((*beams[row].tokens, token), float(totals[place]), steps)
             if token in job.ends or length == job.room:
-                finished += [(beam.score / length**penalty, beam)] if rank < width else []
+                if rank < width:
+                    finished.append((beam.score / length**penalty, beam))
             elif len(alive) < width and beam.score > -np.inf:
                 alive.append((row, beam))
         finished = sorted(finished, key=lambda entry: -entry[0])[:width]

@@ -14,12 +14,12 @@ from ferrule.errors import InvalidArgument
 from ferrule.formats import read_model
 from ferrule.generation import speech
 from ferrule.generation.decoder import Decoder
-from ferrule.generation.encoder import Encoder
+from ferrule.generation.encoder import PromptEncoder
 from ferrule.generation.jobs import Job
 from ferrule.generation.layouts import find_layout
 from ferrule.generation.results import Generation
 from ferrule.generation.scheduler import Scheduler
-from ferrule.generation.settings import Settings
+from ferrule.generation.settings import Settings, settings_of
 from ferrule.generation.signature import Signature
 from ferrule.generation.text import TextFiles, piece_decoder
 from ferrule.graph import Array
@@ -55,14 +55,14 @@ class Generator:
             InferenceSession(path, options, providers) if path else None for path in (layout.starter, layout.encoder)
         )
         signature = Signature(read_model(layout.decoder), self._files.settings)
-        self._encoder: Encoder | None = Encoder(encoder) if encoder else None
+        self._encoder: PromptEncoder | None = PromptEncoder(encoder) if encoder else None
         self._decoder: Decoder = Decoder(session, signature, starter, session._engine.providers[0].provider.device)
         self._scheduler: Scheduler = Scheduler(self._decoder, max_batch)
 
     def generate(self, prompt: Any, **settings: Any) -> Any:
         """A finished `Generation`. For a list of prompts it is a list, and they share their steps."""
         is_list = isinstance(prompt, list | tuple) and not (prompt and isinstance(prompt[0], numbers.Number))
-        chosen = Settings(**settings)
+        chosen = settings_of(settings)
         found = []
         for number, each in enumerate(prompt if is_list else [prompt]):
             found.append(self._submit(each, chosen))
@@ -74,7 +74,7 @@ class Generator:
 
     def stream(self, prompt: Any, **settings: Any) -> Generation:
         """It runs as you read it, and whenever another prompt takes a step."""
-        return self._submit(prompt, Settings(**settings))
+        return self._submit(prompt, settings_of(settings))
 
     def chat(
         self,
@@ -94,7 +94,7 @@ class Generator:
         if isinstance(messages, str) or not messages or not all(isinstance(turn, Mapping) for turn in messages):
             raise InvalidArgument("messages must be a list such as [{'role': 'user', 'content': 'Hello'}]")
         text = template.render(messages, add_generation_prompt=True, **{**(variables or {}), "tools": tools})
-        return self._submit(self._files.encode(text, add_special_tokens=False), Settings(**settings))
+        return self._submit(self._files.encode(text, add_special_tokens=False), settings_of(settings))
 
     def _submit(self, prompt: Any, settings: Settings) -> Generation:
         files = self._files
@@ -120,9 +120,7 @@ class Generator:
     def _tokens(self, prompt: Any, spare: int) -> list[int]:
         if isinstance(prompt, str):
             tokens = self._files.encode(prompt.encode(errors="replace").decode())  # A lone surrogate is no character.
-        elif isinstance(prompt, list | tuple | np.ndarray) and all(
-            isinstance(x, numbers.Integral) and int(x) >= 0 for x in prompt
-        ):
+        elif isinstance(prompt, list | tuple | np.ndarray) and all(map(_is_token, prompt)):
             tokens = list(map(int, prompt))
         else:
             raise InvalidArgument(f"a prompt is a text or a list of tokens, not {prompt!r:.80}. Messages go to `chat`.")
@@ -151,3 +149,7 @@ class Generator:
         shape = session.get_outputs()[0].shape
         if isinstance(labels, dict) and shape and shape[-1] == len(labels) < self._files.tokenizer.get_vocab_size():
             raise InvalidArgument(f"'{name}' scores {len(labels)} labels, not the next token. Use `ferrule classify`.")
+
+
+def _is_token(x: object) -> bool:
+    return isinstance(x, numbers.Integral) and int(x) >= 0
