@@ -192,8 +192,8 @@ def quality(name: str, folder: Path, options: argparse.Namespace) -> None:
     show("Ferrule")
     peer = trained_peer(job, rows, folder)
     for key, weight in peer.model.named_parameters():
-        if key in worker.state.parameter_views:
-            worker.state.write(key, weight.detach().numpy())
+        if key in worker.state.parameters.views:
+            worker.state.parameters.views[key][...] = weight.detach().numpy()
     show("peer")
     show_speeds(name, job, seconds, peer)
 

@@ -231,8 +231,8 @@ def test_the_command_reads_every_file_and_says_what_each_column_is_for(encoder, 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--out", "s3://bucket/x"], "the URL 's3://bucket/x'"),
-        (["--out", "o", "--eval-data", "gs://bucket/a.csv"], "the URL 'gs://bucket/a.csv'"),
+        (["--out", "nowhere://bucket/x"], "cannot use 'nowhere://bucket/x'"),
+        (["--out", "o", "--eval-data", "nowhere://b/a.csv"], "cannot use 'nowhere://b/a.csv'"),
         (["--out", "o", "--out", "p"], "takes one value"),
         (["--out", "o", "--text-column", "a", "--text-column", "b"], "takes one value"),
         (["--out", "o", "--data", "b.txt"], "'b.txt' is plain text, which has no labels"),

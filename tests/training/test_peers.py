@@ -69,9 +69,9 @@ def test_gradients_and_twenty_steps_match(case, folders, tmp_path):
     examples, order = job.examples(), job.order()
     with contextlib.closing(job.worker()) as worker:
         worker.backward(examples, order.batch(1), 1)
-        whole = np.linalg.norm(worker.state.gradients)
-        assert peer.first_gradients.keys() == worker.state.gradient_views.keys()
-        for name, ours in worker.state.gradient_views.items():
+        whole = np.linalg.norm(worker.state.gradients.data)
+        assert peer.first_gradients.keys() == worker.state.gradients.views.keys()
+        for name, ours in worker.state.gradients.views.items():
             exact = peer.first_gradients[name].numpy() * max(whole, 1)  # They were clipped.
             # The bias of the keys has no effect, so its gradient is all rounding error.
             assert np.linalg.norm(ours - exact) < 1e-4 * max(np.linalg.norm(exact), 1e-3 * whole), name

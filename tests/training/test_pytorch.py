@@ -80,8 +80,8 @@ def test_gradients_and_fifty_steps_match_pytorch(name, folders, tmp_path):
 
     worker.backward(examples, order.batch(1), 1)
     torch_loss(model, examples, order.batch(1)).backward()
-    whole = np.linalg.norm(worker.state.gradients)
-    for key, ours in worker.state.gradient_views.items():
+    whole = np.linalg.norm(worker.state.gradients.data)
+    for key, ours in worker.state.gradients.views.items():
         exact = theirs[key].grad.numpy()
         # The bias of the keys has no effect, so its gradient is all rounding error.
         assert np.linalg.norm(ours - exact) < 1e-4 * max(np.linalg.norm(exact), 1e-3 * whole), key

@@ -1,5 +1,6 @@
 """The parts of a step."""
 
+import inspect
 import itertools
 
 import numpy as np
@@ -36,7 +37,7 @@ def test_micro_batches_are_the_cheapest_cut(rng):
 def test_an_epoch_and_its_workers_see_each_sample_once(rng):
     order, lengths = Order(np.arange(50), 16, seed=3), rng.integers(1, 30, 50)
     epochs = [[order.batch(4 * epoch + n) for n in range(1, 5)] for epoch in range(2)]
-    seen = [batch[worker_share(lengths[batch], rank, 3)] for batch in epochs[1] for rank in range(3)]
+    seen = [batch[worker_share(lengths[batch], rank, 3, 60, 10)] for batch in epochs[1] for rank in range(3)]
     assert sorted(np.concatenate(seen)) == list(range(50))
     assert not np.array_equal(epochs[0][0], epochs[1][0])
 
@@ -64,7 +65,7 @@ def test_dropout_masks_are_independent_and_ignore_padding(tmp_path):
 def gradients(job):
     one = job.worker()
     one.backward(job.examples(), job.order().batch(1), 1)
-    return one.state.gradients, one._passes._train._program
+    return one.state.gradients.data, inspect.getclosurevars(one._passes._train).nonlocals["function"]._program
 
 
 def arena_bytes(program):

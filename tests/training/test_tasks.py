@@ -129,11 +129,11 @@ def test_an_embeddings_gradient_is_that_of_its_loss_under_dropout(tokens, encode
     job = prepare(str(encoder), task_data.triplets(), None, tmp_path / "job", settings)
     worker, batch = job.worker(), (job.examples(), job.order().batch(1), 1)
     worker.backward(*batch)
-    norm = np.linalg.norm(worker.state.gradients)
-    nudge = worker.state.gradients * (1e-3 / norm)
-    worker.state.parameters += nudge
+    norm = np.linalg.norm(worker.state.gradients.data)
+    nudge = worker.state.gradients.data * (1e-3 / norm)
+    worker.state.parameters.data += nudge
     above = worker.backward(*batch)
-    worker.state.parameters -= 2 * nudge
+    worker.state.parameters.data -= 2 * nudge
     assert (above - worker.backward(*batch)) / 2e-3 == pytest.approx(norm, rel=1e-2)
 
 

@@ -17,7 +17,7 @@ import ferrule
 from ferrule import errors
 from ferrule.cli import main
 from ferrule.providers import Buffer
-from ferrule_ep_training import Interrupted, Trainer
+from ferrule_ep_training import Interrupted, Trainer, checkpoints
 from ferrule_ep_training.progress import Progress
 from ferrule_ep_training.step.worker import Worker
 from training import tiny
@@ -98,7 +98,8 @@ def test_the_step_runs_on_opencl_with_its_state_there(encoder, baseline, tmp_pat
     monkeypatch.setattr(Worker, "close", lambda self: (workers.append(self), close(self)))
     with warnings.catch_warnings(action="error", category=errors.FallbackWarning):
         result = Trainer(encoder, tiny.labelled(), tmp_path, **SHORT, provider="opencl").fit()
-    assert all(isinstance(x, Buffer) for x in (workers[0].state.gradients, *workers[0].state.shard()))
+    state = workers[0].state
+    assert all(isinstance(x.data, Buffer) for x in (state.gradients, state.parameters, *state.moments))
     np.testing.assert_allclose(tiny.losses(result.metrics), tiny.losses(baseline.metrics), atol=1e-4)
     tiny.assert_same_weights(result.model, baseline.model)
 
@@ -178,12 +179,12 @@ def test_ctrl_c_saves_and_resume_gives_the_same_weights(encoder, baseline, tmp_p
 
 
 def test_the_last_checkpoint_survives_a_full_disk(encoder, baseline, tmp_path, monkeypatch):
-    def write_half(tensors, path):
-        path.write_bytes(safetensors.numpy.save(tensors)[:1000])
+    def write_half(file, tensors):
+        file.write(bytes(1000))
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        at_step(patch, 6, lambda: patch.setattr(safetensors.numpy, "save_file", write_half))
+        at_step(patch, 6, lambda: patch.setattr(checkpoints, "write_tensors", write_half))
         with pytest.raises(errors.Fail, match="No space left"):
             Trainer(encoder, tiny.labelled(), tmp_path, **SHORT, save_steps=4).fit()
     (shard,) = tmp_path.glob("*/*/step-*/*.safetensors")

@@ -69,7 +69,7 @@ def _data_option(*, required: bool) -> Callable[[Command], Command]:
 @click.argument("model", required=False)
 @_data_option(required=False)
 @click.option(
-    "--out", multiple=True, callback=_only_once, metavar="DIR", help="The folder for checkpoints and the result."
+    "--out", multiple=True, callback=_only_once, metavar="DIR", help="The folder or URL for checkpoints and the result."
 )
 @click.option("--eval-data", multiple=True, metavar="FILE", help="What to evaluate on, in place of a held-out share.")
 @click.option("--settings", "file", metavar="FILE", help="TOML with MODEL and any options. Those given here win.")
@@ -100,7 +100,8 @@ def finetune(file: str | None, dry_run: bool, resume: bool, overwrite: bool, **o
         click.echo(stopped, err=True)
         sys.exit(_INTERRUPTED_STATUS)
     scores = "".join(f", {name} {score:.4f}" for name, score in result.evaluation.items() if score is not None)
-    click.echo(f"Wrote {Path(settings['out']) / result.model.name}: step {result.step}{scores}")
+    model = result.model if isinstance(result.model, str) else Path(settings["out"]) / result.model.name
+    click.echo(f"Wrote {model}: step {result.step}{scores}")
     if trainer._suggestion:
         click.echo(f"Try it: {trainer._suggestion}")
 
@@ -124,7 +125,7 @@ def evaluate(model: str, data: tuple[str, ...], as_json: bool, **settings: Any) 
 @click.option("--out", required=True, metavar="FILE", help="A .csv, .tsv, .jsonl, .json, .parquet or .xlsx file.")
 @click.option("--overwrite", is_flag=True, help="Replace that file.")
 @click.option("--max-new-tokens", type=click.IntRange(1), help="The longest text that the model may write.")
-@_options({*_FOR_USING, "workers", "address"} - _TARGET_COLUMNS)
+@_options({*_FOR_USING, "workers", "address", "cluster_timeout"} - _TARGET_COLUMNS)
 def predict(model: str, data: tuple[str, ...], out: str, **options: Any) -> None:
     """Add a fine-tuned model's predictions to each row of a table."""
     from ferrule_ep_training import prediction

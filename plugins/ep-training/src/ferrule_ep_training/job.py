@@ -23,7 +23,8 @@ from ferrule_ep_training.tasks import task_class
 from ferrule_ep_training.tasks.base import Task
 
 EXAMPLES_FILE = "examples.arrow"
-# Of checkpoints. In version 1, PyTorch drew a Hugging Face model's new head, and a data set's classes were numbers.
+JOB_FOLDER = "job"
+# Of how a job is prepared. In version 1, PyTorch drew a Hugging Face model's new head, and a data set's classes were numbers.
 VERSION = 2
 _MOST_HELD_OUT = 10_000
 

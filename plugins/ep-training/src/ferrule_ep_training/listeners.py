@@ -26,6 +26,8 @@ class Listeners:
 
     def hear(self, event: dict[str, Any]) -> None:
         self._progress.show(event)
+        if "note" in event:
+            return
         if "start" in event:
             self._open_board(event["start"])
             return

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import math
 import time
 from pathlib import Path
@@ -13,7 +12,9 @@ from ferrule.errors import InvalidArgument
 from ferrule_ep_training.checkpoints import Checkpoint, Checkpoints
 from ferrule_ep_training.data.columns import listing
 from ferrule_ep_training.job import Job
-from ferrule_ep_training.metrics import rewind_metrics
+from ferrule_ep_training.metrics import MetricsLog
+from ferrule_ep_training.places import Place
+from ferrule_ep_training.sizing import fitted
 from ferrule_ep_training.step.optimizer import learning_rate
 from ferrule_ep_training.step.process_group import ProcessGroup
 from ferrule_ep_training.step.worker import Worker
@@ -54,22 +55,31 @@ class Best:
         return self.entry is not None and patience is not None and self.entry["waited"] >= patience
 
 
-def train(job: Job, checkpoints: Checkpoints, log: Path, group: ProcessGroup) -> None:
+def train(job: Job, checkpoints: Checkpoints, log: Path | Place, group: ProcessGroup) -> None:
     """Returns at the last step, or after saving when the group is asked to stop."""
+    job = fitted(job, group)
     with contextlib.closing(job.worker(group)) as worker:
         # One worker chooses, since a network file system may not show all of them the same files yet.
         start: Checkpoint | None = group.gather(checkpoints.latest() if group.rank == 0 else None)[0]
         if start is not None:
             start.restore(worker.state)
+        metrics = None
         if group.rank == 0:
-            rewind_metrics(log, start.step if start else -1)
+            metrics = MetricsLog(log, start.step if start else -1)
+            if worker.state.is_split:
+                group.publish({"note": f"The parameters are split over {group.size} workers"})
             group.publish({"start": start.step if start else 0})
         if start is None or not start.ends(job):
-            _run(job, worker, start, checkpoints, log, group)
+            _run(job, worker, start, checkpoints, metrics, group)
 
 
 def _run(
-    job: Job, worker: Worker, start: Checkpoint | None, checkpoints: Checkpoints, log: Path, group: ProcessGroup
+    job: Job,
+    worker: Worker,
+    start: Checkpoint | None,
+    checkpoints: Checkpoints,
+    log: MetricsLog | None,
+    group: ProcessGroup,
 ) -> None:
     settings = job.settings
     examples = job.examples()
@@ -80,9 +90,8 @@ def _run(
     saved_at = time.monotonic()
 
     def record(row: dict[str, Any]) -> None:
-        if group.rank == 0:
-            with log.open("a") as file:
-                file.write(json.dumps({key: x if math.isfinite(x) else None for key, x in row.items()}) + "\n")
+        if log is not None:
+            log.add(row)
             group.publish(row)
 
     def evaluate(step: int) -> dict[str, float]:
@@ -108,6 +117,8 @@ def _run(
         is_due = step % settings.save_steps == 0 if settings.save_steps else time.monotonic() - saved_at > SAVE_SECONDS
         is_due, is_stopping = group.gather((is_due, group.rank == 0 and group.is_stopping()))[0]
         if is_due or is_stopping or is_best or is_last:
+            if log is not None:
+                log.flush()
             checkpoints.save(job, worker.state, group, step, best.entry, is_last=is_last)
             saved_at = time.monotonic()
         if is_stopping or is_last:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule_ep_training.checkpoints import write_atomically
+from ferrule_ep_training.places import LocalPlace, Place
 
 METRICS_FILE = "metrics.jsonl"
 CURVE_FILE = "loss.svg"
@@ -22,15 +22,32 @@ _BOTTOM = 352
 _POINTS = 400
 
 
-def read_metrics(path: Path) -> list[dict[str, Any]]:
+def read_metrics(path: Path | Place) -> list[dict[str, Any]]:
     """A job that was killed may have left half a line at the end."""
-    lines = path.read_text("utf-8").split("\n")[:-1] if path.exists() else []
-    return [json.loads(line) for line in lines]
+    place = Place.of(path)
+    return [json.loads(line) for line in place.read_bytes().split(b"\n")[:-1]] if place.is_file() else []
 
 
-def rewind_metrics(path: Path, step: int) -> None:
-    """Forget what happened after the checkpoint at `step`."""
-    write_atomically(path, "".join(json.dumps(row) + "\n" for row in read_metrics(path) if row["step"] <= step))
+class MetricsLog:
+    """It forgets what happened after the checkpoint at `step`."""
+
+    def __init__(self, path: Path | Place, step: int) -> None:
+        self._place = Place.of(path)
+        self._lines = [json.dumps(row) + "\n" for row in read_metrics(path) if row["step"] <= step]
+        self._place.write_text("".join(self._lines))
+
+    def add(self, row: dict[str, Any]) -> None:
+        line = json.dumps({key: x if math.isfinite(x) else None for key, x in row.items()}) + "\n"
+        if isinstance(self._place, LocalPlace):
+            with self._place.path.open("a") as file:
+                file.write(line)
+        else:
+            self._lines.append(line)
+
+    def flush(self) -> None:
+        """A store cannot append, so it gets the whole log with each checkpoint."""
+        if not isinstance(self._place, LocalPlace):
+            self._place.write_text("".join(self._lines))
 
 
 def _ticks(top: float) -> list[float]:

@@ -2,21 +2,12 @@
 
 from __future__ import annotations
 
-import math
-
-import numpy as np
-
-from ferrule.runtime import Runtime
 from ferrule_ep_training.job import Job
 from ferrule_ep_training.models.network import Network
-from ferrule_ep_training.step.optimizer import OPTIMIZERS
-from ferrule_ep_training.step.passes import Passes
-from ferrule_ep_training.step.state import TrainingState
+from ferrule_ep_training.sizing import GIB, Footprint, worker_bytes
 from ferrule_ep_training.tasks.base import Task
 
 _LONGEST_SHOWN = 2000  # Characters of an example.
-_PROCESS_BYTES = 300e6  # Python, the compiler and the tokenizer.
-_FLOAT_BYTES = 4
 
 
 def describe(job: Job) -> str:
@@ -27,7 +18,7 @@ def describe(job: Job) -> str:
 def _describe(job: Job, network: Network, task: Task) -> str:
     settings = job.settings
     training, held_out = job.split()
-    trained = sum(map(math.prod, network.layout.shapes.values()))
+    trained = sum(weight.size for weight in network.parameters.values())
     rates = f"{settings.learning_rate:.2g}"
     if settings.head_learning_rate is not None:
         rates += f" ({settings.head_learning_rate:.2g} for the head)"
@@ -51,7 +42,7 @@ def dry_run(job: Job) -> str:
         lines.append(f"Tokens in an example: {lengths.mean():.0f} on average, and {lengths.max():,} at most")
     lines.append("The first example:")
     lines += [f"  {name}: {_shortened(text)}" for name, text in task.show(examples, int(training[0])).items()]
-    return "\n".join([*lines, _memory(job, network, task)])
+    return "\n".join([*lines, _memory(job)])
 
 
 def _shortened(text: str) -> str:
@@ -61,31 +52,17 @@ def _shortened(text: str) -> str:
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
-def _memory(job: Job, network: Network, task: Task) -> str:
-    """For the largest micro-batch that the longest examples can make."""
+def _memory(job: Job) -> str:
+    """Workers are taken to be on machines like this one: all on one, or on a cluster each on its own."""
     settings = job.settings
-    examples = job.examples()
-    training = job.split()[0]
-    longest = training[np.argsort(-examples.lengths[training], kind="stable")[: len(job.order().batch(1))]]
-    state = TrainingState(network.layout, 0, None, 0, 1)  # Its pages are never touched.
-    passes = Passes(Runtime(threads=1), network, task, settings, state=state)
-    piece = max(passes.pieces(examples.lengths[longest]), key=lambda x: len(x) * examples.lengths[longest[x]].max())
-    activations = passes.activation_bytes(task.batch(examples, longest[piece]))
-    trained = network.layout.size * _FLOAT_BYTES
-    moments = trained * OPTIMIZERS[settings.optimizer][1]
-    sizes = {name: x.size * x.dtype.numpy.itemsize for name, x in network.model.initializers.items()}
-    # A weight that stays is laid out for each way in which it is multiplied: forwards, backwards and to evaluate.
-    frozen = 3 * sum(size for name, size in sizes.items() if name not in network.parameters)
-    frozen += sum(sizes.values()) * task.compares_with_start
-    parts = {
-        "weights": trained + frozen,
-        "gradients": trained,
-        "optimizer": moments / settings.workers,
-        "activations": activations,
-        "the process": _PROCESS_BYTES,
-    }
-    shares = ", ".join(f"{name} {size / 1e9:.2f}" for name, size in parts.items())
-    return (
-        f"Memory: about {sum(parts.values()) / 1e9:.1f} GB for each worker ({shares})\n"
-        f"Disk: {2 * (trained + moments) / 1e9:.1f} GB for two checkpoints"
-    )
+    footprint = Footprint(job)
+    room = worker_bytes(settings, 1 if settings.address else settings.workers)
+    shard = footprint.choose(settings.workers, room)
+    alone = footprint.parts(1, shard)
+    lines = [f"Memory: {footprint.describe(settings.workers, shard)}"]
+    if settings.workers > 1:
+        lines.append(f"Sharding: {shard}")
+    lines.append(f"Disk: {2 * (alone['gradients'] + alone['optimizer']) / GIB:.1f} GiB for two checkpoints")
+    if (refusal := footprint.refusal(settings.workers, room)) is not None:
+        lines.append(f"It would not fit here: {refusal}")
+    return "\n".join(lines)

@@ -27,7 +27,7 @@ from ferrule_ep_training.data.forms import Row
 from ferrule_ep_training.data.records import records, source_name, sources_of
 from ferrule_ep_training.data.rows import checked_row, first_records
 from ferrule_ep_training.data.writers import Spool, Table, require_room, writer_for
-from ferrule_ep_training.paths import local_path
+from ferrule_ep_training.places import local_path
 from ferrule_ep_training.settings import Settings
 from ferrule_ep_training.tasks import TASKS, task_class
 from ferrule_ep_training.tasks.base import Task

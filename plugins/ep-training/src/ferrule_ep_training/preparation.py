@@ -7,6 +7,7 @@ import hashlib
 import itertools
 import json
 import math
+import tempfile
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -28,11 +29,15 @@ from ferrule_ep_training.job import EXAMPLES_FILE, VERSION, Job
 from ferrule_ep_training.models import sources
 from ferrule_ep_training.models.config import MODEL_FILE, PAIRS_KEY, RECORD_KEY, RECORD_VERSION
 from ferrule_ep_training.models.draft import Targets
+from ferrule_ep_training.places import fetched
 from ferrule_ep_training.settings import Settings
+from ferrule_ep_training.sizing import needs_gpu
+from ferrule_ep_training.step.passes import LARGE_MODEL
 from ferrule_ep_training.tasks import TASKS, task_class
 from ferrule_ep_training.tasks.base import Task
 
 _MOST_EPOCHS = 50
+_LARGE_MODEL_TOKENS = 512  # In a pass. More would take memory, and make a CPU no faster.
 _SGD_RATE = 0.01
 # Wider models want smaller steps, so the rate falls with the square of the width from this point.
 _REFERENCE_WIDTH = 384
@@ -50,6 +55,14 @@ def prepare(
     settings: Settings,
     say: Callable[[str], None] = lambda _: None,
     version: int = VERSION,
+) -> Job:
+    with tempfile.TemporaryDirectory(prefix="ferrule-") as copies:
+        data = fetched(data, Path(copies, "data"))
+        return _prepare(origin, data, fetched(eval_data, Path(copies, "eval")), folder, settings, say, version)
+
+
+def _prepare(
+    origin: str, data: Any, eval_data: Any, folder: Path, settings: Settings, say: Callable[[str], None], version: int
 ) -> Job:
     """The data is checked before the model is exported, since that takes longer."""
     source = sources.Source(origin)
@@ -205,6 +218,9 @@ def _with_defaults(job: Job, model: Model, task: Task) -> Job:
         raise InvalidArgument("head_learning_rate needs a model with a head, and a learning_rate above 0")
     if head_rate is None and job.source.new_layer and settings.optimizer != "sgd" and task.head_rate(rate) != rate > 0:
         head_rate = task.head_rate(rate)
+    is_large = sum(constant.size for constant in model.initializers.values()) > LARGE_MODEL
+    if is_large and settings.micro_batch_tokens == Settings.micro_batch_tokens and not needs_gpu(settings):
+        job = job.with_settings(micro_batch_tokens=_LARGE_MODEL_TOKENS)
     return job.with_settings(
         learning_rate=rate,
         head_learning_rate=head_rate,

@@ -27,7 +27,9 @@ class Progress:
             tqdm.write(text, sys.stderr)
 
     def show(self, event: dict[str, Any]) -> None:
-        if "start" in event:
+        if "note" in event:
+            self.say(event["note"])
+        elif "start" in event:
             self._start(event["start"])
         elif "loss" in event:
             self._advance(event)
@@ -37,7 +39,7 @@ class Progress:
 
     def _start(self, step: int) -> None:
         if self._bar is not None:
-            self.say(f"A worker died. Going on from step {step}.")
+            self.say(f"Going on from step {step}.")
         elif step:
             self.say(f"Resuming from step {step}")
         self.close()

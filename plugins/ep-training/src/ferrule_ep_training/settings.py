@@ -65,6 +65,9 @@ class Settings:
     lora: int = _setting(0, int, "The rank of LoRA adapters, which are trained in place of the weights.")
     lora_alpha: float | None = _setting(None, float, "Adapters are scaled by alpha / rank. The default is 2 * rank.")
     lora_targets: Sequence[str] = _setting((), list, "The layers to adapt, as for freezing. The default is all.")
+    frozen_weights: str = _setting(
+        "float32", ("float32", "bfloat16", "8bit", "4bit"), "How frozen matrices are held. With --lora, 4bit is QLoRA."
+    )
     merge: bool = _setting(False, bool, "Write a whole model for transformers, in place of adapters.", free=True)
     seed: int = _setting(0, int, "For the order of the data, dropout and new weights.", 0, 2**32 - 1)
 
@@ -73,8 +76,18 @@ class Settings:
     micro_batch_tokens: int = _setting(1024, int, "The most tokens (or samples of a graph) in a pass.", 1, free=True)
     recompute: bool = _setting(False, bool, "Save memory by computing activations twice.", free=True)
     workers: int = _setting(1, int, "More than one starts a local Ray, unless an address is given.", 1, 4096, free=True)
+    min_workers: int | None = _setting(None, int, "Go on with as few, while a cluster lacks nodes.", 1, 4096, free=True)
+    shard: str = _setting(
+        "auto", ("auto", "optimizer", "parameters"), "What workers split. auto is the least that fits.", free=True
+    )
+    worker_memory: float | None = _setting(None, float, "GiB for a worker, in place of its machine's.", 0.01, free=True)
+    exchange_precision: str = _setting("float32", ("float32", "bfloat16"), "Of the gradients on their way.", free=True)
+    bucket_size: float = _setting(32.0, float, "MiB of weights or gradients that travel together.", 1e-6, free=True)
     threads: int = _setting(0, int, "For each worker; 0 shares out this machine's cores.", 0, 4096, free=True)
-    address: str | None = _setting(None, str, "The Ray cluster to join: HOST:PORT, or auto.", free=True)
+    address: str | None = _setting(
+        None, str, "The Ray cluster: HOST:PORT, auto or local. Else $RAY_ADDRESS.", free=True
+    )
+    cluster_timeout: float = _setting(600.0, float, "Seconds to wait for a cluster to have room.", free=True)
     max_restarts: int = _setting(3, int, "How often workers may die before the job gives up.", free=True)
 
     eval_steps: int | None = _setting(None, int, "Steps between evaluations. The default is an epoch.", 1, free=True)
@@ -120,6 +133,8 @@ class Settings:
                 raise InvalidArgument(f"{name} is for text. With a loss, the columns are named after the inputs.")
         if not self.lora and (self.lora_targets or self.lora_alpha is not None):
             raise InvalidArgument("lora_targets and lora_alpha need a rank, such as --lora 8")
+        if self.min_workers is not None and self.min_workers > self.workers:
+            raise InvalidArgument(f"min_workers is {self.min_workers}, but workers, the most, is {self.workers}")
         if self.merge and not self.lora:
             raise InvalidArgument("merge is for adapters, so it needs a rank, such as --lora 8")
 

@@ -12,9 +12,8 @@ from typing import Any
 import tomli_w
 
 from ferrule.errors import InvalidArgument, NoSuchFile
-from ferrule_ep_training.data.records import paths_of
 from ferrule_ep_training.job import Job
-from ferrule_ep_training.paths import local_path
+from ferrule_ep_training.places import Place, is_url, local_path, without_secrets
 from ferrule_ep_training.settings import Settings
 
 SETTINGS_FILE = "finetune.toml"
@@ -59,8 +58,8 @@ def merged(file: str, given: dict[str, Any]) -> dict[str, Any]:
         items = found[name] if is_data and isinstance(found[name], list) else [found[name]]
         if not all(isinstance(item, str) for item in items):
             raise InvalidArgument(f"'{path}': {name} is {found[name]!r}, but must be a path in quotes")
-        places = [path.parent / local_path(item, name) for item in items]
-        if name != "model" or places[0].exists():  # Otherwise it is a name on the hub.
+        places = [item if is_url(item) else path.parent / local_path(item, name) for item in items]
+        if name != "model" or os.path.exists(places[0]):  # Otherwise it is a name on the hub.
             found[name] = places if is_data else str(places[0])
     for pair in _ALTERNATIVES:
         if given.keys() & pair:
@@ -68,7 +67,7 @@ def merged(file: str, given: dict[str, Any]) -> dict[str, Any]:
     return found | given
 
 
-def is_users_own(path: Path) -> bool:
+def is_users_own(path: Place) -> bool:
     """Whether it exists, and no job wrote it."""
     return path.is_file() and not path.read_bytes().startswith(_FIRST_LINE.encode())
 
@@ -81,8 +80,11 @@ def job_file(job: Job, given: Settings, data: Any, eval_data: Any) -> str:
     entries: dict[str, Any] = {"version": VERSION, "model": job.origin}
     lines = [_FIRST_LINE]
     for name, source in (("data", data), ("eval_data", eval_data)):
-        if paths := paths_of(source):
-            entries[name] = [os.path.abspath(path) for path in paths]
+        items = source if isinstance(source, list | tuple) else [source]
+        if items and all(isinstance(item, str | os.PathLike) for item in items):
+            entries[name] = [
+                without_secrets(str(x)) if is_url(x) else os.path.abspath(local_path(x, name)) for x in items
+            ]
         elif source is not None:
             lines.append(f"# Its {name} came from Python, so add --{name.replace('_', '-')} FILE.")
     entries |= {

@@ -10,7 +10,7 @@ from ferrule.errors import NoSuchFile
 from ferrule.formats import read_model
 from ferrule_ep_training.models.config import MODEL_FILE, read_config, read_record
 from ferrule_ep_training.models.network import Network
-from ferrule_ep_training.paths import local_path
+from ferrule_ep_training.places import local_path
 from ferrule_ep_training.settings import Settings
 from ferrule_ep_training.step.passes import Passes, open_runtime
 from ferrule_ep_training.tasks import task_class

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import signal
 import sys
 import tempfile
@@ -15,19 +14,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import safetensors
-
 from ferrule.cli.common import parse_provider
 from ferrule.errors import Fail, InvalidArgument
 from ferrule_ep_training import loop
-from ferrule_ep_training.checkpoints import Checkpoints, sync, write_atomically
-from ferrule_ep_training.job import VERSION, Job
-from ferrule_ep_training.listeners import Callback, Listeners
+from ferrule_ep_training.checkpoints import Checkpoints, SavedParameters
+from ferrule_ep_training.job import JOB_FOLDER, VERSION, Job
+from ferrule_ep_training.listeners import TENSORBOARD_FOLDER, Callback, Listeners
 from ferrule_ep_training.metrics import CURVE_FILE, METRICS_FILE, loss_curve, read_metrics
 from ferrule_ep_training.models.config import MODEL_FILE
 from ferrule_ep_training.models.result import result_files, write_result
 from ferrule_ep_training.overview import describe, dry_run
-from ferrule_ep_training.paths import local_path
+from ferrule_ep_training.places import LocalPlace, Place
 from ferrule_ep_training.preparation import prepare
 from ferrule_ep_training.progress import Progress
 from ferrule_ep_training.settings import Settings
@@ -36,6 +33,7 @@ from ferrule_ep_training.step.process_group import ProcessGroup
 from ferrule_ep_training.step.worker import Diverged
 
 STATE_FOLDER = "ferrule-checkpoints"
+_LOCK_FILE = "lock"
 
 
 class Interrupted(KeyboardInterrupt):
@@ -44,7 +42,7 @@ class Interrupted(KeyboardInterrupt):
 
 @dataclass(frozen=True)
 class Result:
-    model: Path
+    model: Path  # For a result in a store, its URL as a string.
     task: str | None
     step: int  # The one whose weights the model has.
     evaluation: dict[str, float]  # At that step. Empty if there was nothing to evaluate on.
@@ -52,12 +50,12 @@ class Result:
 
 
 class Trainer:
-    """Fine-tunes `model` on `data`, and writes the result into the folder `out`.
+    """Fine-tunes `model` on `data`, and writes the result into `out`: a folder, or a URL such as s3://b/f.
 
-    `model` is an ONNX file or folder, or a Hugging Face name or folder. `data` and `eval_data` are each a path, a list
-    of paths, a data set of Ray or Hugging Face, a pandas frame, an Arrow table, a dict of columns or an iterable of
-    dicts. Each of `callbacks` gets each row of metrics.jsonl, and ends the job early by returning True. `settings`
-    are the fields of `Settings`.
+    `model` is an ONNX file or folder, or a Hugging Face name or folder. `data` and `eval_data` are each a path or a
+    URL, a list of them, a data set of Ray or Hugging Face, a pandas frame, an Arrow table, a dict of columns or an
+    iterable of dicts. Each of `callbacks` gets each row of metrics.jsonl, and ends the job early by returning True.
+    `settings` are the fields of `Settings`.
     """
 
     def __init__(
@@ -75,7 +73,7 @@ class Trainer:
         self._model = os.fspath(model)
         self._data = data
         self._eval_data = eval_data
-        self._out = local_path(out, "the output folder").absolute()
+        self._out = Place.of(out)
         self._out_as_given = os.fspath(out)
         self._suggestion: str | None = None  # A command that tries the result.
         self._shows_progress = progress
@@ -98,55 +96,65 @@ class Trainer:
         if resume and overwrite:
             raise InvalidArgument("give resume or overwrite, not both")
         parse_provider(self.settings.provider)
-        self._require_room(resume, overwrite)
         checkpoints = Checkpoints(self._out / STATE_FOLDER, f"run-{time.time_ns()}")
-        with contextlib.ExitStack() as stack:
-            progress = stack.enter_context(contextlib.closing(Progress(is_shown=self._shows_progress)))
-            run = self._launcher(stack)
-            stack.enter_context(_owning(checkpoints))
-            shutil.rmtree(checkpoints.root / "job", ignore_errors=True)
-            start = None if overwrite else checkpoints.latest()
-            version = start.header["version"] if start else VERSION
-            folder = checkpoints.root / "job"
-            job = prepare(self._model, self._data, self._eval_data, folder, self.settings, progress.say, version)
-            progress.steps = job.steps
-            progress.say(describe(job))
-            if overwrite:
-                for folder in checkpoints.root.glob("run-*"):
-                    shutil.rmtree(folder)
-            elif start is not None:
-                start.require_from(job)
-            elif any(checkpoints.root.glob("*/step-*/*.json")):
-                raise InvalidArgument(f"every checkpoint in '{self._out}' is damaged. Start again with --overwrite.")
-            log = self._out / METRICS_FILE
-            write_atomically(self._out / SETTINGS_FILE, job_file(job, self.settings, self._data, self._eval_data))
-            listeners = Listeners(progress, self._callbacks, self._out if self.settings.tensorboard else None)
-            with _catching_interrupts(progress) as stop, contextlib.closing(listeners):
-                try:
-                    run(job, checkpoints, log, listeners.hear, lambda: stop.is_set() or listeners.is_stopping)
-                except Diverged as error:
-                    kept = f"The checkpoint of step {last.step} is intact. " if (last := checkpoints.latest()) else ""
-                    raise Fail(f"{error}. {kept}Lower the learning rate, or look for bad values in the data.") from None
-            progress.close()
-            listeners.raise_error()
-            return self._finish(job, checkpoints, log, progress, is_ended=listeners.is_stopping)
+        try:
+            self._require_room(checkpoints, resume, overwrite)
+            with contextlib.ExitStack() as stack:
+                return self._fit(stack, checkpoints, overwrite=overwrite)
+        except OSError as error:
+            if isinstance(self._out, LocalPlace) or hasattr(error, "__notes__"):  # Such as a callback's.
+                raise
+            raise Fail(f"cannot use '{self._out}': {error}") from None
 
-    def _require_room(self, resume: bool, overwrite: bool) -> None:
+    def _fit(self, stack: contextlib.ExitStack, checkpoints: Checkpoints, *, overwrite: bool) -> Result:
+        progress = stack.enter_context(contextlib.closing(Progress(is_shown=self._shows_progress)))
+        run = self._launcher(stack)
+        home = stack.enter_context(_owning(self._out, checkpoints))
+        start = None if overwrite else checkpoints.latest()
+        version = start.job_version if start else VERSION
+        folder = home / STATE_FOLDER / JOB_FOLDER
+        job = prepare(self._model, self._data, self._eval_data, folder, self.settings, progress.say, version)
+        progress.steps = job.steps
+        progress.say(describe(job))
+        if overwrite:
+            checkpoints.remove()
+        elif start is not None:
+            start.require_from(job)
+        elif checkpoints.exist():
+            raise InvalidArgument(f"every checkpoint in '{self._out}' is damaged. Start again with --overwrite.")
+        log = self._out / METRICS_FILE
+        (self._out / SETTINGS_FILE).write_text(job_file(job, self.settings, self._data, self._eval_data))
+        listeners = Listeners(progress, self._callbacks, home if self.settings.tensorboard else None)
+        with _catching_interrupts(progress) as stop, contextlib.closing(listeners):
+            try:
+                run(job, checkpoints, log, listeners.hear, lambda: stop.is_set() or listeners.is_stopping)
+            except Diverged as error:
+                kept = f"The checkpoint of step {last.step} is intact. " if (last := checkpoints.latest()) else ""
+                raise Fail(f"{error}. {kept}Lower the learning rate, or look for bad values in the data.") from None
+        progress.close()
+        listeners.raise_error()
+        if stop.is_set() and not checkpoints.exist():
+            raise Interrupted("Stopped before the first checkpoint.")
+        return self._finish(job, checkpoints, log, progress, is_ended=listeners.is_stopping)
+
+    def _require_room(self, checkpoints: Checkpoints, resume: bool, overwrite: bool) -> None:
         out = self._out
-        if out.exists() and not out.is_dir():
+        if out.is_file():
             raise InvalidArgument(f"'{out}' is a file, but the result is a folder")
         source = Path(self._model).resolve()
-        if source.exists() and out.resolve() in (source, source.parent if source.is_file() else None):
+        homes = (source, source.parent if source.is_file() else None)
+        if source.exists() and isinstance(out, LocalPlace) and out.path.resolve() in homes:
             raise InvalidArgument(f"'{out}' holds the model to train. Choose another folder for the result.")
         if is_users_own(out / SETTINGS_FILE):
             raise InvalidArgument(f"the job would replace your '{out / SETTINGS_FILE}' with its own. Rename that file.")
-        is_unfinished = any(out.glob(f"{STATE_FOLDER}/*/step-*/*.json"))
+        is_unfinished = checkpoints.exist()
         if is_unfinished and not (resume or overwrite):
             raise InvalidArgument(
                 f"'{out}' holds an unfinished job. Go on with --resume, or start again with --overwrite."
             )
-        taken = [name for name in (*result_files(), CURVE_FILE) if (out / name).exists()]
-        taken += [METRICS_FILE] if (out / METRICS_FILE).exists() and not (out / STATE_FOLDER).exists() else []
+        taken = result_files(out, CURVE_FILE)
+        if (out / METRICS_FILE).is_file() and not (checkpoints.root / _LOCK_FILE).is_file():
+            taken.append(METRICS_FILE)
         if taken and not overwrite and not is_unfinished:
             problem = "holds a finished job, so there is nothing to resume" if resume else f"already holds {taken[0]}"
             raise InvalidArgument(f"'{out}' {problem}. Choose another folder, or replace it with --overwrite.")
@@ -160,7 +168,7 @@ class Trainer:
         cluster = stack.enter_context(connect(settings))
         return _run_here if settings.workers == 1 and settings.address is None else cluster.run
 
-    def _finish(self, job: Job, checkpoints: Checkpoints, log: Path, progress: Progress, *, is_ended: bool) -> Result:
+    def _finish(self, job: Job, checkpoints: Checkpoints, log: Place, progress: Progress, *, is_ended: bool) -> Result:
         last = checkpoints.latest()
         rows = read_metrics(log)
         if last is None:
@@ -175,52 +183,68 @@ class Trainer:
         staged = job.folder / "result"
         try:
             staged.mkdir()
-            write_result(
-                job, network, network.layout.unflatten(final.read("parameters", 0, network.layout.size)), staged
-            )
-            write_atomically(staged / CURVE_FILE, loss_curve(rows))
+            shapes = {name: weight.shape for name, weight in network.parameters.items()}
+            write_result(job, network, SavedParameters(final, shapes), staged)
+            (staged / CURVE_FILE).write_text(loss_curve(rows), "utf-8")
             # The model goes first and comes last, so a folder that has one is whole.
-            for name in result_files():
-                (self._out / name).unlink(missing_ok=True)
-            for path in sorted(filter(Path.is_file, staged.rglob("*")), key=lambda path: path.name == MODEL_FILE):
-                target = self._out / path.relative_to(staged)
-                target.parent.mkdir(exist_ok=True)
-                sync(path)
-                path.replace(target)
-        except (OSError, safetensors.SafetensorError) as error:
+            for name in result_files(self._out):
+                (self._out / name).remove()
+            for name in sorted(LocalPlace(staged).files(), key=lambda name: name == MODEL_FILE):
+                (self._out / name).take(staged / name)
+        except OSError as error:
             raise Fail(f"cannot write the result: {error}. Make room, and use --resume.") from None
-        self._suggestion = job.task(network.model).suggestion(self._out_as_given)
+        model: Any = str(self._out / MODEL_FILE)
+        if isinstance(self._out, LocalPlace):
+            model = self._out.path / MODEL_FILE
+            self._suggestion = job.task(network.model).suggestion(self._out_as_given)
         network.model.close()
-        shutil.rmtree(checkpoints.root, ignore_errors=True)
+        checkpoints.root.remove()
         scores = {key[5:]: x for row in rows if row["step"] == final.step for key, x in row.items() if "eval_" in key}
-        return Result(self._out / MODEL_FILE, job.settings.task, final.step, scores, rows)
+        return Result(model, job.settings.task, final.step, scores, rows)
 
 
 def _run_here(
-    job: Job, checkpoints: Checkpoints, log: Path, show: Callable[[dict[str, Any]], None], stops: Callable[[], bool]
+    job: Job, checkpoints: Checkpoints, log: Place, show: Callable[[dict[str, Any]], None], stops: Callable[[], bool]
 ) -> None:
     loop.train(job, checkpoints, log, ProcessGroup(show, stops))
 
 
 @contextlib.contextmanager
-def _owning(checkpoints: Checkpoints) -> Iterator[None]:
-    """Keeps a second job out of the folder, and leaves nothing behind that a resumed job would not use."""
-    checkpoints.root.mkdir(parents=True, exist_ok=True)
-    with (checkpoints.root / "lock").open("w") as lock:
+def _owning(out: Place, checkpoints: Checkpoints) -> Iterator[Path]:
+    """Gives a local folder to work in: `out` itself, if it can. Leaves nothing that a resumed job would not use."""
+    with contextlib.ExitStack() as stack:
+        if isinstance(out, LocalPlace):
+            home = out.path
+            stack.enter_context(_locked(home / STATE_FOLDER))
+        else:
+            home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ferrule-")))
+            (checkpoints.root / _LOCK_FILE).write_text("")  # A store has no locks, but this shows that it is writable.
+        (checkpoints.root / JOB_FOLDER).remove()
+        try:
+            yield home
+        finally:
+            with contextlib.suppress(OSError):
+                if not isinstance(out, LocalPlace):
+                    LocalPlace(home / TENSORBOARD_FOLDER).copy_to(out / TENSORBOARD_FOLDER)
+                has_started = (out / METRICS_FILE).is_file() or checkpoints.exist()
+                (checkpoints.root / JOB_FOLDER if has_started else checkpoints.root).remove()
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Keeps a second job out."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / _LOCK_FILE).open("w") as lock:
         if sys.platform != "win32":
             import fcntl
 
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise InvalidArgument(f"another job is writing to '{checkpoints.root.parent}'") from None
+                raise InvalidArgument(f"another job is writing to '{folder.parent}'") from None
             except OSError:
                 pass  # Some network file systems have no locks.
-        try:
-            yield
-        finally:
-            has_started = (checkpoints.root.parent / METRICS_FILE).exists() or any(checkpoints.root.glob("run-*"))
-            shutil.rmtree(checkpoints.root / "job" if has_started else checkpoints.root, ignore_errors=True)
+        yield
 
 
 @contextlib.contextmanager

@@ -1,11 +1,17 @@
-"""Hands a job to Ray Train, which places the workers and restarts them, and relays their progress."""
+"""Hands a job to Ray Train, which places and watches the workers. Relays their progress, and starts them again."""
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
 import json
 import logging
+import shutil
+import sys
+import tempfile
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from pathlib import Path
@@ -19,18 +25,20 @@ from ray.train.collective import barrier
 from ray.train.v2.api.config import FailureConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-import ferrule
 from ferrule.errors import Fail, FerruleError
 from ferrule_ep_training import loop
 from ferrule_ep_training.checkpoints import Checkpoints
+from ferrule_ep_training.cluster.capacity import POLL_SECONDS, Capacity, Request, leaving_nodes
 from ferrule_ep_training.cluster.ray_process_group import RayProcessGroup
-from ferrule_ep_training.job import Job
+from ferrule_ep_training.job import JOB_FOLDER, Job
+from ferrule_ep_training.places import LocalPlace, Place
 from ferrule_ep_training.settings import Settings
+from ferrule_ep_training.step.process_group import PeerLost
 from ferrule_ep_training.step.worker import Diverged
 
-_POLL_SECONDS = 0.2
 _MOST_BLOCKS = 10_000
-_RELEASE_SECONDS = 5  # How long the resources of a job that has just ended may take to come free.
+_WATCH_SECONDS = 1  # Between looks at the cluster's nodes.
+_SHORTEST_RUN_SECONDS = 60  # Before a job starts again for the sake of more workers. Nodes tend to come together.
 
 
 class _Mailbox:
@@ -56,21 +64,48 @@ class _Mailbox:
         return [self._error] if self._error else []
 
 
-def _work(config: dict[str, Any]) -> None:
-    """Ray restarts the workers after any exception, which cures none of Ferrule's own. After one, they just return."""
-    mailbox = config["mailbox"]
-    job = config["job"]
-    if ray.get(mailbox.error.remote()):
-        return
-    group = RayProcessGroup(mailbox)
-    try:
+@contextlib.contextmanager
+def _on_this_node(job: Job, checkpoints: Checkpoints, group: RayProcessGroup) -> Iterator[Job]:
+    """From a store, one worker of each node fetches the job's files. They stay for a restart, until the job ends."""
+    if isinstance(checkpoints.root, LocalPlace):
         if not job.folder.is_dir():
-            raise Fail(f"a worker cannot see '{job.folder}'. Choose an output folder that all nodes share.")
-        loop.train(job, config["checkpoints"], config["log"], group)
-    except FerruleError as error:
+            raise Fail(
+                f"a worker cannot see '{job.folder}'. "
+                "Choose an output folder that all nodes share, or one in a store, such as s3://BUCKET/FOLDER."
+            )
+        yield job
+        return
+    home = Path(tempfile.gettempdir(), f"ferrule-{checkpoints.run}-{group.node}")
+    is_first = group.gather(group.node).index(group.node) == group.rank
+    if is_first and not (home / JOB_FOLDER).exists():
+        home.mkdir(0o700, exist_ok=True)
+        (checkpoints.root / JOB_FOLDER).copy_to(LocalPlace(home / "partial"))
+        (home / "partial").rename(home / JOB_FOLDER)
+    group.gather(None)
+    yield dataclasses.replace(job, folder=home / JOB_FOLDER)
+    group.gather(None)
+    if is_first:
+        shutil.rmtree(home, ignore_errors=True)
+
+
+def _work(config: dict[str, Any]) -> None:
+    """A worker reports its own failure, which no restart would cure. Raising then makes Ray Train end the others."""
+    mailbox = config["mailbox"]
+    group = RayProcessGroup(mailbox, halves=config["job"].settings.exchange_precision == "bfloat16")
+    mailbox.post.remote({"node": group.node})
+    try:
+        with _on_this_node(config["job"], config["checkpoints"], group) as job:
+            loop.train(job, config["checkpoints"], config["log"], group)
+    except (PeerLost, RayError):
+        raise
+    except Diverged as error:
         ray.get(mailbox.error.remote(error))
-        if not isinstance(error, Diverged):  # The others may be waiting for this worker.
-            raise
+    except Exception as error:
+        if not isinstance(reported := error, FerruleError):
+            reported = Fail(f"worker {group.rank} failed: {type(error).__name__}: {error}")
+            reported.add_note(traceback.format_exc())
+        ray.get(mailbox.error.remote(reported))
+        raise
     barrier()  # The first worker owns the rendezvous, which the others may still be reading from.
 
 
@@ -88,38 +123,15 @@ class _Mapper:
 
 
 class RayCluster:
-    def __init__(self, settings: Settings, threads: int) -> None:
-        """Fails at once if the cluster cannot hold the workers. With no `threads`, they share out its free cores."""
+    def __init__(self, settings: Settings, threads: int, *, may_grow: bool) -> None:
         self._settings = settings
-        self._threads = threads
-        self._gpus = int(tuple(ferrule.get_manifest(settings.provider.partition(":")[0]).devices) == ("gpu",))
-        deadline = time.monotonic() + _RELEASE_SECONDS
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
-        while not self._fits(nodes, free := ray.available_resources(), threads or 1):
-            if not self._fits(nodes, ray.cluster_resources(), threads or 1) or time.monotonic() > deadline:
-                have = ", ".join(f"{node.get('CPU', 0):g} CPUs and {node.get('GPU', 0):g} GPUs" for node in nodes[:8])
-                raise Fail(
-                    f"the job needs {settings.workers} workers with {threads or 1} CPUs and {self._gpus} GPUs each; "
-                    f"the nodes have {have}, of which {free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs are "
-                    "free. Ask for fewer workers or threads, or add nodes first."
-                )
-            time.sleep(_POLL_SECONDS)
-        if not threads:
-            self._threads = 1
-            while not self._gpus and self._fits(nodes, free, self._threads + 1):
-                self._threads += 1
-
-    def _fits(self, nodes: list[dict[str, float]], free: dict[str, float], threads: int) -> bool:
-        def room(resources: dict[str, float]) -> float:
-            by_cpus = resources.get("CPU", 0) // threads
-            return min(by_cpus, resources.get("GPU", 0)) if self._gpus else by_cpus
-
-        return min(sum(map(room, nodes)), room(free)) >= self._settings.workers
+        self._capacity = Capacity(settings, threads, may_grow=may_grow)
 
     def map(self, make: Callable[[int], Callable[[str], Any]], items: Sequence[str]) -> Iterator[Any]:
         """On Ray Data, in order. Each worker calls `make` once, with its threads. Results are JSON."""
         import ray.data
 
+        workers, threads = self._capacity.wait(functools.partial(print, file=sys.stderr), bool)
         context = ray.data.DataContext.get_current().copy()
         context.execution_options.preserve_order = True
         context.enable_progress_bars = False
@@ -130,10 +142,10 @@ class RayCluster:
                 [{"item": item} for item in items], override_num_blocks=min(len(items), _MOST_BLOCKS)
             ).map(
                 _Mapper,
-                fn_constructor_args=(make, self._threads),
-                compute=ray.data.ActorPoolStrategy(size=min(self._settings.workers, len(items))),
-                num_cpus=self._threads,
-                num_gpus=self._gpus,
+                fn_constructor_args=(make, threads),
+                compute=ray.data.ActorPoolStrategy(size=min(workers, len(items))),
+                num_cpus=threads,
+                num_gpus=self._capacity.gpus,
             )
         try:
             for row in results.iter_rows():
@@ -148,41 +160,102 @@ class RayCluster:
         self,
         job: Job,
         checkpoints: Checkpoints,
-        log: Path,
+        log: Place,
         show: Callable[[dict[str, Any]], None],
         is_stopping: Callable[[], bool],
     ) -> None:
-        settings = self._settings
-        job = job.with_settings(threads=self._threads)
-        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-        mailbox: Any = ray.remote(num_cpus=0, label_selector=here)(_Mailbox).remote()
-        trainer = DataParallelTrainer(
+        """Workers start again from the latest checkpoint when one dies, a node gets notice, or more of them fit."""
+
+        def say(text: str) -> None:
+            show({"note": text})
+
+        if not isinstance(checkpoints.root, LocalPlace):
+            LocalPlace(job.folder).copy_to(checkpoints.root / JOB_FOLDER)
+        restarts = 0
+        while not is_stopping():
+            workers, threads = self._capacity.wait(say, is_stopping)
+            if not workers:
+                return
+            config = {"job": job.with_settings(threads=threads), "checkpoints": checkpoints, "log": log}
+            attempt = _Attempt(config, workers, self._capacity.gpus)
+            failure = attempt.run(show, is_stopping)
+            if failure is None and not attempt.is_regrouping:
+                return
+            if failure is not None and not attempt.is_regrouping:
+                if (restarts := restarts + 1) > self._settings.max_restarts:
+                    raise Fail(f"Ray gave up after {restarts - 1} restarts. Use --resume to go on. {failure}")
+                say("A worker died.")
+
+
+class _Attempt:
+    """One group of workers, from their start to their end."""
+
+    def __init__(self, config: dict[str, Any], workers: int, gpus: int) -> None:
+        self._config = config
+        self._settings: Settings = config["job"].settings
+        self._workers = workers
+        self._gpus = gpus
+        self._nodes: set[str] = set()
+        self._started_at: float | None = None
+        self._watched_at = 0.0
+        self._for_more: Request | None = None
+        self.is_regrouping = False
+
+    def _trainer(self, mailbox: Any, folder: str) -> DataParallelTrainer:
+        """Ray Train keeps only its own notes in `folder`, on this node."""
+        return DataParallelTrainer(
             _work,
-            train_loop_config={"mailbox": mailbox, "job": job, "checkpoints": checkpoints, "log": log},
+            train_loop_config={"mailbox": mailbox, **self._config},
             scaling_config=ray.train.ScalingConfig(
-                num_workers=settings.workers, use_gpu=bool(self._gpus), resources_per_worker={"CPU": self._threads}
+                num_workers=self._workers,
+                use_gpu=bool(self._gpus),
+                resources_per_worker={"CPU": self._settings.threads},
             ),
             run_config=ray.train.RunConfig(
-                name=checkpoints.run,
-                storage_path=str(checkpoints.root),
-                failure_config=FailureConfig(
-                    max_failures=settings.max_restarts, controller_failure_limit=settings.max_restarts
-                ),
+                name=f"ferrule-{self._config['checkpoints'].run}",
+                storage_path=folder,
+                failure_config=FailureConfig(max_failures=0, controller_failure_limit=0, max_preemption_failures=0),
             ),
         )
+
+    def _reason_to_regroup(self) -> str | None:
+        now = time.monotonic()
+        if self._started_at is None or now < self._watched_at + _WATCH_SECONDS:
+            return None
+        self._watched_at = now
+        if self._nodes & leaving_nodes():
+            return "A node is about to be taken away."
+        if self._for_more is None:
+            self._for_more = Request(self._settings.workers - self._workers, self._settings.threads, self._gpus)
+        if now > self._started_at + _SHORTEST_RUN_SECONDS and self._for_more.granted():
+            return "The cluster has room for more workers."
+        return None
+
+    def run(self, show: Callable[[dict[str, Any]], None], is_stopping: Callable[[], bool]) -> Exception | None:
+        """Raises a worker's own error, and returns Ray's."""
+        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        mailbox: Any = ray.remote(num_cpus=0, label_selector=here)(_Mailbox).remote()
         done: Future[Exception | None] = Future()
-        # On the main thread, Ray Train would take Ctrl-C and abort without a checkpoint.
-        Thread(target=_fit, args=(trainer, done), daemon=True).start()
-        while True:
-            is_done = bool(wait([done], _POLL_SECONDS).done)
-            for event in ray.get(mailbox.collect.remote(is_stopping())):
-                show(event)
-            if is_done:
-                break
+        with contextlib.ExitStack() as stack:
+            stack.callback(lambda: self._for_more and self._for_more.close())
+            folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+            # On the main thread, Ray Train would take Ctrl-C and abort without a checkpoint.
+            Thread(target=_fit, args=(self._trainer(mailbox, folder), done), daemon=True).start()
+            is_done = False
+            while not is_done:
+                is_done = bool(wait([done], POLL_SECONDS).done)
+                if not (is_done or self.is_regrouping) and (reason := self._reason_to_regroup()):
+                    self.is_regrouping = True
+                    show({"note": f"{reason} Saving a checkpoint after this step."})
+                for event in ray.get(mailbox.collect.remote(is_stopping() or self.is_regrouping)):
+                    if "node" in event:
+                        self._nodes.add(event["node"])
+                    else:
+                        self._started_at = self._started_at or time.monotonic()
+                        show(event)
         for error in ray.get(mailbox.error.remote()):
             raise error
-        if (failure := done.result()) is not None:
-            raise Fail(f"Ray gave up after {settings.max_restarts} restarts. Use --resume to go on. {failure}")
+        return done.result()
 
 
 def _fit(trainer: DataParallelTrainer, done: Future[Exception | None]) -> None:

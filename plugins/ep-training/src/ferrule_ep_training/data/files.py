@@ -63,7 +63,9 @@ def read_records(path: Path, settings: Settings, is_header: IsHeader, *, names_c
                 return
             encoding = next((name for bom, name in _BOMS if start.startswith(bom)), settings.encoding)
             text = DecodedFile(file, path, encoding)
-            if suffix not in (*_JSON_SUFFIXES, *CONLL_SUFFIXES) and looks_like_conll(text.head):
+            if suffix not in (*_JSON_SUFFIXES, *CONLL_SUFFIXES) and looks_like_conll(
+                text.head, may_be_table=suffix in _TABLE_SUFFIXES
+            ):
                 suffix = CONLL_SUFFIXES[0]
             if suffix not in (*_JSON_SUFFIXES, *_TABLE_SUFFIXES, *CONLL_SUFFIXES):
                 suffix = _format_of(text, is_header)

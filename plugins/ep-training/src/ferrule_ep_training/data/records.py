@@ -12,7 +12,7 @@ from ferrule_ep_training.data.arrow import BATCH_ROWS, decoded_rows
 from ferrule_ep_training.data.decoded_file import IsHeader, Record
 from ferrule_ep_training.data.files import read_records, suffix_of
 from ferrule_ep_training.data.folders import IMAGE_SUFFIXES, TRAINING, VALIDATION, expand, read_images, splits
-from ferrule_ep_training.paths import local_path
+from ferrule_ep_training.places import local_path
 from ferrule_ep_training.settings import Settings
 
 

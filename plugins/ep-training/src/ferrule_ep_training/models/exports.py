@@ -28,7 +28,8 @@ _ABANDONED_SECONDS = 24 * 3600
 _LONGEST_CAUSE = 240
 _MODEL_SUFFIXES = (".json", ".safetensors", ".txt", ".model", ".jinja")
 _EXPORTING_PACKAGES = ("torch", "transformers", "onnxscript")
-_EXPORTING_CODE = (Path(huggingface.__file__), Path(__file__).parents[1] / "torch_bridge" / "caches.py")
+_BRIDGE = Path(__file__).parents[1] / "torch_bridge"
+_EXPORTING_CODE = (Path(huggingface.__file__), _BRIDGE / "caches.py", _BRIDGE / "hollow.py")
 
 
 def unsupported(source: str, cause: str) -> InvalidArgument:

@@ -35,13 +35,15 @@ class Unsuitable(Exception):
     """The model cannot do what is asked of it."""
 
 
-def _load(request: Mapping[str, Any]) -> tuple[Any, set[str]]:
-    """The model, and the names of its new weights."""
+def _load(request: Mapping[str, Any]) -> tuple[Any, set[str], Any]:
+    """The hollow model, the names of its new weights, and its `Weights`."""
     import torch
     import transformers
 
+    from ferrule_ep_training.torch_bridge.hollow import Weights, stored_dtype
+
     # A pickle can run code, so only safetensors are read.
-    options: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": "eager", "use_safetensors": True}
+    options: dict[str, Any] = {"attn_implementation": "eager", "use_safetensors": True}
     options |= {"output_loading_info": True, "trust_remote_code": False, "ignore_mismatched_sizes": True}
     config = transformers.AutoConfig.from_pretrained(request["source"], trust_remote_code=False)
     kind = getattr(transformers, request["auto_class"])
@@ -51,8 +53,10 @@ def _load(request: Mapping[str, Any]) -> tuple[Any, set[str]]:
         known = [str(config.id2label[n]) for n in sorted(config.id2label)]
         config.id2label = dict(enumerate(known if set(labels) <= set(known) else labels))
     torch.manual_seed(request["seed"])
+    # A new layer of the first kind of job was drawn in float32, and must be drawn alike.
+    options["dtype"] = torch.float32 if labels else stored_dtype(request["source"])
     model, report = kind.from_pretrained(request["source"], config=config, **options)
-    return model, {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+    return model, {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}, Weights(model)
 
 
 def _example_inputs(model: Any, request: Mapping[str, Any], folder: Path) -> tuple[dict[str, Any], list[Any]]:
@@ -138,20 +142,24 @@ def export(request: Mapping[str, Any], folder: Path) -> None:
     import torch
     from safetensors.torch import save_file
 
-    model, new = _load(request)
+    model, new, real = _load(request)
     was_trained_so = type(model).__name__ in (model.config.architectures or ())
     _save_companions(model, request, folder)
     inputs, axes = _example_inputs(model, request, folder)
     if model.can_generate() and not model.config.is_encoder_decoder:
-        _require_causal(model)
+        with real.layer_by_layer():
+            _require_causal(model)
     program = _trace(_training_module(model, list(inputs), request["outputs"]), inputs, axes, request["outputs"])
     first_names = {id(tensor): name for name, tensor in model.named_parameters()}
     names = {name: first_names[id(tensor)] for name, tensor in model.named_parameters(remove_duplicate=False)}
     used = _name_initializers(program.model.graph, names)
+    real.put_into(program.model.graph, used)
     program.save(folder / "model.onnx", external_data=True)
 
-    unused = {name: x.clone() for name, x in model.state_dict().items() if names.get(name, name) not in used}
-    save_file({name: x for name, x in unused.items() if names.get(name, name) == name}, folder / UNUSED_FILE)
+    unused = {name: x for name, x in model.state_dict().items() if name not in used and names.get(name, name) == name}
+    save_file(
+        {name: (real.read(name) if name in real else x).clone() for name, x in unused.items()}, folder / UNUSED_FILE
+    )
     weights = [name for name in first_names.values() if name in used]
     has_head = model.base_model is not model and not model.can_generate()
     added = [name for name in weights if has_head and not name.startswith(f"{model.base_model_prefix}.")]
@@ -167,7 +175,7 @@ def export(request: Mapping[str, Any], folder: Path) -> None:
     }
     if model.can_generate():
         try:
-            _export_for_generation(model.eval(), names, set(record["stored"]), folder)
+            _export_for_generation(model.eval(), names, set(record["stored"]), real, folder)
         except Exception as error:  # Some architectures have no cache of keys and values. They train all the same.
             record["no_cache"] = first_line(error)
     (folder / WEIGHTS_FILE).write_text(json.dumps(record))
@@ -202,7 +210,7 @@ def _save_companions(model: Any, request: Mapping[str, Any], folder: Path) -> No
         model.generation_config.save_pretrained(folder)
 
 
-def _export_for_generation(model: Any, names: dict[str, str], shared: set[str], folder: Path) -> None:
+def _export_for_generation(model: Any, names: dict[str, str], shared: set[str], real: Any, folder: Path) -> None:
     """Graphs with a key-value cache. They point into the training graph's file for the `shared` weights."""
     import onnx_ir
     import torch
@@ -222,7 +230,8 @@ def _export_for_generation(model: Any, names: dict[str, str], shared: set[str], 
     stored = onnx_ir.load(folder / "model.onnx").graph.initializers
     for file, program in programs.items():
         graph = program.model.graph
-        for name in _name_initializers(graph, names) & shared:
+        real.put_into(graph, used := _name_initializers(graph, names))
+        for name in used & shared:
             graph.initializers[name].const_value = stored[name].const_value
         onnx_ir.save(program.model, folder / file)
 

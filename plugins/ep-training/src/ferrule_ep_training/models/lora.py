@@ -31,8 +31,9 @@ class Adapter:
 
     def merged(self, weight: Array, trained: Mapping[str, Array]) -> Array:
         down, up = (trained[name] for name in self.names)
-        change = (up * np.float32(self.scale)) @ down
-        return weight + (change if self.is_transposed else change.T)
+        up = up * np.float32(self.scale)
+        change = up @ down if self.is_transposed else down.T @ up.T
+        return np.add(change, weight, out=change)
 
 
 def products(weight: Value) -> list[tuple[Node, bool]]:
@@ -63,9 +64,8 @@ def adapter_for(weight: Value, scale: float) -> Adapter | None:
 
 
 def attach(graph: Graph, adapters: Mapping[str, Adapter], parameters: Mapping[str, Value]) -> None:
-    """Add the adapters' nodes to an untyped graph."""
-    weights = [value for value in graph.values() if value.constant is not None and value.name in adapters]
-    layers = {node: adapters[weight.name] for weight in weights for node, _ in products(weight)}
+    """Add the adapters' nodes to an untyped graph, whose inputs `parameters` has by name."""
+    layers = {node: adapter for name, adapter in adapters.items() for node, _ in products(parameters[name])}
     nodes: list[Node] = []
 
     def emit(layer: Node, op: str, *inputs: Value | None, **attributes: Any) -> Value:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import fnmatch
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
+import safetensors
 
 from ferrule.graph import Array
 from ferrule_ep_training.job import Job
@@ -17,24 +18,34 @@ from ferrule_ep_training.models.editing import load_proto, save_proto, switch_of
 from ferrule_ep_training.models.huggingface import CACHED_FILE, DECODER_FILE, ENCODER_FILE, UNUSED_FILE
 from ferrule_ep_training.models.network import Network
 from ferrule_ep_training.models.sources import SIDE_FILES
+from ferrule_ep_training.places import Place
 from ferrule_ep_training.tasks import TASKS, task_class
+from ferrule_ep_training.tensor_files import Tensor, write_tensors
 
 _GRAPH_FILES = (MODEL_FILE, ENCODER_FILE, DECODER_FILE)
+_METADATA = {"format": "pt"}
+MOST_FILE_BYTES = 5 * 10**9  # Of safetensors. A larger model is sharded, as transformers expects.
 
 
-def result_files() -> list[str]:
-    """All that a result may hold, whatever its task. The model comes first."""
-    return [
+def result_files(folder: Place, *others: str) -> list[str]:
+    """Those that are there of all that a result may hold, whatever its task. The model comes first."""
+    patterns = [
         *(f"{name}{suffix}" for name in _GRAPH_FILES for suffix in ("", ".data")),
         *SIDE_FILES,
         *(name for task in TASKS for name in task_class(task).side_files),
         "model.safetensors",
+        "model.safetensors.index.json",
+        "model-?????-of-?????.safetensors",
         "adapter_model.safetensors",
         "adapter_config.json",
+        *others,
     ]
+    present = [*folder.files(is_deep=False), *(name for name in patterns if "/" in name and (folder / name).is_file())]
+    return list(dict.fromkeys(name for pattern in patterns for name in fnmatch.filter(present, pattern)))
 
 
 def write_result(job: Job, network: Network, trained: Mapping[str, Array], folder: Path) -> None:
+    """It holds one weight at a time."""
     for name in (*SIDE_FILES, *job.task_class.side_files):
         if (job.folder / name).exists():
             (folder / name).parent.mkdir(exist_ok=True)
@@ -48,8 +59,12 @@ def write_result(job: Job, network: Network, trained: Mapping[str, Array], folde
     if network.adapters and not (job.settings.merge or job.task_class.head.is_always_merged):
         _write_adapter(job, network, trained, folder)
     else:
-        tensors = {name: network.initializer(name, trained) for name in job.source.stored}
-        _save(tensors | safetensors.numpy.load_file(job.folder / UNUSED_FILE), folder / "model.safetensors")
+        tensors = _tensors(job.source.stored, network, trained)
+        with safetensors.safe_open(job.folder / UNUSED_FILE, "np") as unused:
+            for name in unused.keys():  # noqa: SIM118
+                data = unused.get_tensor(name)
+                tensors[name] = Tensor(data.dtype, data.shape, [data])
+        _save_in_shards(tensors, folder)
 
 
 def _write_graph(source: Path, target: Path, network: Network, trained: Mapping[str, Array]) -> None:
@@ -58,14 +73,44 @@ def _write_graph(source: Path, target: Path, network: Network, trained: Mapping[
     save_proto(proto, target, {*trained, *network.adapters}, lambda name: network.initializer(name, trained))
 
 
-def _save(tensors: Mapping[str, Array], path: Path) -> None:
-    safetensors.numpy.save_file({name: np.require(x, None, "C") for name, x in tensors.items()}, path, {"format": "pt"})
-    shutil.copymode(path.with_name(MODEL_FILE), path)  # The library makes its files private.
+def _tensors(names: Iterable[str], network: Network, trained: Mapping[str, Array]) -> dict[str, Tensor]:
+    def pieces(name: str) -> Iterator[Array]:
+        yield network.initializer(name, trained)
+
+    known = network.model.initializers | network.parameters
+    return {name: Tensor(np.dtype(known[name].dtype.numpy), known[name].shape, pieces(name)) for name in names}
+
+
+def _save(tensors: Mapping[str, Tensor], path: Path) -> None:
+    with path.open("wb") as file:
+        write_tensors(file, tensors, _METADATA)
+
+
+def _save_in_shards(tensors: Mapping[str, Tensor], folder: Path) -> None:
+    shards: list[dict[str, Tensor]] = []
+    room = 0
+    for name, tensor in tensors.items():
+        if not shards or tensor.nbytes > room:
+            shards.append({})
+            room = MOST_FILE_BYTES
+        shards[-1][name] = tensor
+        room -= tensor.nbytes
+    if len(shards) == 1:
+        _save(tensors, folder / "model.safetensors")
+        return
+    files = {f"model-{n:05}-of-{len(shards):05}.safetensors": shard for n, shard in enumerate(shards, 1)}
+    for file, shard in files.items():
+        _save(shard, folder / file)
+    index = {
+        "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
+        "weight_map": {name: file for file, shard in files.items() for name in shard},
+    }
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
 def _write_adapter(job: Job, network: Network, trained: Mapping[str, Array], folder: Path) -> None:
     settings = job.settings
-    tensors = {name: network.initializer(name, trained) for name in (*trained, *job.source.head)}
+    tensors = _tensors((*trained, *job.source.head), network, trained)
     _save({f"base_model.model.{name}": x for name, x in tensors.items()}, folder / "adapter_model.safetensors")
     # peft takes a module whole, and always takes the ones named `classifier` and `score`.
     modules = {name.rpartition(".")[0] for name in job.source.head}

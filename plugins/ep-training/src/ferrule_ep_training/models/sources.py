@@ -117,7 +117,7 @@ def finish(draft: Draft) -> SourceWeights:
     if draft.config:
         (draft.folder / "config.json").write_text(json.dumps(draft.config, indent=2))
     if draft.exported is None:
-        save_proto(draft.proto, path, (), lambda name: draft.model.values[name].read({}))
+        save_proto(draft.proto, path, (), lambda name: draft.model.values[name].read({}), may_embed=False)
         return SourceWeights(find_weights(read_model(path)), draft.head, None, draft.new_layer)
     draft.model.close()
     path.unlink()

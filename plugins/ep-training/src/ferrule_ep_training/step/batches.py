@@ -47,15 +47,21 @@ def shuffled(samples: Array, *seeds: int) -> Array:
     return samples[np.argsort(np.random.PCG64(list(seeds)).random_raw(len(samples)), kind="stable")]
 
 
-def worker_share(lengths: Array, rank: int, workers: int) -> Array:
-    """Positions of samples with neighbouring lengths, shortest first, that hold a fair share of the tokens."""
+def worker_share(lengths: Array, rank: int, workers: int, most_tokens: int, overhead: int) -> Array:
+    """Positions of samples with neighbouring lengths, shortest first, that make a fair share of the work.
+
+    Long samples are rarer, and so get more padding. Equal numbers of tokens would leave their worker behind.
+    """
     order = np.argsort(lengths, kind="stable")
-    middles = 2 * np.cumsum(lengths[order]) - lengths[order]
-    return order[middles * workers // (2 * lengths.sum()) == rank]
+    if workers == 1:
+        return order
+    cuts, cost, _ = _cheapest_cuts(lengths[order], most_tokens, overhead, may_pad=True)
+    middles = np.interp(np.arange(len(order)) + 0.5, cuts, np.maximum.accumulate(cost))
+    return order[np.minimum(middles * workers // cost[-1], workers - 1) == rank]
 
 
-def micro_batches(lengths: Array, most_tokens: int, overhead: int, *, may_pad: bool = True) -> list[slice]:
-    """Cut ascending `lengths` so as to run the fewest tokens, where each pass costs `overhead` more."""
+def _cheapest_cuts(lengths: Array, most_tokens: int, overhead: int, *, may_pad: bool) -> tuple[Array, Array, Array]:
+    """The places to cut at; the least cost of all before each; and the cut before each that gives that cost."""
     count = len(lengths)
     stride = 1 if not may_pad or count <= _MOST_CUTS else min(count // _MOST_CUTS, max(most_tokens // lengths[-1], 1))
     cuts = np.array([*range(0, count, stride), count])
@@ -68,6 +74,12 @@ def micro_batches(lengths: Array, most_tokens: int, overhead: int, *, may_pad: b
         options = cost[low:n] + (cuts[n] - cuts[low:n]) * longest
         previous[n] = low + options.argmin()
         cost[n] = options.min() + overhead
+    return cuts, cost, previous
+
+
+def micro_batches(lengths: Array, most_tokens: int, overhead: int, *, may_pad: bool = True) -> list[slice]:
+    """Cut ascending `lengths` so as to run the fewest tokens, where each pass costs `overhead` more."""
+    cuts, _, previous = _cheapest_cuts(lengths, most_tokens, overhead, may_pad=may_pad)
     pieces = []
     n = len(cuts) - 1
     while n:

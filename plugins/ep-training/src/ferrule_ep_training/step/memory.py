@@ -7,8 +7,20 @@ from collections.abc import Sequence
 import numpy as np
 
 from ferrule.graph import OPERATORS, Graph, Node, TensorType, Value, dims
+from ferrule.ops import OPTIMIZATION_BARRIER
 
-_VIEWS = ("Reshape", "Transpose", "Expand", "Identity", "Squeeze", "Unsqueeze", "Flatten", "Slice", "Split")
+_VIEWS = (
+    "Reshape",
+    "Transpose",
+    "Expand",
+    "Identity",
+    "Squeeze",
+    "Unsqueeze",
+    "Flatten",
+    "Slice",
+    "Split",
+    OPTIMIZATION_BARRIER,
+)
 
 
 def _is_stored(node: Node, value: Value) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from ferrule.ops import full
 from ferrule.providers import move
 from ferrule.runtime import Function, Runtime
 from ferrule_ep_training.settings import Settings
-from ferrule_ep_training.step.state import ROW, TrainingState
+from ferrule_ep_training.step.state import ROW, Bucket, TrainingState
 
 BETAS = (0.9, 0.999)
 EPSILON = 1e-8
@@ -60,18 +61,17 @@ def _compile(runtime: Runtime, types: Sequence[TensorType], build: Callable[...,
     return runtime.compile(graph)
 
 
-def _runs(state: TrainingState, settings: Settings, head: Collection[str]) -> list[tuple[int, int, float, float]]:
-    """The stretches of this worker's shard that have one weight decay, and one factor on the learning rate."""
-    layout = state.layout
+def _runs(bucket: Bucket, rank: int, settings: Settings, head: Collection[str]) -> list[tuple[int, int, float, float]]:
+    """The stretches of this worker's part that have one weight decay, and one factor on the learning rate."""
     factor = 1.0
     if settings.head_learning_rate is not None and settings.learning_rate:
         factor = settings.head_learning_rate / settings.learning_rate
     changes: list[tuple[int, tuple[float, float]]] = []
-    for name, start in layout.starts.items():
-        kind = (settings.weight_decay if start < layout.decayed_size else 0, factor if name in head else 1)
+    for name, start in bucket.layout.starts.items():
+        kind = (settings.weight_decay if name in bucket.layout.decayed else 0, factor if name in head else 1)
         if not changes or changes[-1][1] != kind:
-            changes.append((min(max(start - state.shard_start, 0), state.shard_size), kind))
-    ends = [*(start for start, _ in changes[1:]), state.shard_size]
+            changes.append((min(max(start - rank * bucket.part, 0), bucket.part), kind))
+    ends = [*(start for start, _ in changes[1:]), bucket.part]
     return [(start, end, *kind) for (start, kind), end in zip(changes, ends, strict=True) if start < end]
 
 
@@ -84,7 +84,7 @@ class Optimizer:
     def __init__(self, runtime: Runtime, state: TrainingState, settings: Settings, head: Collection[str]) -> None:
         self._state = state
         self._name = settings.optimizer
-        self._runs = _runs(state, settings, head)
+        self._runs = {x: _runs(x, state.parameters.rank, settings, head) for x in state.parameters.buckets.all}
         update, moments = OPTIMIZERS[settings.optimizer]
         vector = TensorType(DType.FLOAT, [dims.symbol("n")])
         scalar = TensorType(DType.FLOAT, [])
@@ -94,23 +94,33 @@ class Optimizer:
         )
         self._squares = _compile(runtime, [rows], lambda g, x: [g.ReduceSum(x * x, [1])])
         self._zeros = _compile(runtime, [vector], lambda g, x: [full(g, x.shape, 0, DType.FLOAT)])
+        self._sum = _compile(runtime, [vector] * 2, lambda g, a, b: [a + b])
 
-    def clear_gradients(self) -> None:
-        self._zeros([self._state.parameters], [self._state.gradients])
+    def clear(self, flat: Any) -> None:
+        if isinstance(flat, np.ndarray):
+            flat.fill(0)
+        else:
+            self._zeros([flat], [flat])
+
+    def add(self, total: Any, part: Any) -> None:
+        """In place. In host memory, another thread than the one that computes may call it."""
+        if isinstance(total, np.ndarray):
+            total += part
+        else:
+            self._sum([total, part], [total])
 
     def squared_norm(self) -> float:
-        """Of this worker's shard of the gradients."""
-        state = self._state
-        (sums,) = self._squares([state.view(state.gradients, state.shard_start, (state.shard_size // ROW, ROW))])
-        return float(move(sums, None).sum(dtype=np.float64))
+        """Of this worker's parts of the gradients."""
+        store = self._state.gradients
+        sums = [self._squares([store.part(x, 0, (x.part // ROW, ROW))])[0] for x in store.buckets.all]
+        return sum(float(move(rows, None).sum(dtype=np.float64)) for rows in sums)
 
-    def update(self, step: int, rate: float, scale: float) -> None:
-        """Move this worker's shard of the parameters along `scale` times its gradients."""
+    def update(self, bucket: Bucket, step: int, rate: float, scale: float) -> None:
+        """Move this worker's part of a bucket of parameters along `scale` times its gradients."""
         state = self._state
         corrected = rate / (1 - BETAS[0] ** step) if self._name == "adamw" else rate
-        for start, end, decay, factor in self._runs:
-            gradient = state.view(state.gradients, state.shard_start + start, (end - start,))
-            weight = state.view(state.parameters, state.shard_start + start, (end - start,))
-            kept = [weight, *(state.view(moment, start, (end - start,)) for moment in state.moments)]
+        for start, end, decay, factor in self._runs[bucket]:
+            stores = (state.gradients, state.parameters, *state.moments)
+            gradient, *kept = (store.part(bucket, start, (end - start,)) for store in stores)
             numbers = (scale, 1 - rate * decay, corrected * factor, (1 - BETAS[1] ** step) ** -0.5)
             self._update([gradient, *kept, *(np.array(n, np.float32) for n in numbers)], kept)

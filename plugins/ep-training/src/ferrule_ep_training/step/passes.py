@@ -23,10 +23,14 @@ from ferrule_ep_training.models.config import MODEL_FILE
 from ferrule_ep_training.models.network import Network
 from ferrule_ep_training.settings import Settings
 from ferrule_ep_training.step.batches import micro_batches, worker_share
+from ferrule_ep_training.step.collectives import Collectives
 from ferrule_ep_training.step.dropout import dropout_keys, hash_dropouts, switch_dropouts
 from ferrule_ep_training.step.memory import peak_bytes
+from ferrule_ep_training.step.output_layer import LINEAR_CROSS_ENTROPY
 from ferrule_ep_training.step.process_group import ProcessGroup
-from ferrule_ep_training.step.recompute import recompute
+from ferrule_ep_training.step.recompute import recompute, recompute_cheaply
+from ferrule_ep_training.step.sharding import Held
+from ferrule_ep_training.step.stages import Scratch, StagedFunction, stand_ins
 from ferrule_ep_training.step.state import TrainingState
 from ferrule_ep_training.tasks.base import Task
 
@@ -34,8 +38,10 @@ _SCALAR = TensorType(DType.FLOAT, [])
 # What one more pass costs, in tokens. A CPU reads the weights and gradients again; a GPU also wants large launches.
 _HOST_OVERHEAD = 64
 _DEVICE_OVERHEAD = 1024
+LARGE_MODEL = 1 << 28  # Weights. From here on, activations are worth a few percent of the time.
 _MOST_WAITING = 4  # Full micro-batches whose activations may be kept at once.
 
+Run: TypeAlias = Callable[..., list[Any]]  # Takes a micro-batch, any further inputs, and `is_last`.
 Finish: TypeAlias = Callable[[Sequence[Array]], object]  # Takes the micro-batch with its targets.
 
 half_products = passes.Rewrites("mixed precision")
@@ -61,9 +67,9 @@ def open_runtime(settings: Settings) -> tuple[Runtime, bool]:
 
 
 class Passes:
-    """Runs a task's graphs, alone or as one of a group. Each takes a micro-batch, and then the parameters.
+    """Runs a task's graphs, alone or as one of a group. Each takes a micro-batch, and then the weights.
 
-    With no `state` the model is only evaluated. `start` is the model as it was before training.
+    With no `state` nothing is trained, and the weights are constants. `start` is the model as it was before training.
     """
 
     def __init__(
@@ -75,6 +81,7 @@ class Passes:
         group: ProcessGroup | None = None,
         state: TrainingState | None = None,
         start: Network | None = None,
+        collectives: Collectives | None = None,
         *,
         casts: bool = False,
     ) -> None:
@@ -83,12 +90,13 @@ class Passes:
         self._task = task
         self._settings = settings
         self._group = group or ProcessGroup(print, bool)
-        self._parameters = list(state.parameter_views.values()) if state else []
-        self._gradients = list(state.gradient_views.values()) if state else []
+        self._state = state
+        self._collectives = collectives
+        self._scratch = Scratch()
         self._start = start
         self._casts = casts
         self._sites = sum(node.op == "Dropout" for node in network.model.graph.nodes)
-        self._parts: dict[str, tuple[Function, list[Declaration], list[str]]] = {}
+        self._parts: dict[str, tuple[Run, list[Declaration], list[str]]] = {}
         self._second_halves: list[Function] = []
         self.workers = self._group.size
         self.shows_progress = False
@@ -96,13 +104,16 @@ class Passes:
 
     def pieces(self, lengths: Array) -> Iterable[Array]:
         """The positions in `lengths` of each of this worker's micro-batches."""
-        mine = worker_share(lengths, self._group.rank, self.workers) if len(lengths) else lengths
         overhead = _HOST_OVERHEAD if self._runtime.device is None else _DEVICE_OVERHEAD
-        cuts = micro_batches(lengths[mine], self._settings.micro_batch_tokens, overhead, may_pad=self._task.may_pad)
+        most = self._settings.micro_batch_tokens
+        mine = worker_share(lengths, self._group.rank, self.workers, most, overhead) if len(lengths) else lengths
+        cuts = micro_batches(lengths[mine], most, overhead, may_pad=self._task.may_pad)
         pieces = [mine[cut] for cut in cuts]
         return tqdm(pieces, unit=" passes", leave=False, disable=None) if self.shows_progress else pieces
 
     def gather(self, item: Any) -> list[Any]:
+        if self._collectives is not None:
+            self._collectives.take_turn(None)
         return self._group.gather(item)
 
     def gather_in_order(self, mine: dict[int, Any]) -> list[Any]:
@@ -110,19 +121,58 @@ class Passes:
         found = {position: item for part in self.gather(mine) for position, item in part.items()}
         return [found[position] for position in range(len(found))]
 
-    def _compile_forward(self, network: Network, *, has_dropout: bool = False) -> Function:
+    def _held(self, network: Network, fed: int, *, has_gradients: bool) -> dict[int, Held]:
+        """The inputs that come from the state, by position. The keys and the scale lie before the gradients."""
+        places = [("parameters", name) for name in network.parameters] + [("frozen", name) for name in network.frozen]
+        found = dict(enumerate(places, fed))
+        if has_gradients:
+            found.update(enumerate((("gradients", name) for name in network.parameters), fed + len(places) + 2))
+        held = {}
+        for position, (where, name) in found.items():
+            store = getattr(self._state, where)
+            held[position] = Held(where, name, store.buckets.number[name], store.is_split, network.packings.get(name))
+        return held
+
+    def _compile(
+        self,
+        network: Network,
+        graph: Graph,
+        fed: int,
+        finish: Callable[[Graph], None] | None,
+        *,
+        has_gradients: bool = False,
+    ) -> Run:
+        """It returns no gradients, but adds them to the state."""
+        held = self._held(network, fed, has_gradients=has_gradients)
+        count = len(network.weights)
+        state = self._state
+        overlaps = state is not None and has_gradients and len(state.gradients.buckets.all) > 1
+        if overlaps or any(found.is_split or found.packing for found in held.values()):
+            assert state is not None and self._collectives is not None
+            staged = StagedFunction(self._runtime, graph, finish, held, state, self._collectives, self._scratch)
+            blanks = stand_ins([network.weights[found.name].shape for found in held.values()])
+            return lambda batch, *more, is_last=False: staged(
+                [*batch, *blanks[:count], *more, *blanks[count:]], is_last=is_last
+            )
+        function = self._runtime.compile(graph, finish)
+        tensors = [getattr(state, found.store).views[found.name] for found in held.values()]
+        sums = tensors[count:]
+        return lambda batch, *more, is_last=False: function([*batch, *tensors[:count], *more, *sums], sums)[len(sums) :]
+
+    def _compile_forward(self, network: Network, *, has_dropout: bool = False) -> Run:
         graph = self._task.graph(network)
-        fed = len(graph.inputs) - len(network.parameters)
+        fed = len(graph.inputs) - len(network.weights)
         self._switch_dropouts(graph, is_training=has_dropout)
 
         def finish(typed: Graph) -> None:
             if has_dropout:
                 _hash_dropouts(typed, typed.inputs[-1])
             self._add_loss(typed, fed, with_readout=True)
+            _split_output_layer(typed)
             if has_dropout and self._casts:
                 _round_products(typed)
 
-        return self._runtime.compile(graph, finish)
+        return self._compile(network, graph, fed, finish)
 
     def _switch_dropouts(self, graph: Graph, *, is_training: bool) -> None:
         switch_dropouts(graph, self._settings.dropout if is_training else None, is_training=is_training)
@@ -138,29 +188,33 @@ class Passes:
         graph.remove_dead_nodes()
 
     @functools.cached_property
-    def _evaluate(self) -> Function:
+    def _evaluate(self) -> Run:
         return self._compile_forward(self._network)
 
     @functools.cached_property
-    def _rehearse(self) -> Function:
+    def _rehearse(self) -> Run:
         return self._compile_forward(self._network, has_dropout=True)
 
     @functools.cached_property
-    def _evaluate_start(self) -> Function:
+    def _evaluate_start(self) -> Run:
         assert self._start is not None
         return self._compile_forward(self._start)
 
     @functools.cached_property
-    def _train(self) -> Function:
+    def _train(self) -> Run:
         def finish(typed: Graph) -> None:
             self._add_backward(typed)
 
-        return self._runtime.compile(self._training_graph(), finish)
+        graph = self._training_graph()
+        return self._compile(self._network, graph, self._fed(graph), finish, has_gradients=True)
+
+    def _fed(self, training: Graph) -> int:
+        return len(training.inputs) - len(self._network.weights) - len(self._network.parameters) - 2
 
     def _training_graph(self) -> Graph:
         """It also takes keys, a scale and the gradients."""
         graph = self._task.graph(self._network)
-        sums = [Value(f"{value.name}.gradient", value.type) for value in graph.inputs[-len(self._parameters) :]]
+        sums = [Value(f"{name}.gradient", weight.type) for name, weight in self._network.parameters.items()]
         self._switch_dropouts(graph, is_training=True)
         graph.inputs += [Value("loss scale", _SCALAR), *sums]
         return graph
@@ -184,10 +238,10 @@ class Passes:
 
     def _add_backward(self, graph: Graph, *, with_readout: bool = False) -> tuple[list[Value], list[Node]]:
         """Returns the readout, and the nodes of the forward pass."""
-        count = len(self._parameters)
-        fed = len(graph.inputs) - 2 * count - 2
-        parameters = graph.inputs[fed:][:count]
-        keys, scale, *sums = graph.inputs[fed + count :]
+        fed = self._fed(graph)
+        weights = graph.inputs[fed:][: len(self._network.weights)]
+        parameters = weights[: len(self._network.parameters)]
+        keys, scale, *sums = graph.inputs[fed + len(weights) :]
         _hash_dropouts(graph, keys)
         self._add_loss(graph, fed, with_readout=with_readout)
         passes.optimize(graph, 2)  # Fused operators have the better gradients.
@@ -199,21 +253,26 @@ class Passes:
         graph.set_outputs([*filter(None, totals), loss])
         if self._settings.recompute:
             recompute(graph, len(forward))
+        elif not with_readout and sum(weight.size for weight in self._network.weights.values()) > LARGE_MODEL:
+            recompute_cheaply(graph, len(forward), weights)
+        _split_output_layer(graph)
         if self._casts:
             _round_products(graph)
         return readout, forward
 
-    def _training_inputs(self, batch: Sequence[Array], rows: Array, step: int, scale: float) -> list[Any]:
-        keys = dropout_keys(self._settings.seed, step, rows, self._sites)
-        return [*batch, *self._parameters, keys, np.array(scale, np.float32), *self._gradients]
+    def _keys_and_scale(self, rows: Array, step: int, scale: float) -> tuple[Array, Array]:
+        return dropout_keys(self._settings.seed, step, rows, self._sites), np.array(scale, np.float32)
 
-    def accumulate(self, batch: Sequence[Array], rows: Array, step: int, scale: float) -> Any:
-        """Add `scale` times the gradients of the summed loss, and return that sum, which may lie on the device."""
-        return self._train(self._training_inputs(batch, rows, step, scale), self._gradients)[-1]
+    def accumulate(self, batch: Sequence[Array], rows: Array, step: int, scale: float, *, is_last: bool = False) -> Any:
+        """Add `scale` times the gradients of the summed loss, and return that sum, which may lie on the device.
+
+        In a worker's last pass of a step, the gradients leave for the others as they become whole.
+        """
+        return self._train(batch, *self._keys_and_scale(rows, step, scale), is_last=is_last)[-1]
 
     def forward(self, batch: Sequence[Array]) -> list[Array]:
         """The summed loss, and then the task's readout."""
-        return _on_host(self._evaluate([*batch, *self._parameters]))
+        return _on_host(self._evaluate(batch))
 
     def begin(self, batch: Sequence[Array], rows: Array, step: int, tokens: int) -> tuple[Array, Finish]:
         """A training pass whose targets depend on its readout. Returns that, and what finishes the pass.
@@ -221,15 +280,18 @@ class Passes:
         `tokens` are those of all passes that wait at once. Many, or rewritten ones, keep no activations and run twice.
         """
         settings = self._settings
-        if tokens > _MOST_WAITING * settings.micro_batch_tokens or settings.recompute or self._casts:
-            keys = dropout_keys(settings.seed, step, rows, self._sites)
-            readout = self._rehearse([*batch, *self._parameters, keys])[1]
-            return move(readout, None), lambda whole: self.accumulate(whole, rows, step, 1)
-        readout, *saved, which = self._train_until_loss(self._training_inputs(batch, rows, step, 1))
+        state = self._state
+        assert state is not None
+        keys, scale = self._keys_and_scale(rows, step, 1)
+        is_rewritten = settings.recompute or self._casts or state.is_split or self._network.packings
+        if tokens > _MOST_WAITING * settings.micro_batch_tokens or is_rewritten:
+            return move(self._rehearse(batch, keys)[1], None), lambda whole: self.accumulate(whole, rows, step, 1)
+        views = state.parameters.views | state.frozen.views
+        weights = [views[name] for name in self._network.weights]
+        sums = [state.gradients.views[name] for name in self._network.parameters]
+        readout, *saved, which = self._train_until_loss([*batch, *weights, keys, scale, *sums])
         rest = self._second_halves[int(move(which, None))]
-        return move(readout, None), lambda whole: rest(
-            [*self._training_inputs(whole, rows, step, 1), *saved], self._gradients
-        )
+        return move(readout, None), lambda whole: rest([*whole, *weights, keys, scale, *sums, *saved], sums)
 
     def reference(self, batch: Sequence[Array]) -> list[Array]:
         """As `forward`, for the model before training."""
@@ -242,14 +304,16 @@ class Passes:
             outputs = [found.name for found in model.outputs]
             graph = self._network.graph(outputs, model=model)
             switch_dropouts(graph, None, is_training=False)
-            self._parts[file] = self._runtime.compile(graph), model.inputs, outputs
+            self._parts[file] = self._compile(self._network, graph, len(model.inputs), None), model.inputs, outputs
         function, inputs, outputs = self._parts[file]
         arrays = [np.ascontiguousarray(feed[found.name]) for found in inputs]
-        return dict(zip(outputs, _on_host(function([*arrays, *self._parameters])), strict=True))
+        return dict(zip(outputs, _on_host(function(arrays)), strict=True))
 
     def activation_bytes(self, batch: Sequence[Array]) -> int:
         """About how much a training pass on this micro-batch needs. Nothing is compiled or run."""
-        inputs = self._training_inputs(batch, np.arange(len(batch[0])), 1, 1)
+        weights = stand_ins([weight.shape for weight in self._network.weights.values()])
+        more = self._keys_and_scale(np.arange(len(batch[0])), 1, 1)
+        inputs = [*batch, *weights, *more, *weights[: len(self._network.parameters)]]
 
         def measure(graph: Graph) -> None:
             self._add_backward(graph)
@@ -274,6 +338,12 @@ def _hash_dropouts(graph: Graph, keys: Value) -> None:
     Builder(graph).check.equal(keys.shape[1], graph.inputs[0].shape[0] + 1, "each sample needs a key")
     graph.refresh_types()
     hash_dropouts(graph, keys)
+
+
+def _split_output_layer(graph: Graph) -> None:
+    """So that later passes see its products."""
+    if any(node.op == LINEAR_CROSS_ENTROPY for node in graph.nodes):
+        passes.decompose(graph, lambda node: node.op == LINEAR_CROSS_ENTROPY)
 
 
 def _round_products(graph: Graph) -> None:

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
+from ferrule.errors import Fail
 from ferrule.providers import Device, Exchange
+
+
+class PeerLost(Fail):
+    """Another worker no longer answers. The fault is not this one's, and a restart may cure it."""
 
 
 class ProcessGroup:
@@ -25,8 +29,3 @@ class ProcessGroup:
 
     def exchange(self, device: Device | None) -> Exchange | None:
         return None
-
-    def store(self, folder: Path, write: Callable[[Path], None]) -> None:
-        """Have `write` put this worker's files of a checkpoint in `folder`, and wait until all workers' are there."""
-        folder.mkdir(parents=True, exist_ok=True)
-        write(folder)

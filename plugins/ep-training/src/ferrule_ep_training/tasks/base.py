@@ -129,9 +129,9 @@ class Task(abc.ABC):
         raise NotImplementedError
 
     def graph(self, network: Network) -> Graph:
-        """A new untyped graph that takes what `batch` gives, and then the parameters."""
+        """A new untyped graph that takes what `batch` gives, and then the weights."""
         graph = network.graph(self.outputs, self.input_types, self.fixed_inputs)
-        inputs = len(graph.inputs) - len(network.parameters)
+        inputs = len(graph.inputs) - len(network.weights)
         graph.inputs[inputs:inputs] = [Value(f"target.{name}", found) for name, found in self.target_types.items()]
         return graph
 
@@ -158,8 +158,11 @@ class Task(abc.ABC):
     def backward(self, passes: Passes, examples: Examples, samples: Array, step: int) -> float:
         """Add this worker's part of the gradients of the batch's mean loss, and return its part of that loss."""
         scale = 1 / self.weight(examples, samples)
-        pieces = (samples[piece] for piece in passes.pieces(examples.lengths[samples]))
-        losses = [passes.accumulate(self.batch(examples, x), self.dropout_rows(x), step, scale) for x in pieces]
+        pieces = [samples[piece] for piece in passes.pieces(examples.lengths[samples])]
+        losses = [
+            passes.accumulate(self.batch(examples, x), self.dropout_rows(x), step, scale, is_last=x is pieces[-1])
+            for x in pieces
+        ]
         return scale * sum(float(move(loss, None)) for loss in losses)
 
     def dropout_rows(self, samples: Array) -> Array:

@@ -15,6 +15,7 @@ from ferrule.formats import Model
 from ferrule.generation.text import TextFiles
 from ferrule.graph import Array, Builder, DType, TensorType, Value, dims
 from ferrule.ops import cast, reshape
+from ferrule.passes import permutation
 from ferrule_ep_training import scoring
 from ferrule_ep_training.data import cells
 from ferrule_ep_training.data.answers import CONTEXT, PROMPT, TEMPLATE_ROLES, AnswerEncoder
@@ -24,6 +25,7 @@ from ferrule_ep_training.models.config import MODEL_FILE, token_limit
 from ferrule_ep_training.models.draft import Draft, Targets
 from ferrule_ep_training.models.inputs import logits_name
 from ferrule_ep_training.settings import Settings
+from ferrule_ep_training.step.output_layer import LINEAR_CROSS_ENTROPY
 from ferrule_ep_training.tasks.base import Head, Report, TextTask
 
 if TYPE_CHECKING:
@@ -31,6 +33,8 @@ if TYPE_CHECKING:
 
 ANSWERS = dims.symbol("answers")  # The tokens of a batch that count in the loss.
 USUAL_NEW_TOKENS = 256
+MOST_SCORES = 1 << 24  # A pass that may have more computes them for a part of the vocabulary at a time.
+_PARTS = 4  # Such a part has this many times fewer.
 MESSAGES = Role("messages", "the chat", "messages conversations conversation chat", cells.messages, ("messages",))
 
 
@@ -41,27 +45,42 @@ def answer_targets(targets: Sequence[Array]) -> list[Array]:
     return [places, flat[places]]
 
 
-def _scores_at(g: Builder, logits: Value, places: Value) -> Value:
-    """[answers, vocabulary]. The output layer is the largest product, so it runs for these tokens alone."""
+def _output_layer(g: Builder, logits: Value) -> tuple[Value, Value, Value | None] | None:
+    """Its input, its weight and its bias, if it is a plain linear layer."""
     if (node := logits.made_by("Identity", "Cast")) is not None:
-        return cast(g, _scores_at(g, node.operands[0], places), logits.dtype)
+        return _output_layer(g, node.operands[0])
     if (node := logits.made_by("MatMul")) is not None and [x.rank for x in node.operands] == [3, 2]:
-        return _rows(g, node.operands[0], places) @ node.operands[1]
+        return node.operands[0], node.operands[1], None
     if (node := logits.made_by("Add")) is not None:
         product, bias = node.operands
-        if bias.size == logits.shape[2] == bias.shape[-1]:
-            return _scores_at(g, product, places) + reshape(g, bias, [bias.size])
-    return _rows(g, logits, places)
+        if bias.size == logits.shape[2] == bias.shape[-1] and (layer := _output_layer(g, product)) is not None:
+            bias = reshape(g, cast(g, bias, layer[0].dtype), [bias.size])
+            return layer[0], layer[1], bias if layer[2] is None else layer[2] + bias
+    return None
 
 
 def _rows(g: Builder, x: Value, places: Value) -> Value:
     return g.Gather(reshape(g, x, [x.shape[0] * x.shape[1], x.shape[2]]), places, axis=0)
 
 
-def token_losses(g: Builder, logits: Value, places: Value, tokens: Value) -> Value:
+def token_losses(g: Builder, logits: Value, places: Value, tokens: Value, most_tokens: int) -> Value:
+    """The output layer is the largest product, so it runs only for the tokens at `places`: `most_tokens` at most."""
     if logits.rank != 3:
         raise InvalidArgument(f"the model gives {logits.type}, not scores for each token, so it is no language model")
-    return g.SoftmaxCrossEntropyLoss(cast(g, _scores_at(g, logits, places), DType.FLOAT), tokens, reduction="none")
+    if (layer := _output_layer(g, logits)) is None:
+        scores = _rows(g, logits, places)
+    else:
+        x, table, bias = layer
+        x = _rows(g, x, places)
+        if isinstance(size := table.shape[1], int) and size * most_tokens > MOST_SCORES and x.dtype is DType.FLOAT:
+            axis = 1
+            if (node := table.made_by("Transpose")) is not None and tuple(permutation(node)) == (1, 0):
+                table = node.operands[0]
+                axis = 0
+            width = 1 << max(min(MOST_SCORES // most_tokens, size) // _PARTS, 1).bit_length() - 1
+            return g.emit(LINEAR_CROSS_ENTROPY, x, table, tokens, bias, outputs=2, axis=axis, width=width)[0]
+        scores = x @ table if bias is None else x @ table + bias
+    return g.SoftmaxCrossEntropyLoss(cast(g, scores, DType.FLOAT), tokens, reduction="none")
 
 
 class TokenPrediction(TextTask):
@@ -73,8 +92,14 @@ class TokenPrediction(TextTask):
         super().__init__(model, path, settings)
         self.target_types = dict.fromkeys(("places", "tokens"), TensorType(DType.INT64, [ANSWERS]))
 
+    @property
+    def most_tokens(self) -> int:
+        """In a pass."""
+        batch = (self.settings.batch_size or self.defaults.batch_size) * self.max_length
+        return min(max(self.settings.micro_batch_tokens, self.max_length), batch)
+
     def loss(self, g: Builder, outputs: Sequence[Value], inputs: Sequence[Value]) -> Value:
-        return g.ReduceSum(token_losses(g, outputs[0], *inputs[-2:]), keepdims=0)
+        return g.ReduceSum(token_losses(g, outputs[0], inputs[-2], inputs[-1], self.most_tokens), keepdims=0)
 
     def readout(self, g: Builder, outputs: Sequence[Value], inputs: Sequence[Value]) -> list[Value]:
         return []

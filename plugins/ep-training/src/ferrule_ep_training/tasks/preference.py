@@ -103,7 +103,7 @@ class Preference(Decoder):
     def readout(self, g: Builder, outputs: Sequence[Value], inputs: Sequence[Value]) -> list[Value]:
         """By how much each chosen answer's log-probability exceeds the rejected one's."""
         signs, _, places, answers = inputs[-4:]
-        return [-g.ReduceSum(signs * token_losses(g, outputs[0], places, answers), [1], keepdims=0)]
+        return [-g.ReduceSum(signs * token_losses(g, outputs[0], places, answers, self.most_tokens), [1], keepdims=0)]
 
     def loss(self, g: Builder, outputs: Sequence[Value], inputs: Sequence[Value]) -> Value:
         gain = self.readout(g, outputs, inputs)[0] - inputs[-3]

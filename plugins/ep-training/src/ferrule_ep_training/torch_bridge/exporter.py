@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 import ferrule
 from ferrule.errors import Fail, InvalidArgument
-from ferrule_ep_training.paths import local_path
+from ferrule_ep_training.places import local_path
 from ferrule_ep_training.torch_bridge.caches import Tracing, decoder_tracing, seq2seq_tracings, speech_tracings
 from ferrule_ep_training.torch_bridge.pretrained import find_file, load_pretrained
 
