@@ -24,7 +24,7 @@ from ferrule_ep_training.tasks.base import Task
 
 EXAMPLES_FILE = "examples.arrow"
 JOB_FOLDER = "job"
-# Of how a job is prepared. In version 1, PyTorch drew a Hugging Face model's new head, and a data set's classes were numbers.
+# Of how a job is prepared. In version 1, PyTorch drew a new head, and a data set's classes were numbers.
 VERSION = 2
 _MOST_HELD_OUT = 10_000
 

@@ -95,6 +95,7 @@ class Passes:
         self._scratch = Scratch()
         self._start = start
         self._casts = casts
+        self._is_large = sum(weight.size for weight in network.weights.values()) > LARGE_MODEL
         self._sites = sum(node.op == "Dropout" for node in network.model.graph.nodes)
         self._parts: dict[str, tuple[Run, list[Declaration], list[str]]] = {}
         self._second_halves: list[Function] = []
@@ -146,8 +147,8 @@ class Passes:
         held = self._held(network, fed, has_gradients=has_gradients)
         count = len(network.weights)
         state = self._state
-        overlaps = state is not None and has_gradients and len(state.gradients.buckets.all) > 1
-        if overlaps or any(found.is_split or found.packing for found in held.values()):
+        has_stages = state is not None and has_gradients and (len(state.gradients.buckets.all) > 1 or self._is_large)
+        if has_stages or any(found.is_split or found.packing for found in held.values()):
             assert state is not None and self._collectives is not None
             staged = StagedFunction(self._runtime, graph, finish, held, state, self._collectives, self._scratch)
             blanks = stand_ins([network.weights[found.name].shape for found in held.values()])
@@ -253,7 +254,7 @@ class Passes:
         graph.set_outputs([*filter(None, totals), loss])
         if self._settings.recompute:
             recompute(graph, len(forward))
-        elif not with_readout and sum(weight.size for weight in self._network.weights.values()) > LARGE_MODEL:
+        elif not with_readout and self._is_large:
             recompute_cheaply(graph, len(forward), weights)
         _split_output_layer(graph)
         if self._casts:

@@ -107,9 +107,9 @@ def _cheaply_made(
         is_score = node.op == "MatMul" and all(x.rank > 2 for x in node.operands) and node.output not in read
         sources = [x for x in node.operands if x in activations]
         is_cheap = OPERATORS[node.op].elementwise or node.op in _CHEAP or is_score
-        if is_cheap and sources and all(x in distance or x in read for x in sources):
-            if (steps := 1 + max(distance.get(x, 0) for x in sources)) <= _LONGEST_CHAIN:
-                distance.update(dict.fromkeys(node.outputs, steps))
+        steps = 1 + max((distance.get(x, 0) for x in sources), default=_LONGEST_CHAIN)
+        if is_cheap and steps <= _LONGEST_CHAIN and all(x in distance or x in read for x in sources):
+            distance.update(dict.fromkeys(node.outputs, steps))
     return set(distance), activations
 
 

@@ -19,6 +19,9 @@ from ferrule_ep_training.step.state import FLOAT_BYTES, Store, TrainingState, ho
 
 _COLLECTIVES = (ALL_GATHER, REDUCE_SCATTER)
 _CACHE_LINE = 64
+# In a stage. A provider hands a freed buffer to any later value, so in one long backward pass all would grow to the
+# size of the attention scores.
+_MOST_PRODUCTS = 128
 
 
 def stand_ins(shapes: Sequence[tuple[int, ...]]) -> list[Array]:
@@ -60,10 +63,9 @@ class _Schedule:
         sizes = (dim for value in graph.values() for dim in _sizes_in(value))
         self.symbols = sorted({symbol for dim in set(sizes) for symbol in dims.symbols(dim)}, key=lambda x: x.name)
         self._position = {node: n for n, node in enumerate(graph.nodes)}
-        runs = [list(nodes) for _, nodes in itertools.groupby(graph.nodes, lambda node: node.op in _COLLECTIVES)]
         self.steps: list[_Stage | Node] = []
         needed = {*self.outputs, *totals}
-        for nodes in reversed(runs):
+        for nodes in reversed(_runs(graph.nodes)):
             if nodes[0].op in _COLLECTIVES:
                 self.steps += reversed(nodes)
             elif writes := [value for node in nodes for value in node.outputs if value in needed]:
@@ -128,6 +130,13 @@ class _Schedule:
             value: np.ndarray(dims.evaluate_shape(value.shape, sizes), value.dtype.numpy, memory.data, starts[number])
             for value, (_, number) in self.slots.items()
         }
+
+
+def _runs(nodes: Sequence[Node]) -> list[list[Node]]:
+    """Each is of collectives, or is a stage."""
+    products = itertools.accumulate(node.op in ("MatMul", "Gemm") for node in nodes)
+    keys = {node: None if node.op in _COLLECTIVES else n // _MOST_PRODUCTS for node, n in zip(nodes, products, strict=True)}
+    return [list(run) for _, run in itertools.groupby(nodes, keys.__getitem__)]
 
 
 def _sizes_in(value: Value) -> list[Dim]:
