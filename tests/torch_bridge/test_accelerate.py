@@ -82,7 +82,7 @@ FUNCTIONS = {
     ),
     "norms": lambda x: F.group_norm(x[:, None], 1)[:, 0] + F.layer_norm(x, (5,)) + F.normalize(x) + x.log_softmax(0),
     "padding": lambda x: F.pad(x, (1, -1), value=2.0).repeat(2, 1).tril() / x.shape[0],
-    "a view of a transposed result": lambda x: (x.t() * 2).bfloat16().t().view(-1).float(),
+    "a view of a transposed result": lambda x: (x.t().abs() + 1).digamma().t().view(-1) * 2,
     "strides of a slice": lambda x: (x * 2)[:, 1:].as_strided((2, 2), (5, 2), 1) + 1,
     "padded embedding": lambda x: F.embedding(torch.tensor([0, 1, 1]), x, padding_idx=1),
 }
@@ -101,12 +101,11 @@ def test_values_and_gradients_match(name, pieces):
     assert pieces
 
 
-@pytest.mark.filterwarnings("ignore::ferrule_ep_training.torch_bridge.backend.CaptureWarning")
 @pytest.mark.parametrize("name", ["llama", "bert"])
 def test_under_autocast_it_is_as_near_to_float32_as_pytorch_is(name, pieces):
     model = BUILDERS[name]().train()
     plain = copy.deepcopy(model)
-    accelerate(model)
+    accelerate(model, strict=True)
 
     def gradients(module, step, *, narrows):
         with torch.autocast("cpu", torch.bfloat16, enabled=narrows):
@@ -118,7 +117,22 @@ def test_under_autocast_it_is_as_near_to_float32_as_pytorch_is(name, pieces):
         exact = gradients(plain, step, narrows=False)
         ours, theirs = ((gradients(module, step, narrows=True) - exact).norm() for module in (model, plain))
         assert ours < 2 * theirs
-    assert pieces
+    assert len(pieces) == 1
+
+
+def test_checkpointed_layers_are_captured_and_save_less(pieces):
+    model = BUILDERS["llama"]().train()
+    plain = copy.deepcopy(model)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    sizes = []
+    for module in (accelerate(model, strict=True), accelerate(plain, strict=True)):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x, saved=saved: (saved.append(x), x)[1], lambda x: x):
+            loss = module(**batch("llama", 0), use_cache=False).loss
+        loss.backward()
+        sizes.append(sum(x.nbytes for x in saved[pieces[-1].tensor_count :]))
+    assert len(pieces) == 2 and sizes[0] < sizes[1] / 2
+    torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, plain)), atol=1e-6, rtol=1e-4)
 
 
 @pytest.mark.filterwarnings("ignore::ferrule_ep_training.torch_bridge.backend.CaptureWarning")

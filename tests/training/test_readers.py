@@ -23,6 +23,12 @@ SENTENCES = [{"words": ["EU", "rejects", "#"], "tags": ["B-ORG", "O", "O"]}, {"w
         ("a.iob2", "# id = 1\n1\tEU\tB-ORG\n2\trejects\tO\n3\t#\tO\n\n# id = 2\n1\tKim\tB-PER\n"),
         ("a.tsv", "EU\tB-ORG\nrejects\tO\n#\tO\n\nKim\tB-PER\n"),
         ("a.conll", "Word\tTag\nEU\tB-ORG\nrejects\tO\n#\tO\n\nKim\tB-PER\n"),
+        ("train.txt", "EU,B-ORG\nrejects,O\n#,O\n\nKim,B-PER\n"),
+        ("train.txt", "EU|NNP|B-ORG\nrejects|VBZ|O\n#|SYM|O\n\nKim|NNP|B-PER\n"),
+        ("train.txt", "EU B-ORG 0.9 x\nrejects O 0.8 x\n# O 1 x\n\nKim B-PER 0.7 x\n"),
+        ("train.txt", "1\tEU\tB-ORG\t-\n2\trejects\tO\t-\n3\t#\tO\t-\n\n1\tKim\tB-PER\t-\n"),
+        ("a.conll", "7;EU;B-ORG\n7;rejects;O\n7;#;O\n;;\n8;Kim;B-PER\n"),
+        ("a.csv", "word,tag,note\nEU,B-ORG,\nrejects,O,sic\n#,O,\n,,\nKim,B-PER,\n"),
         ("a.csv", "tokens,ner_tags\n\"['EU', 'rejects', '#']\",['B-ORG' 'O' 'O']\n['Kim'],['B-PER']\n"),
     ],
 )
@@ -140,3 +146,8 @@ def test_each_of_trls_layouts_of_preferences_gives_the_same_example(row, tmp_pat
     assert list(job.task(job.network().model).show(job.examples(), 0).values()) == [
         f"<user> w1 </s> <assistant>«{answer} </s>»" for answer in ("w2", "w3")
     ]
+
+
+def test_a_separator_may_be_a_word(tmp_path):
+    (tmp_path / "a.txt").write_text('Kim,B-PER\n,,O\n",",O\n",O\n"1,000",O\n')
+    assert tiny.rows_of(tmp_path / "a.txt") == [{"words": ["Kim", ",", ",", '"', "1,000"], "tags": ["B-PER", *"OOOO"]}]

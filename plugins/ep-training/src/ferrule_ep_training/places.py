@@ -137,7 +137,8 @@ class LocalPlace(Place):
                 yield file
             self.take(partial)
         finally:
-            partial.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                partial.unlink()
 
     def remove(self) -> None:
         if self.path.is_dir():

@@ -58,7 +58,10 @@ class _Forward:
         breaks = len(graph_break_reasons)
         # Two sizes that happen to be equal in the first batch need not be in the next.
         settings = torch._dynamo.config.patch(
-            specialize_float=True, recompile_limit=_MOST_TRACES, suppress_errors=not self._strict
+            specialize_float=True,
+            recompile_limit=_MOST_TRACES,
+            suppress_errors=not self._strict,
+            skip_fwd_side_effects_in_bwd_under_checkpoint=True,  # Only tensors are computed again, and no Python.
         )
         # transformers adds this method, and each of its notices would cut the graph in two.
         ignored = {*torch._dynamo.config.ignore_logging_functions, getattr(logging.Logger, "warning_once", None)}

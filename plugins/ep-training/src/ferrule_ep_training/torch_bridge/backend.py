@@ -16,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import optimization_hint
 from ferrule.errors import FerruleError
 from ferrule.errors import NotImplemented as Unsupported
 from ferrule_ep_training.torch_bridge.piece import Piece, runtime_for
-from ferrule_ep_training.torch_bridge.tracing import trace
+from ferrule_ep_training.torch_bridge.tracing import CHECKPOINT, region_of, trace
 from ferrule_ep_training.torch_bridge.translator import Translator, Untranslatable, is_size, obstacle
 
 aten = torch.ops.aten
@@ -49,7 +49,8 @@ def backend(
     captured: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
     strict = bool((options or {}).get("strict"))
-    special = [node for node in captured.graph.nodes if isinstance(node.target, torch._ops.HigherOrderOperator)]
+    nodes = [node for part in captured.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes]
+    special = [x for x in nodes if isinstance(x.target, torch._ops.HigherOrderOperator) and x.target is not CHECKPOINT]
     modes = [node.args[0] for node in captured.graph.nodes if node.target is torch._C._set_grad_enabled]
     if special:
         report([_describe(node, "it has a body or a gradient of its own") for node in special], strict=strict)
@@ -189,7 +190,8 @@ class _GraphTranslator:
                 else:
                     translator.add(node)
             needs_grad = [x in self._needs_grad and x.meta["val"].is_floating_point() for x in tensors]
-            piece = Piece(translator.finish(outputs), devices[0], needs_grad, len(translator.keys))
+            regions = {node.name: region for node in run if (region := region_of(node))}
+            piece = Piece(translator.finish(outputs), devices[0], needs_grad, len(translator.keys), regions)
         except (FerruleError, NotImplementedError) as error:
             named = (node for node in run if f"'{node.name}'" in str(error) and _computes(node))
             raise Untranslatable(next(named, run[0]), str(error).splitlines()[0]) from error

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from ferrule.graph import Graph
+from ferrule.graph import DType, Graph
 from ferrule.providers import move
 from ferrule.runtime import Runtime
 from ferrule_ep_training.gradients import split
@@ -38,9 +38,9 @@ def _openmp_pause() -> Callable[[int], object]:
 
 
 class Piece:
-    """Takes the tensors and then the sizes that a `Translator` lists."""
+    """Takes the tensors and then the sizes that a `Translator` lists. `regions` has the checkpointed nodes by name."""
 
-    def __init__(self, graph: Graph, device: torch.device, needs_grad: Sequence[bool], keys: int) -> None:
+    def __init__(self, graph: Graph, device: torch.device, needs_grad: Sequence[bool], keys: int, regions: Mapping[str, str]) -> None:
         self.__name__ = "ferrule"
         self.device = device
         self.runtime = runtime_for(device, torch.get_num_threads())
@@ -57,7 +57,8 @@ class Piece:
             results = list(dict.fromkeys(graph.outputs[n] for n in self.differentiable))
             # Outputs that are one value share one cotangent.
             self.sources = [[n for n in self.differentiable if graph.outputs[n] is value] for value in results]
-            graph, backward, self.positions = split(graph, [graph.inputs[n] for n in self.wrt], results)
+            homes = {node: regions[name] for node in graph.nodes for name in node.origins if name in regions}
+            graph, backward, self.positions = split(graph, [graph.inputs[n] for n in self.wrt], results, homes)
             self.is_read = [bool(value.users) for value in backward.inputs[: self.tensor_count]]
             self.backward = self.runtime.compile(backward)
         self.forward = self.runtime.compile(graph)
@@ -65,11 +66,19 @@ class Piece:
     def share(self, tensor: torch.Tensor) -> Any:
         tensor = tensor.detach().contiguous()
         device = self.runtime.device
-        return tensor.numpy() if tensor.device.type == "cpu" or device is None else device.from_dlpack(tensor)
+        if tensor.device.type != "cpu" and device is not None:
+            return device.from_dlpack(tensor)
+        if tensor.dtype == torch.bfloat16:  # NumPy has none of its own.
+            return tensor.view(torch.int16).numpy().view(DType.BFLOAT16.numpy)
+        return tensor.numpy()
 
     def wrap(self, result: Any) -> torch.Tensor:
         device = self.runtime.device
-        return torch.from_numpy(result) if device is None else torch.from_dlpack(move(result, device))
+        if device is not None:
+            return torch.from_dlpack(move(result, device))
+        if result.dtype.name == "bfloat16":
+            return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16).data
+        return torch.from_numpy(result)
 
     def start(self, arguments: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """The forward graph's inputs and results."""

@@ -6,6 +6,7 @@ import functools
 from typing import Any
 
 import torch
+import torch._higher_order_ops.wrap
 from torch import fx
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._dispatch.python import enable_python_dispatcher
@@ -17,6 +18,8 @@ from torch.utils._pytree import tree_map_only
 from ferrule_ep_training.torch_bridge.operators import RULES
 
 aten = torch.ops.aten
+CHECKPOINT = torch.ops.higher_order.tag_activation_checkpoint
+_REGION = "ferrule_region"
 
 
 @functools.cache
@@ -35,11 +38,21 @@ class _Marking(fx.Interpreter):
     def run_node(self, node: fx.Node) -> Any:
         if node.target is torch._C._set_grad_enabled:
             return None
+        if node.target is CHECKPOINT:
+            body, *arguments = self.fetch_args_kwargs_from_env(node)[0]
+            assert isinstance(body, fx.GraphModule)
+            with fx.traceback.annotate({_REGION: node.name}):
+                return _Marking(body).run(*arguments)
         result = super().run_node(node)
         is_new = isinstance(result, torch.Tensor) and all(result is not self.env[x] for x in node.all_input_nodes)
         if is_new and result.is_floating_point() and not _needs_grad(node):
             return result.detach() if any(map(_needs_grad, node.all_input_nodes)) else result
         return result
+
+
+def region_of(node: fx.Node) -> str | None:
+    """The call of `torch.utils.checkpoint` that a traced node is in."""
+    return node.meta.get("custom", {}).get(_REGION)
 
 
 def _blank(x: torch.Tensor) -> torch.Tensor:

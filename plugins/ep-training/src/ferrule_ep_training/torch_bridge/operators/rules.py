@@ -16,6 +16,7 @@ DETACH = "ferrule.Detach"
 DTYPES = {
     torch.float32: DType.FLOAT, torch.float64: DType.DOUBLE, torch.bool: DType.BOOL, torch.uint8: DType.UINT8,
     torch.int8: DType.INT8, torch.int16: DType.INT16, torch.int32: DType.INT32, torch.int64: DType.INT64,
+    torch.bfloat16: DType.BFLOAT16, torch.float16: DType.FLOAT16,
 }  # fmt: skip
 
 RULES: dict[Any, Callable[..., Any]] = {}
