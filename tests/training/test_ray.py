@@ -81,7 +81,9 @@ class Machine:
     def __init__(self, folder):
         self.folder, self.started = folder, []
         path = [str(Path(__file__).with_name("offline")), os.environ.get("PYTHONPATH")]
-        self.environment = {key: x for key, x in os.environ.items() if not key.startswith(("RAY_", "AWS_", "NCCL_"))} | {
+        self.environment = {
+            key: x for key, x in os.environ.items() if not key.startswith(("RAY_", "AWS_", "NCCL_"))
+        } | {
             "PYTHONPATH": os.pathsep.join(filter(None, path)),
             "OUTSIDE_LOG": str(folder / "outside.log"),
             "HOME": str(folder),

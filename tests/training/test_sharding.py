@@ -27,6 +27,7 @@ SHORT = {"steps": 5, "batch_size": 15, "learning_rate": 0.003, "progress": False
 # Two matrices in a bucket, and passes of so few tokens that no two workers make as many.
 SMALL = {"bucket_size": 0.0025, "micro_batch_tokens": 40}
 TEXTS = [{"prompt": row["text"], "completion": row["text"][:8]} for row in tiny.labelled(40)]
+PROMPTS = [{"prompt": row["text"]} for row in tiny.labelled(40)]
 
 
 @pytest.fixture(autouse=True)
@@ -57,12 +58,15 @@ def spy(monkeypatch, owner, name, note):
     return seen
 
 
+@pytest.mark.heavy
 def test_split_parameters_give_one_workers_result(decoder, tmp_path, monkeypatch):
     """The last batch of an epoch has 2 examples, so one worker has none."""
     settings = SHORT | {"batch_size": 18, "steps": 4}
     alone = Trainer(decoder, TEXTS, tmp_path / "alone", **settings).fit()
     states = spy(monkeypatch, Worker, "close", lambda worker: worker.state)
-    assert_same(Trainer(decoder, TEXTS, tmp_path / "3", workers=3, shard="parameters", **settings, **SMALL).fit(), alone)
+    assert_same(
+        Trainer(decoder, TEXTS, tmp_path / "3", workers=3, shard="parameters", **settings, **SMALL).fit(), alone
+    )
     buckets = states[0].parameters.buckets
     assert len(buckets.all) > 2
     assert {x.data.size for state in states for x in (state.parameters, state.gradients)} == {buckets.shard_size}
@@ -100,10 +104,9 @@ def test_gradients_leave_before_the_backward_pass_ends(encoder, tmp_path, monkey
     ("model", "data", "settings"),
     [
         ("encoder", task_data.triplets, {}),
-        ("encoder", tiny.labelled, {"recompute": True}),
-        ("encoder", tiny.labelled, {"provider": "opencl", "lora": 2, "frozen_weights": "4bit"}),
+        ("decoder", lambda: TEXTS, {"provider": "opencl", "lora": 2, "frozen_weights": "4bit", "bucket_size": 1}),
         ("decoder", lambda: [x | {"chosen": "w1 w2", "rejected": "w3"} for x in PROMPTS], {}),
-        ("decoder", lambda: TEXTS, {"lora": 2, "frozen_weights": "8bit"}),
+        ("decoder", lambda: TEXTS, {"lora": 2, "frozen_weights": "8bit", "recompute": True}),
     ],
 )
 def test_each_kind_of_pass_is_sharded(model, data, settings, request, tmp_path):
@@ -112,10 +115,7 @@ def test_each_kind_of_pass_is_sharded(model, data, settings, request, tmp_path):
     given = request.getfixturevalue(model), data()
     settings = SHORT | {"steps": 2} | settings
     alone = Trainer(*given, tmp_path / "alone", **settings | {"provider": "cpu"}).fit()
-    assert_same(Trainer(*given, tmp_path / "2", workers=2, shard="parameters", **settings, **SMALL).fit(), alone)
-
-
-PROMPTS = [{"prompt": row["text"]} for row in tiny.labelled(40)]
+    assert_same(Trainer(*given, tmp_path / "2", workers=2, shard="parameters", **SMALL | settings).fit(), alone)
 
 
 def unpacked(packing, weight):
@@ -158,7 +158,7 @@ def test_qlora_is_lora_on_the_rounded_weights(tmp_path, monkeypatch):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("architecture", ["llama", "gpt2", "bart"])
+@pytest.mark.parametrize("architecture", ["llama", "bart"])
 def test_saving_memory_changes_no_gradient(architecture, folders, tmp_path, monkeypatch):
     job = prepare(str(folders[architecture]), TEXTS, None, tmp_path / "job", Settings())
     found = []

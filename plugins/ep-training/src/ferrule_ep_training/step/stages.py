@@ -135,7 +135,9 @@ class _Schedule:
 def _runs(nodes: Sequence[Node]) -> list[list[Node]]:
     """Each is of collectives, or is a stage."""
     products = itertools.accumulate(node.op in ("MatMul", "Gemm") for node in nodes)
-    keys = {node: None if node.op in _COLLECTIVES else n // _MOST_PRODUCTS for node, n in zip(nodes, products, strict=True)}
+    keys = {
+        node: None if node.op in _COLLECTIVES else n // _MOST_PRODUCTS for node, n in zip(nodes, products, strict=True)
+    }
     return [list(run) for _, run in itertools.groupby(nodes, keys.__getitem__)]
 
 

@@ -40,7 +40,9 @@ def _openmp_pause() -> Callable[[int], object]:
 class Piece:
     """Takes the tensors and then the sizes that a `Translator` lists. `regions` has the checkpointed nodes by name."""
 
-    def __init__(self, graph: Graph, device: torch.device, needs_grad: Sequence[bool], keys: int, regions: Mapping[str, str]) -> None:
+    def __init__(
+        self, graph: Graph, device: torch.device, needs_grad: Sequence[bool], keys: int, regions: Mapping[str, str]
+    ) -> None:
         self.__name__ = "ferrule"
         self.device = device
         self.runtime = runtime_for(device, torch.get_num_threads())

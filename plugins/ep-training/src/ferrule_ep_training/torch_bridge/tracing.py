@@ -41,8 +41,9 @@ class _Marking(fx.Interpreter):
         if node.target is CHECKPOINT:
             body, *arguments = self.fetch_args_kwargs_from_env(node)[0]
             assert isinstance(body, fx.GraphModule)
-            with fx.traceback.annotate({_REGION: node.name}):
-                return _Marking(body).run(*arguments)
+            for inner in body.graph.nodes:  # Tracing hands this note on to the nodes that it makes.
+                inner.meta["custom"] = {**inner.meta.get("custom", {}), _REGION: region_of(node) or node.name}
+            return _Marking(body).run(*arguments)
         result = super().run_node(node)
         is_new = isinstance(result, torch.Tensor) and all(result is not self.env[x] for x in node.all_input_nodes)
         if is_new and result.is_floating_point() and not _needs_grad(node):
