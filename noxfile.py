@@ -57,7 +57,7 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "format", "--check")
     session.run("mypy")
     session.run("lint-imports")
-    pytest(session, "tests/lint")
+    pytest(session, "tests/lint", "tests/test_public_surface.py")
 
 
 @nox.session
@@ -73,12 +73,19 @@ def training(session: nox.Session) -> None:
 
 @nox.session
 def gpu(session: nox.Session) -> None:
-    """OpenCL on a real driver, and CUDA on the stand-in and through NVRTC. It needs g++ and pocl-opencl-icd."""
-    install(session, GPU, "test", "nvidia")
-    session.env["FERRULE_TEST_REQUIRE"] = "opencl,cuda,nvrtc,tensorrt,training"
+    """OpenCL and WebGPU on CPU drivers, and CUDA on the stand-in and through NVRTC. .ci/run lists what it needs."""
+    install(session, [*GPU, "./plugins/ep-webgpu"], "test", "nvidia")
+    session.env["FERRULE_TEST_REQUIRE"] = "opencl,webgpu,cuda,nvrtc,tensorrt,training"
     without_zoo = ("FERRULE_ZOO does not hold", r"empty parameter set for \(path\)")  # The zoo is too large for CI.
     reasons = ("it needs a GPU", "the CPU runs all of this model", "the provider has no kernel_list", *without_zoo)
     pytest(session, *PARALLEL, "tests/gpu", may_skip=reasons)
+
+
+@nox.session
+def gpu_counts(session: nox.Session) -> None:
+    """The CUDA provider's launches and bytes, counted with no GPU. It fails when a figure is short."""
+    install(session, [*TRAINING, "./plugins/simt", "./plugins/ep-cuda"], "test")
+    session.run("python", "benchmarks/gpu_counts.py", *session.posargs)
 
 
 @nox.session
@@ -97,9 +104,17 @@ def opencl_conformance(session: nox.Session) -> None:
 
 
 @nox.session
+def webgpu_conformance(session: nox.Session) -> None:
+    """ONNX's node tests on a WebGPU adapter, with no fallback. lavapipe takes about two minutes."""
+    install(session, [*RUNTIME, "./plugins/simt", "./plugins/ep-webgpu"], "test")
+    options = ["--provider", "webgpu", "--strict", "--common-types", "--at-least", "85"]
+    session.run("python", "benchmarks/conformance.py", *options, *session.posargs)
+
+
+@nox.session
 def standalone(session: nox.Session) -> None:
     """Compiled models: from C, on other targets, and through each binding. .ci/run lists the packages that it needs."""
-    install(session, [*RUNTIME, "./plugins/standalone"], "test")
+    install(session, [*RUNTIME, "./plugins/quantize", "./plugins/standalone"], "test")
     if shutil.which("micromamba"):  # Debian has neither .NET nor onnxruntime's headers.
         tools = Path(session.create_tmp()).absolute()
         create = ["micromamba", "create", "-y", "-q", "-c", "conda-forge", "-p"]
@@ -113,11 +128,29 @@ def standalone(session: nox.Session) -> None:
 @nox.session
 def web(session: nox.Session) -> None:
     """Compiled models in Node and Chromium, and the example page. It needs node, chromium and the model hub."""
-    install(session, [*RUNTIME, "./plugins/standalone"], "test", "web")
+    install(session, [*RUNTIME, "./plugins/simt", "./plugins/standalone"], "test", "web")
     tools = str(Path(session.create_tmp()).absolute())
     session.run_install("npm", "install", "--silent", "--prefix", tools, "esbuild", "typescript", external=True)
     session.env["FERRULE_TEST_NPM"] = tools
     pytest(session, *PARALLEL, "--dist=loadfile", "tests/web")
+
+
+@nox.session
+def arm(session: nox.Session) -> None:
+    """The CPU provider's kernels for NEON, in Arm's own Python under qemu. tests/emulated.py lists what it needs."""
+    session.install("uv")
+    chosen = session.posargs or ["tests/cpu", "-k", "neon and not every_target"]
+    session.env["FERRULE_TEST_EVERY"] = os.environ.get("FERRULE_TEST_EVERY", "5")  # All of them take five minutes.
+    session.run("python", "tests/emulated.py", "arm", session.create_tmp(), *chosen)
+
+
+@nox.session
+def windows(session: nox.Session) -> None:
+    """Sessions, the cache and some kernels, in Windows' own Python under wine."""
+    session.install("uv")
+    files = ["tests/cpu/test_encoders.py", "tests/cpu/test_quantized.py", "tests/core/test_session.py"]
+    quick = [*files, "tests/core/test_stored_plans.py", "-k", "not (split or generic or node_tests)"]
+    session.run("python", "tests/emulated.py", "windows", session.create_tmp(), *(session.posargs or quick))
 
 
 @nox.session
@@ -158,9 +191,10 @@ def clients(session: nox.Session) -> None:
 
 @nox.session
 def fuzz(session: nox.Session) -> None:
-    """Mutated models and feeds. The argument is the seconds to run."""
-    install(session, RUNTIME, "test")
-    session.run("python", "tests/core/fuzz.py", *(session.posargs or ["60"]))
+    """Damaged models, feeds, caches, compiled folders, checkpoints and data. The argument is the seconds for each."""
+    install(session, [*TRAINING, "./plugins/standalone"], "test")
+    for script in ("tests/core/fuzz.py", "tests/fuzz_files.py"):
+        session.run("python", script, *(session.posargs or ["20"]))
 
 
 @nox.session
