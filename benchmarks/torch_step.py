@@ -5,7 +5,7 @@
     python benchmarks/torch_step.py --families      # five families in two sizes, with seeded weights
 
 A ratio is the median over steps that take turns. The step's parts are the forward and the backward pass, and PyTorch's
-AdamW, which is the same on both sides. With --cpu-time they are timed on one thread, which a busy machine disturbs less.
+AdamW, which is the same on both sides. With --cpu-time they run on one thread, and other programs matter less.
 """
 
 import argparse

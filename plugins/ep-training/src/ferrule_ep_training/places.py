@@ -156,7 +156,7 @@ class LocalPlace(Place):
 @functools.cache
 def _file_system(url: str) -> tuple[Any, str]:
     """Each process finds its own credentials, as its library does."""
-    import fsspec
+    import fsspec  # type: ignore[import-untyped]
     import pyarrow.fs
 
     try:

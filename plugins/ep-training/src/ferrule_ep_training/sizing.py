@@ -11,7 +11,7 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
-import psutil
+import psutil  # type: ignore[import-untyped]
 
 import ferrule
 from ferrule.cli.common import parse_provider

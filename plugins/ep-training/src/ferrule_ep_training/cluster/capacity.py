@@ -21,7 +21,7 @@ _REMINDER_SECONDS = 60
 
 def leaving_nodes() -> set[str]:
     """Those that have had notice of a preemption, or that an autoscaler is taking away."""
-    return set(cluster_state.get_draining_nodes())  # type: ignore[no-untyped-call]
+    return set(cluster_state.get_draining_nodes())
 
 
 class Request:

@@ -231,13 +231,17 @@ class _Attempt:
             return "The cluster has room for more workers."
         return None
 
+    def _withdraw_request(self) -> None:
+        if self._for_more is not None:
+            self._for_more.close()
+
     def run(self, show: Callable[[dict[str, Any]], None], is_stopping: Callable[[], bool]) -> Exception | None:
         """Raises a worker's own error, and returns Ray's."""
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         mailbox: Any = ray.remote(num_cpus=0, label_selector=here)(_Mailbox).remote()
         done: Future[Exception | None] = Future()
         with contextlib.ExitStack() as stack:
-            stack.callback(lambda: self._for_more and self._for_more.close())
+            stack.callback(self._withdraw_request)
             folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
             # On the main thread, Ray Train would take Ctrl-C and abort without a checkpoint.
             Thread(target=_fit, args=(self._trainer(mailbox, folder), done), daemon=True).start()

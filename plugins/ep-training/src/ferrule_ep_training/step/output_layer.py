@@ -51,7 +51,7 @@ def linear_cross_entropy_gradient(
     """The scores are computed again."""
     (x,) = g.emit(OPTIMIZATION_BARRIER, x)
     dy, tokens = (reshape(g, column, [x.shape[0], 1]) for column in (dy, tokens))
-    dx = []
+    dx: list[Value] = []
     dtable = []
     dbias = []
     for start, end, weights, scores in _chunks(g, x, table, bias, axis, width):

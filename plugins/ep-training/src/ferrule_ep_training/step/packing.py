@@ -73,7 +73,7 @@ class Packing:
             scales = _widened(g, section(g, words, 1, self._code_words, words.shape[1]))
             shape = [count, self.bits, 1, blocks]
             packed = g.BitCast(reshape(g, section(g, words, 1, 0, self._code_words), shape), to=DType.UINT32)
-            shifts = along(g, g.constant(np.arange(0, _WORD, self.bits, np.uint32)), 2, 4)
+            shifts = along(g, g.constant(np.arange(0, _WORD, self.bits, dtype=np.uint32)), 2, 4)
             codes = g.BitwiseAnd(g.BitShift(packed, shifts, direction="RIGHT"), 2**self.bits - 1)
             steps = cast(g, g.BitCast(codes, to=DType.INT32), DType.FLOAT) * 2.0 ** (1 - self.bits) - 1
             weight = _level(steps, self.bits) * reshape(g, scales, [count, 1, 1, blocks])
