@@ -169,12 +169,17 @@ def whisper_encoder(target: Path) -> Cases:
 def decoder(target: Path, precision: str) -> Cases:
     """SmolLM2 as onnxruntime's own builder writes it: a 128-token prompt, and one token after 256 cached ones."""
     import onnxruntime
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
-    source = snapshot_download(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.txt", "*.safetensors"]
-    )
+    for name in (
+        "config.json",
+        "generation_config.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "model.safetensors",
+    ):
+        source = str(Path(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name)).parent)
     builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-e", "cpu", "-p", precision, "-i", source]
     folders = ["-o", str(target.parent), "-c", str(target.parent / "cache")]
     subprocess.run([*builder, *folders, "--extra_options", "hf_token=false"], check=True)

@@ -7,7 +7,8 @@ import pytest
 import ferrule
 from ferrule_ep_cpu.target import can_run, targets
 
-RUNNABLE = [name for name, target in targets().items() if can_run(target)]
+# The matrix unit changes only large products, and has its own tests.
+RUNNABLE = [name for name, target in targets().items() if can_run(target) and not target.has_matrix_unit]
 RUNNABLE += [] if "avx512" in RUNNABLE else ["avx512-split"]
 each_target = pytest.mark.parametrize("target", RUNNABLE)
 

@@ -109,7 +109,8 @@ def test_every_exception_is_still_needed():
         assert any(step.text.startswith(start) for step in steps), start
     for (page, start), home in manual.HOMES.items():
         assert any(step.home == home and step.text.startswith(start) for step in manual.steps(page)), (page, start)
-        assert f'manual.pages(HOME := "{home}")' in (ROOT / "tests" / home).read_text(), home
+        text = (ROOT / "tests" / home).read_text()
+        assert re.search(rf'HOME :?= "{home}"', text) and "manual.pages(HOME" in text, home
 
 
 def test_ci_calls_the_readmes_test_command():

@@ -38,6 +38,7 @@ class Compiled(Exception):
 @pytest.mark.parametrize(
     ("name", "extra"),
     [
+        ("amx", ""),
         ("avx512", ""),
         ("avx512", "avx512vnni avx512bf16"),
         ("avx2", ""),
@@ -75,7 +76,7 @@ def test_every_kind_of_kernel_compiles_for_every_target(name, extra, monkeypatch
 
 
 def test_an_unknown_target_is_named():
-    with pytest.raises(InvalidArgument, match="'sparc' is unknown; choose one of avx512"):
+    with pytest.raises(InvalidArgument, match="'sparc' is unknown; choose one of amx, avx512"):
         open_session(model(LAYER, w=WEIGHT), target="sparc")
 
 

@@ -34,10 +34,10 @@ def test_the_best_instruction_set_is_picked_and_each_is_right(mixed):
     runner = Runner(mixed)
     feed = small_models.images()
     cpus = json.loads((mixed / "ferrule.json").read_text())["cpus"]
-    assert cpus == ["avx512-vnni", "avx512", "avx2-vnni", "avx2"]
+    assert cpus == ["amx", "avx512-vnni", "avx512", "avx2-vnni", "avx2"]
     with open("/proc/cpuinfo") as file:
         flags = set(file.read().split())
-    needs = dict(zip(cpus, ["avx512_vnni", "avx512vl", "avx_vnni", "avx2"], strict=True))
+    needs = dict(zip(cpus, ["amx_tile", "avx512_vnni", "avx512vl", "avx_vnni", "avx2"], strict=True))
     assert runner.run(feed).cpu == next(cpu for cpu in cpus if needs[cpu] in flags)
     for cpu in cpus:
         if needs[cpu] in flags:

@@ -11,6 +11,7 @@ import llvmlite.binding as llvm
 # Linux's auxiliary vector: the entry (AT_HWCAP, AT_HWCAP2) and the bit.
 _ARM_HWCAPS = {"dotprod": (16, 20), "bf16": (26, 14)}
 _ARM_SYSCTLS = {"dotprod": b"hw.optional.arm.FEAT_DotProd", "bf16": b"hw.optional.arm.FEAT_BF16"}
+_REQUEST_TILE_DATA = (158, 0x1023, 18)  # arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
 
 
 def architecture() -> str:
@@ -23,9 +24,15 @@ def features() -> frozenset[str]:
     if architecture() == "aarch64":  # LLVM reports few of Arm's extensions, and none on macOS.
         return frozenset({"neon", *_arm_extensions()})
     try:
-        return frozenset(name for name, is_on in llvm.get_host_cpu_features().items() if is_on)
+        found = frozenset(name for name, is_on in llvm.get_host_cpu_features().items() if is_on)
     except RuntimeError:  # LLVM cannot tell on every system.
         return frozenset()
+    return found if "amx-tile" in found and _may_use_matrix_unit() else found - {"amx-tile"}
+
+
+def _may_use_matrix_unit() -> bool:
+    """Linux wants to be asked, once for a process and its forks."""
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*map(ctypes.c_long, _REQUEST_TILE_DATA)) == 0
 
 
 def _arm_extensions() -> list[str]:

@@ -10,6 +10,7 @@ from ferrule.errors import InvalidArgument
 from ferrule.graph import Dim
 from ferrule_ep_cpu import processor
 
+_EMULATED = ("avx512-split", "amx-split")
 # The time that a column takes, by the vectors in a tile's row.
 _TILE_COSTS = {4: 1.0, 3: 1.03, 2: 1.1, 1: 1.6}
 
@@ -51,7 +52,15 @@ class Target:
     @property
     def has_bfloat16_dot(self) -> bool:
         on_x86 = "avx512bf16" in self.features and self.lanes == 16
-        return on_x86 or "bf16" in self.features or self.name == "avx512-split"
+        return on_x86 or "bf16" in self.features or self.is_emulated
+
+    @property
+    def has_matrix_unit(self) -> bool:
+        return "amx-tile" in self.features or self.name == "amx-split"
+
+    @property
+    def is_emulated(self) -> bool:
+        return self.name in _EMULATED
 
     def __str__(self) -> str:
         return self.name
@@ -59,6 +68,7 @@ class Target:
 
 _AVX2 = frozenset({"avx", "avx2", "fma", "f16c", "bmi", "bmi2"})
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+_AMX = _AVX512 | {"avx512vnni", "avx512bf16", "amx-tile", "amx-int8", "amx-bf16"}
 _USEFUL = frozenset({"avx512vnni", "avxvnni", "avx512bf16", "dotprod", "bf16"})
 # Bytes of second-level cache that blocking counts on, whatever the system reports.
 _LEAST_L2 = 256 << 10
@@ -70,6 +80,7 @@ _MOST_L2 = 2 << 20
 def targets() -> dict[str, Target]:
     """Best first."""
     return {
+        "amx": Target("amx", "x86_64", "x86-64", _AMX, lanes=16, tile_rows=6, tile_vectors=4),
         "avx512": Target("avx512", "x86_64", "x86-64", _AVX512, lanes=16, tile_rows=6, tile_vectors=4),
         "avx2": Target("avx2", "x86_64", "x86-64", _AVX2, lanes=8, tile_rows=6, tile_vectors=2),
         "neon": Target("neon", "aarch64", "generic", frozenset({"neon"}), lanes=4, tile_rows=6, tile_vectors=4),
@@ -96,14 +107,15 @@ def find_target(name: str = "") -> Target:
     """The best target that this machine runs, or the named one.
 
     "avx512-split" has AVX-512's vectors and tiles in whatever instructions the machine has, to test them anywhere.
+    "amx-split" also has a matrix unit, made of loops.
     """
     best = next(target for target in targets().values() if can_run(target))
-    if name == "avx512-split":
-        return replace(best, name=name, lanes=16, tile_rows=6, tile_vectors=4)
+    if name in _EMULATED:
+        return replace(best, name=name, features=best.features - {"amx-tile"}, lanes=16, tile_rows=6, tile_vectors=4)
     if name and name not in targets():
         raise InvalidArgument(f"the CPU target '{name}' is unknown; choose one of {', '.join(targets())}")
     chosen = targets()[name] if name else best
     if not can_run(chosen):
         raise InvalidArgument(f"this processor cannot run the CPU target '{name}'; its best is '{best}'")
-    extra = processor.features() & _USEFUL if chosen is best and chosen.name != "generic" else frozenset()
+    extra = processor.features() & _USEFUL if chosen.lanes == best.lanes and chosen.name != "generic" else frozenset()
     return replace(chosen, features=chosen.features | extra, l2_bytes=_l2_bytes())

@@ -13,13 +13,13 @@ from ferrule_ep_cpu.ahead import Target, targets
 
 @dataclass(frozen=True)
 class Cpu:
-    """An instruction set. One with a `base` adds to that, and is left out of a model that gains nothing by it."""
+    """An instruction set. One with `bases` adds to those, and is left out of a model that gains nothing by it."""
 
     name: str
     needs: str  # The features of `code.h`, as a C expression.
     tiles: str  # The CPU provider's target that it starts from.
     extra: frozenset[str] = frozenset()
-    base: str | None = None
+    bases: tuple[str, ...] = ()
     l2_bytes: int = 1 << 20
     tile_rows: int | None = None
 
@@ -65,12 +65,13 @@ _FILE_NAMES = {"elf": ("lib{}.so", "lib{}.a"), "coff": ("{}.dll", "{}.lib"), "ma
 
 _HALF_MEGABYTE = 512 << 10  # The second-level cache of many processors without AVX-512.
 _X86 = (
-    Cpu("avx512-vnni", "CPU_AVX512 | CPU_AVX512VNNI", "avx512", frozenset({"avx512vnni"}), base="avx512"),
+    Cpu("avx512-vnni", "CPU_AVX512 | CPU_AVX512VNNI", "avx512", frozenset({"avx512vnni"}), bases=("avx512",)),
     Cpu("avx512", "CPU_AVX512", "avx512"),
-    Cpu("avx2-vnni", "CPU_AVX2 | CPU_AVXVNNI", "avx2", frozenset({"avxvnni"}), "avx2", _HALF_MEGABYTE),
+    Cpu("avx2-vnni", "CPU_AVX2 | CPU_AVXVNNI", "avx2", frozenset({"avxvnni"}), ("avx2",), _HALF_MEGABYTE),
     Cpu("avx2", "CPU_AVX2", "avx2", l2_bytes=_HALF_MEGABYTE),
 )
-_ARM = (Cpu("neon-dotprod", "CPU_DOTPROD", "neon", frozenset({"dotprod"}), base="neon"), Cpu("neon", "0", "neon"))
+_AMX = Cpu("amx", "CPU_AVX512 | CPU_AVX512VNNI | CPU_AMX", "amx", bases=("avx512", "avx512-vnni"))
+_ARM = (Cpu("neon-dotprod", "CPU_DOTPROD", "neon", frozenset({"dotprod"}), bases=("neon",)), Cpu("neon", "0", "neon"))
 _MAC = (Cpu("neon-dotprod", "0", "neon", frozenset({"dotprod"})),)  # Every Mac with an Arm processor has it.
 # Every engine with SIMD has the others. Atomic instructions also work on memory that is not shared.
 _WASM_FEATURES = frozenset({"simd128", "atomics", "bulk-memory", "mutable-globals", "nontrapping-fptoint", "sign-ext"})
@@ -83,7 +84,7 @@ _WASM = (
 SYSTEMS = {
     system.name: system
     for system in (
-        System("linux-x86_64", "x86_64-unknown-linux-gnu", "elf", "linux.c", _X86),
+        System("linux-x86_64", "x86_64-unknown-linux-gnu", "elf", "linux.c", (_AMX, *_X86)),
         System("linux-aarch64", "aarch64-unknown-linux-gnu", "elf", "linux.c", _ARM),
         System("windows-x86_64", "x86_64-pc-windows-msvc", "coff", "windows.c", _X86),
         System("macos-arm64", "arm64-apple-macosx11.0.0", "macho", "apple.c", _MAC),

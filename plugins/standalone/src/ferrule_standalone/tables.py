@@ -31,8 +31,8 @@ class Tables:
 
     def add(self, cpu: Cpu, modules: Sequence[m.Module]) -> None:
         """A base comes before what adds to it, and lends that its kernels."""
-        base = next((other for other in self._variants if other.name == cpu.base), None)
-        lent = {} if base is None else self.kernels[base]
+        bases = [other for other in self._variants if other.name in cpu.bases]
+        lent = {kernel: name for base in bases for kernel, name in self.kernels[base].items()}
         own = self.kernels[cpu] = {}
         for kernel in itertools.chain.from_iterable(module.kernels for module in modules):
             if kernel not in lent and kernel not in own:
@@ -40,7 +40,7 @@ class Tables:
                 self._kernel_count += 1
                 self.source.lines.append(f"Kernel {own[kernel]};")
         variants = [self._variant(module, lent | own) for module in modules]
-        if base is not None and variants == self._variants[base]:
+        if bases and variants == self._variants[bases[-1]]:
             del self.kernels[cpu]
         else:
             self._variants[cpu] = variants

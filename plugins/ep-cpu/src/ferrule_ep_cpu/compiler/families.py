@@ -16,7 +16,8 @@ from ferrule.graph import Dim, dims
 from ferrule.graph.dims import Symbol
 from ferrule.lowering import Loops, Nest, Store, scalars
 from ferrule_ep_cpu.kernels.loops import nest_traits
-from ferrule_ep_cpu.kernels.matmul import PanelProduct, product_traits
+from ferrule_ep_cpu.kernels.matmul import product_traits
+from ferrule_ep_cpu.kernels.product_task import PanelProduct
 from ferrule_ep_cpu.kernels.winograd import BlockedWinograd
 from ferrule_ep_cpu.target import Target
 

@@ -12,7 +12,8 @@ from ferrule_ep_cpu.kernels.kernel import Kernel
 from ferrule_ep_cpu.kernels.linear_attention import LinearAttention, generate_linear_attention
 from ferrule_ep_cpu.kernels.loops import generate_nest
 from ferrule_ep_cpu.kernels.masks import CountFlags, ListFlags, generate_count, generate_flag_list
-from ferrule_ep_cpu.kernels.matmul import PanelProduct, generate_product
+from ferrule_ep_cpu.kernels.matmul import generate_product
+from ferrule_ep_cpu.kernels.product_task import PanelProduct
 from ferrule_ep_cpu.kernels.random import RandomKey, generate_key
 from ferrule_ep_cpu.kernels.recurrent import RecurrentScan, generate_scan
 from ferrule_ep_cpu.kernels.roi_align import RoiAlign, generate_roi_align

@@ -25,11 +25,13 @@ from ferrule.lowering import (
 from ferrule.module import Module
 from ferrule_ep_cpu.compiler.objects import KernelCache, ModuleKernels
 from ferrule_ep_cpu.compiler.weights import Weights
+from ferrule_ep_cpu.kernels.amx_matmul import on_unit
 from ferrule_ep_cpu.kernels.elements import has_stored_operands
 from ferrule_ep_cpu.kernels.linear_attention import lower_linear_attention, takes_linear_attention
 from ferrule_ep_cpu.kernels.masks import lower_compress, lower_non_zero
-from ferrule_ep_cpu.kernels.matmul import PanelProduct, is_shallow
+from ferrule_ep_cpu.kernels.matmul import is_shallow
 from ferrule_ep_cpu.kernels.packing import BLOCK, CodePanels, Panels
+from ferrule_ep_cpu.kernels.product_task import PanelProduct
 from ferrule_ep_cpu.kernels.quantized_panels import Codes
 from ferrule_ep_cpu.kernels.random import RANDOM_DRAW, RANDOM_KEY, lower_random_key
 from ferrule_ep_cpu.kernels.ranges import lower_range, takes_range
@@ -114,7 +116,7 @@ class NativeCompiler:
         packed: list[Array] = []  # Keeps the weights that had to be packed to choose their kernels.
         for step in lowered.steps:
             if isinstance(step.kernel, Product):
-                step.kernel = self._choose_panels(step, step.kernel, packed)
+                step.kernel = on_unit(self._choose_panels(step, step.kernel, packed))
         weights = constants_of(lowered)
         kernels = ModuleKernels(self._kernels, lowered.steps)
         with in_background(kernels.jobs()):

@@ -19,7 +19,7 @@ def byte_operand(target: Target) -> DType | None:
     """The bytes that one instruction multiplies by int8s without saturating, if there is one."""
     if "dotprod" in target.features:
         return DType.INT8
-    return DType.UINT8 if _has_vnni(target, target.lanes) or target.name == "avx512-split" else None
+    return DType.UINT8 if _has_vnni(target, target.lanes) or target.is_emulated else None
 
 
 def _sum_neighbours(products: Val, total: Val) -> Val:

@@ -299,12 +299,23 @@ class IrFunction:
         """A pure load, from memory that this function does not change."""
         return self.pure(f"load {type_name(element, lanes)}, {address}, align 1", element, lanes, address)
 
+    def load_where(self, address: Val, mask: Val, others: Val) -> Val:
+        """A lane outside the mask reads no memory."""
+        call = self._call_text(f"llvm.masked.load.{others.suffix}.p0", others.type, (address, mask, others))
+        return self.effect(call, others.element, others.lanes)
+
     def store(self, address: Val, x: ValLike) -> None:
         self.effect(f"store {self.lift(x)}, {address}, align 1", "void")
 
     def prefetch(self, address: Val) -> None:
         """Into the second-level cache. Any address is allowed."""
         self.call("llvm.prefetch.p0", address, *(self.const(n, "i32") for n in (0, 2, 1)), result="void")
+
+    def stack(self, size: int) -> Val:
+        """Bytes for the length of the call."""
+        address = Val(self, f"%{self._label()}", "ptr", 1, self.top)
+        self._stack.append(f"{address.name} = alloca [{size} x i8]")
+        return address
 
     def variable(self, initial: ValLike) -> Variable:
         x = self.lift(initial)

@@ -14,7 +14,7 @@
 #include "ferrule.h"
 #include "layout.h"
 
-enum { CPU_AVX2 = 1, CPU_AVXVNNI = 2, CPU_AVX512 = 4, CPU_AVX512VNNI = 8, CPU_DOTPROD = 16 };
+enum { CPU_AVX2 = 1, CPU_AVXVNNI = 2, CPU_AVX512 = 4, CPU_AVX512VNNI = 8, CPU_DOTPROD = 16, CPU_AMX = 32 };
 
 /* A size expression in prefix order. The first two are followed by a word, and the others by two expressions. */
 enum { EXPRESSION_NUMBER, EXPRESSION_REGISTER, EXPRESSION_ADD, EXPRESSION_MULTIPLY, EXPRESSION_FLOORDIV, EXPRESSION_MIN, EXPRESSION_MAX };

@@ -1,0 +1,211 @@
+"""A product's tasks on the matrix unit. Each stages a part of the depth of its rows, and then meets all its panels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ferrule.graph import dims
+from ferrule.lowering import volume
+from ferrule_ep_cpu.kernels import amx
+from ferrule_ep_cpu.kernels.kernel import Kernel
+from ferrule_ep_cpu.kernels.product_task import Division, PanelProduct, ProductSizes, ProductTask
+from ferrule_ep_cpu.kernels.tile import FLOAT32, multiply_tile
+from ferrule_ep_cpu.llvm.ir import Val
+
+_BLOCK_TILES = 7
+_MOST_PANELS = 8  # Of a task whose depth has several parts, since it keeps all their sums.
+_TASKS_PER_THREAD = 2
+# With less, staging costs more than the unit saves.
+_LEAST_DEPTH = {True: 96, False: 16}  # Words, by whether they are float32.
+_LEAST_COLUMNS = {True: 96, False: 16}
+_LEAST_ROWS = {True: 56, False: 5}
+
+
+def on_unit(kernel: PanelProduct) -> PanelProduct:
+    """The same product, for the matrix unit if there is one and that pays."""
+    p = kernel.product
+    operands = amx.ROUNDED_FLOATS if kernel.rounds_tiles else amx.OPERANDS.get(kernel.words)
+    if operands is None or not kernel.target.has_matrix_unit or p.left_step != 1:
+        return kernel
+    words = volume(p.taps) * p.depth // (4 // p.dtype.itemsize)
+    for size, least in ((words, _LEAST_DEPTH), (volume(p.columns), _LEAST_COLUMNS), (volume(p.rows), _LEAST_ROWS)):
+        if dims.is_nonnegative(least[operands.is_float32] - 1 - size):
+            return kernel
+    return replace(kernel, unit=operands, has_enough_rows=dims.is_nonnegative(volume(p.rows) - least_rows(operands)))
+
+
+def least_rows(operands: amx.Operands) -> int:
+    return _LEAST_ROWS[operands.is_float32]
+
+
+class _FullTiles:
+    def __init__(self, k: Kernel, rows: Val) -> None:
+        self._k = k
+        self._rows = rows
+        self.count = k.ceildiv(rows, amx.TILE_ROWS)
+
+    def start(self, tile: Val) -> Val:
+        return self._k.min(tile * amx.TILE_ROWS, self._rows)
+
+
+def divide_for_unit(k: Kernel, sizes: ProductSizes) -> Division:
+    """Each task stages its own operands, so there are as few as keep the threads evenly busy."""
+    tiles = _FullTiles(k, sizes.rows)
+    blocks = k.ceildiv(tiles.count, _BLOCK_TILES)
+    has_parts = sizes.taps * sizes.depth > amx.MOST_DEPTH
+    groups = k.select(has_parts, k.ceildiv(sizes.panels, _MOST_PANELS), k.min(sizes.panels, 1))
+    least = k.select(k.threads > 1, k.threads * _TASKS_PER_THREAD, 1)
+    wanted = k.ceildiv(k.ceildiv(k.max(sizes.batches * blocks * groups, least), k.threads) * k.threads, sizes.batches)
+    # Cutting the longer side stages less twice.
+    is_tall = sizes.rows * groups > sizes.width * blocks
+    blocks = k.select(is_tall, k.min(k.ceildiv(wanted, groups), tiles.count), blocks)
+    groups = k.min(k.max(k.ceildiv(wanted, blocks), groups), sizes.panels)
+    blocks = k.min(k.max(k.ceildiv(wanted, groups), blocks), tiles.count)
+    return Division(tiles, _BLOCK_TILES * amx.TILE_ROWS, blocks, groups)
+
+
+class _Pair:
+    """Scratch memory for the even panels and for the odd ones."""
+
+    def __init__(self, k: Kernel, size: int) -> None:
+        self._size = size
+        self._start = k.scratch(2 * size)
+
+    def __getitem__(self, panel: Val) -> Val:
+        return self._start.at((panel & 1) * self._size)
+
+
+@dataclass(frozen=True)
+class _Part:
+    """Of the depth: some whole taps, or a stretch of one."""
+
+    tap: Val
+    taps: Val
+    start: Val
+    length: Val
+    is_first: Val
+    is_last: Val
+
+    @property
+    def words(self) -> Val:
+        return self.taps * self.length
+
+
+class UnitTask(ProductTask):
+    """While the unit multiplies one panel, the next is staged and the one after it is fetched."""
+
+    def __init__(self, k: Kernel, kernel: PanelProduct, sizes: ProductSizes, division: Division, task: Val) -> None:
+        super().__init__(k, kernel, sizes, division, task)
+        assert kernel.unit is not None
+        self.operands = kernel.unit
+        self.staged_rows = k.scratch(self.most_rows * self.operands.row_bytes)
+        self.staged_panels = _Pair(k, k.target.tile_vectors * self.operands.vector_bytes)
+        self.own_panels = _Pair(k, 0 if kernel.is_packed else (amx.MOST_DEPTH + 16) * self.line)
+        self.sums = k.scratch(amx.TILE_ROWS * self.columns * 4)
+        self.totals = k.scratch(_MOST_PANELS * self.most_rows * self.columns * 4)
+        right = self.p.right
+        is_plain = kernel.codes is None and not kernel.is_packed and not self.p.taps
+        self.reads_in_place = is_plain and self.operands.is_float32 and right.strides[1] == 1
+
+    def run(self) -> None:
+        k = self.k
+        taps = self.sizes.taps
+        depth = self.sizes.depth
+        part_taps, part_depth = self.parts(amx.MOST_DEPTH, self.operands.step)
+        amx.take_unit(k)
+        with k.loop(0, taps, part_taps) as tap, k.loop(0, k.max(depth, 1), part_depth) as start:
+            count = k.min(taps - tap, part_taps)
+            length = k.min(depth - start, part_depth)
+            is_last = (tap + count).equals(taps) & (start + length).equals(depth)
+            self._multiply_part(_Part(tap, count, start, length, (tap + start).equals(0), is_last))
+        amx.leave_unit(k)
+
+    def _depth_of(self, part: _Part) -> dict[str, Any]:
+        return {"taps": part.taps, "table_stride": self.most_rows * 8, "skip": part.start * 4, "depth": part.length}
+
+    def _multiply_part(self, part: _Part) -> None:
+        k = self.k
+        operands = self.operands
+        rows = self.tiles.start(self.last_tile) - self.first_row
+        table = self.pointers(part.tap, self.first_row)
+        amx.stage_rows(k, operands, table=table, rows=rows, staged=self.staged_rows, **self._depth_of(part))
+        with k.loop(self.first_panel - 1, self.last_panel) as number:
+            following = self._panel(part, number + 1)
+            has_following = number + 1 < self.last_panel
+            is_start = number < self.first_panel
+            with k.when(has_following):
+                if not self.kernel.is_packed:
+                    with k.when(~self._is_in_place(number + 1)):
+                        self.make_part(number + 1, part.tap, part.taps, part.start, part.length, following.source)
+                with k.when(is_start if operands.is_float32 else self._is_ragged(part)):
+                    amx.stage_panel(k, operands, following)
+            tiles = k.select(is_start, 0, self.last_tile - self.first_tile)
+            with k.loop(0, tiles) as n:
+                meanwhile = amx.Meanwhile(following, has_following, self._ahead(part, number), n, tiles)
+                self._multiply_tile(part, number, self.first_tile + n, meanwhile)
+
+    def _is_ragged(self, part: _Part) -> Val:
+        return (part.words % self.operands.step).differs(0)
+
+    def _is_in_place(self, number: Val) -> Val:
+        return ((number + 1) * self.columns <= self.sizes.width) & self.k.const(self.reads_in_place, "i1")
+
+    def _panel(self, part: _Part, number: Val) -> amx.Panel:
+        k = self.k
+        source = self.own_panels[number]
+        stride = k.const(self.line)
+        if self.kernel.is_packed:
+            source = self.stored_panel(number).at((part.tap * self.sizes.depth + part.start) * self.line)
+        elif self.reads_in_place:
+            source = k.select(self._is_in_place(number), self.right_corner(number, part.tap, part.start), source)
+            stride = k.select(self._is_in_place(number), k.dim(self.p.right.strides[0]) * 4, stride)
+        staged = self.staged_panels[number]
+        if not self.operands.is_float32:
+            staged = k.select(self._is_ragged(part), staged, source)
+        return amx.Panel(source, stride, part.words, staged)
+
+    def _ahead(self, part: _Part, number: Val) -> Val:
+        """The next panel that nothing has read yet, perhaps in the next part."""
+        k = self.k
+        number = number + (2 if self.operands.is_float32 else 1)
+        wraps = number >= self.last_panel
+        panel = self._panel(part, k.select(wraps, number - self.last_panel + self.first_panel, number))
+        return panel.source.at(k.select(wraps & ~part.is_last, part.words * panel.stride, 0))
+
+    def _multiply_tile(self, part: _Part, number: Val, tile: Val, meanwhile: amx.Meanwhile) -> None:
+        k = self.k
+        panel = self._panel(part, number)
+        top = self.tiles.start(tile)
+        bottom = self.tiles.start(tile + 1)
+        staged = self.staged_rows.at((top - self.first_row) * self.operands.row_bytes)
+        is_spoilt = amx.multiply(
+            k, self.operands, staged_rows=staged, rows=bottom - top, panel=panel, out=self.sums, meanwhile=meanwhile
+        )
+        if self.operands == amx.EXACT_FLOATS:
+            with k.when(is_spoilt), k.loop(top, bottom, k.target.tile_rows) as row:
+                multiply_tile(
+                    k,
+                    FLOAT32,
+                    table=self.pointers(part.tap, row),
+                    rows=k.min(bottom - row, k.target.tile_rows),
+                    panel=panel.source,
+                    panel_stride=panel.stride if self.reads_in_place else None,
+                    out=self.sums.at((row - top) * self.columns, "float"),
+                    **self._depth_of(part),
+                )
+        with k.when(~(part.is_first & part.is_last)):
+            self._join_parts(part, number, top, bottom)
+        with k.when(part.is_last):
+            self.finish(top, bottom, number, self.sums)
+
+    def _join_parts(self, part: _Part, panel: Val, top: Val, bottom: Val) -> None:
+        """The last part leaves the totals in `sums`."""
+        k = self.k
+        element = self.kernel.words.element
+        row_bytes = self.columns * 4
+        totals = self.totals.at(((panel - self.first_panel) * self.most_rows - self.first_row + top) * row_bytes)
+        with k.loop(0, (bottom - top) * row_bytes, row_bytes) as offset:
+            earlier = k.load(k.select(part.is_first, k.zeros, totals.at(offset)), element, self.columns)
+            total = earlier + k.load(self.sums.at(offset), element, self.columns)
+            k.store(k.select(part.is_last, self.sums, totals).at(offset), total)
