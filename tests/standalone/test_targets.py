@@ -123,7 +123,7 @@ def test_androids_library_links_with_large_pages(tmp_path):
     assert {line.split()[-1] for line in described.splitlines() if " LOAD " in line} == {"0x4000"}
 
 
-@pytest.mark.parametrize("target", SYSTEMS)
+@pytest.mark.parametrize("target", [name for name in SYSTEMS if name != "webgpu"])  # Its fallback is wasm32.
 def test_all_arithmetic_links(tmp_path, target):
     """The linker fails on a function that the target's list of imports lacks."""
     folder = compile_model(small_models.arithmetic(), tmp_path, target=target, cpus=[SYSTEMS[target].cpus[-1].name])
@@ -135,16 +135,15 @@ def test_the_same_model_gives_the_same_bytes_for_every_target(tmp_path):
     onnx.save(small_models.encoder(), tmp_path / "model.onnx")
     program = f"""if True:
         import sys, ferrule_standalone
-        for target in {list(SYSTEMS)}:
+        for target, cpu in { {name: x.cpus[0].name for name, x in SYSTEMS.items() if name != "webgpu"} }.items():
             for static in (False, True) if target.startswith(("windows", "macos")) else (False,):
-                cpus = ["neon-dotprod"] if target.endswith("64") and "x86" not in target else ["avx2"]
                 out = f"{{sys.argv[1]}}/{{target}}{{static}}"
-                ferrule_standalone.compile_model("model.onnx", out, target=target, static=static, cpus=cpus)"""
+                ferrule_standalone.compile_model("model.onnx", out, target=target, static=static, cpus=[cpu])"""
     folders = [tmp_path / "a", tmp_path / "another place"]
     for seed, folder in enumerate(folders):
         call(sys.executable, "-c", program, folder, cwd=tmp_path, env=os.environ | {"PYTHONHASHSEED": str(seed)})
     first, second = ({x.relative_to(folder): x.read_bytes() for x in folder.glob("*/*")} for folder in folders)
-    assert len(first) == 33
+    assert len(first) == 39
     assert [name for name in first if first[name] != second[name]] == []
 
 

@@ -3,7 +3,7 @@
   <modelVersion>4.0.0</modelVersion>
   <groupId>ferrule</groupId>
   <artifactId>ferrule</artifactId>
-  <version>0.2.0</version>
+  <version>0.1.0</version>
   <description>Runs a model that `ferrule compile` wrote, with the calls of onnxruntime's Java binding.</description>
   <licenses>
     <license>
