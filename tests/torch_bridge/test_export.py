@@ -9,7 +9,6 @@ from torch import nn
 import ferrule
 from ferrule.cli import main
 from ferrule.errors import Fail, InvalidArgument
-from ferrule.generation.decoder import Decoder
 from ferrule_ep_training import export
 from torch_bridge.architectures import BUILDERS
 
@@ -24,11 +23,25 @@ def exported(name, tmp_path):
     return model, ferrule.InferenceSession(tmp_path / "out/model.onnx")
 
 
+def last_logits(session, pieces):
+    """After each piece of one text."""
+    past = {x.name: np.zeros((1, x.shape[1], 0, x.shape[3]), np.float32) for x in session.get_inputs() if "." in x.name}
+    names = ["logits", *(name.replace("past_key_values", "present") for name in past)]
+    length = 0
+    for piece in pieces:
+        positions = length + np.arange(len(piece))
+        length += len(piece)
+        feed = {"input_ids": [piece], "attention_mask": [[1] * length], "position_ids": [positions]}
+        logits, *present = session.run(names, {name: np.array(x) for name, x in feed.items()} | past)
+        past = dict(zip(past, present, strict=True))
+        yield logits[0, -1]
+
+
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
 def test_a_decoder_continues_from_its_cache(name, tmp_path):
     model, session = exported(name, tmp_path)
-    decoder, tokens = Decoder(session, {}), [7, 3, 9, 20, 4]
-    found = [decoder.step(tokens[:3]), decoder.step(tokens[3:4]), decoder.step(tokens[4:])]
+    tokens = [7, 3, 9, 20, 4]
+    found = list(last_logits(session, [tokens[:3], tokens[3:4], tokens[4:]]))
     np.testing.assert_allclose(found, model(torch.tensor([tokens])).logits[0, 2:].detach(), atol=1e-5)
     assert "past_key_values.1.value" in [x.name for x in session.get_inputs()]
 
@@ -47,7 +60,7 @@ def test_an_adapter_that_peft_saved_is_merged_and_a_lost_base_is_named(tmp_path)
     model = peft.get_peft_model(base, peft.LoraConfig(r=2, init_lora_weights=False)).eval()
     model.save_pretrained(tmp_path / "adapter")
     export(tmp_path / "adapter", tmp_path / "out/model.onnx")
-    found = Decoder(ferrule.InferenceSession(tmp_path / "out/model.onnx"), {}).step([7, 3, 9])
+    (found,) = last_logits(ferrule.InferenceSession(tmp_path / "out/model.onnx"), [[7, 3, 9]])
     np.testing.assert_allclose(found, model(torch.tensor([[7, 3, 9]])).logits[0, -1].detach(), atol=1e-5)
     (tmp_path / "base").rename(tmp_path / "moved")
     with pytest.raises(InvalidArgument, match="correct base_model_name_or_path"):

@@ -141,6 +141,7 @@ def test_every_rule_has_a_case():
     ops = {op.removeprefix("ferrule.").removesuffix("Scan") for op in (*gradient, *equivalent)}
     untested = {op for op in ops if f" {op}(" not in bodies and f" {op}<" not in bodies}
     untested.discard("Detach")  # The PyTorch bridge adds it when it is imported, and tests it.
+    untested.discard("LinearCrossEntropy")  # test_sharding.py holds it against the plain layer and loss.
     assert untested == {"Dropout", "BitCast", "RandomUniformLike", "RandomNormalLike"}
 
 

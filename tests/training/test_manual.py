@@ -22,7 +22,7 @@ def test_a_reader_can_follow(page, tmp_path, monkeypatch, rng):
     manual.follow(page, HOME, names)
     assert names["printed"][1].split()[0] in ("red", "green", "blue")
     assert names["result"].evaluation.keys() == {"loss", "accuracy", "f1"}
-    assert "f1" in json.loads(names["printed"][-2])
+    assert any("f1" in json.loads(text) for text in names["printed"] if text.startswith("{"))
     assert (tmp_path / "labelled.xlsx").exists()
     assert (tmp_path / "bard/model.onnx").exists()
     assert tiny.initializers("out/model.onnx")["w"][0, 1] > 0

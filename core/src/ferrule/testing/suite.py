@@ -16,7 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import ferrule
 from ferrule import errors
 from ferrule.graph import Array, DType
-from ferrule.providers.selection import open_provider, require_provider
+from ferrule.providers.selection import open_providers, require_provider
 from ferrule.testing.node_tests import node_tests, run_node_test
 
 WIDTH = 7
@@ -136,7 +136,7 @@ class ProviderSuite:
             _assert_right(session.run(None, {"x": x})[0], sample[1](x))
 
     def test_buffers_round_trip(self) -> None:
-        device = open_provider(require_provider(self.provider), self.options).provider.device
+        device = open_providers([(self.provider, self.options)], strict=True)[0].provider.device
         if device is None:
             pytest.skip("the provider works in host memory")
         for array in (_matrix(3), _matrix(0), np.array(7, np.int64), np.array([True, False])):
