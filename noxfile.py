@@ -32,6 +32,15 @@ def install(session: nox.Session, packages: list[str], *groups: str) -> None:
     session.env["ORT_DISABLE_TELEMETRY"] = "1"
 
 
+def from_conda(session: nox.Session, name: str, *packages: str) -> Path | None:
+    """What Debian lacks. Without micromamba, the tests that need it skip themselves."""
+    if not shutil.which("micromamba"):
+        return None
+    folder = Path(session.create_tmp(), name).absolute()
+    session.run_install("micromamba", "create", "-y", "-q", "-c", "conda-forge", "-p", folder, *packages, external=True)
+    return folder
+
+
 def pytest(session: nox.Session, *arguments: str, may_skip: tuple[str, ...] = ()) -> None:
     """With FERRULE_TEST_STRICT, which CI sets, a test may skip itself only for one of the reasons given."""
     options = ["-q", "--timeout=900"]
@@ -62,9 +71,11 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def training(session: nox.Session) -> None:
-    """The trainer, on Ray too, and the PyTorch bridge. One test needs pocl-opencl-icd."""
+    """The trainer, on Ray too, and the PyTorch bridge. One test needs pocl-opencl-icd, and one micromamba."""
     install(session, [*TRAINING, "./plugins/simt", "./plugins/ep-opencl"], "test", "torch", "trainers")
     session.install("pandas", "ray[serve]")
+    if store := from_conda(session, "minio", "minio-server"):
+        session.env["PATH"] = os.pathsep.join([str(store / "bin"), os.environ["PATH"]])
     folders = ["tests/training", "tests/torch_bridge"]
     on_ray = "test_ray.py or torch_train_ray"
     pytest(session, *PARALLEL, *folders, "-k", f"not ({on_ray})")
@@ -115,13 +126,10 @@ def webgpu_conformance(session: nox.Session) -> None:
 def standalone(session: nox.Session) -> None:
     """Compiled models: from C, on other targets, and through each binding. .ci/run lists the packages that it needs."""
     install(session, [*RUNTIME, "./plugins/quantize", "./plugins/standalone"], "test")
-    if shutil.which("micromamba"):  # Debian has neither .NET nor onnxruntime's headers.
-        tools = Path(session.create_tmp()).absolute()
-        create = ["micromamba", "create", "-y", "-q", "-c", "conda-forge", "-p"]
-        session.run_install(*create, tools / "dotnet", "dotnet-sdk=10", external=True)
-        session.run_install(*create, tools / "ort", "--no-deps", "onnxruntime-cpp=1.24=*cpu*", external=True)
-        session.env["DOTNET_ROOT"] = str(tools / "dotnet/lib/dotnet")
-        session.env["ONNXRUNTIME_ROOT"] = str(tools / "ort")
+    if dotnet := from_conda(session, "dotnet", "dotnet-sdk=10"):
+        session.env["DOTNET_ROOT"] = str(dotnet / "lib/dotnet")
+    if headers := from_conda(session, "ort", "--no-deps", "onnxruntime-cpp=1.24=*cpu*"):
+        session.env["ONNXRUNTIME_ROOT"] = str(headers)
     pytest(session, *PARALLEL, "--dist=loadfile", "tests/standalone")
 
 
@@ -171,7 +179,7 @@ def converters(session: nox.Session) -> None:
 @nox.session
 def exporters(session: nox.Session) -> None:
     """Architectures exported from PyTorch and Keras, the demo, and the placement page. It needs chromium."""
-    install(session, RUNTIME, "test", "torch", "keras")
+    install(session, [*RUNTIME, "./plugins/quantize"], "test", "torch", "keras")
     session.install("playwright", "onnxruntime-genai")
     pytest(session, *PARALLEL, "-m", "hub or heavy", "--ignore=tests/ops/test_converted.py", *OTHER_SESSIONS)
 

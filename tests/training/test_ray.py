@@ -58,13 +58,13 @@ with loopback_only():
 DATASET = """
 import os, sys
 from ferrule_ep_training import Settings, Trainer
-from ferrule_ep_training.cluster.launch import connect
+from ferrule_ep_training.cluster.launch import _PRIVATE, connect
 
 before = dict(os.environ)
 with connect(Settings(address=sys.argv[1])):
     import ray.data
 
-    assert not {{key for key in os.environ.keys() - before.keys() if key.startswith(("RAY_", "NCCL_"))}}
+    assert not (os.environ.keys() - before.keys()) & _PRIVATE.keys()
     Trainer("model", ray.data.read_csv("data.csv", override_num_blocks=3), "out", **{settings}).fit()
 """
 
