@@ -26,6 +26,7 @@ _HIGH_HALF = -(1 << 16)
 _HALF_A_STEP = 1 << 15  # Of a bfloat16, in the bits of a float32.
 # The planes of the left and the right factor, in an order that loads only one of them anew each time.
 _PLANE_PAIRS = {1: ((0, 0),), 3: ((2, 0), (1, 0), (1, 1), (0, 1), (0, 0), (0, 2))}
+_LINES_AHEAD = 32
 _FRACTION = 16  # Bits.
 _LEFT = 4  # The first of two registers. The sums take those before it.
 _RIGHT = 6
@@ -114,11 +115,10 @@ def stage_panel(k: Kernel, operands: Operands, panel: Panel) -> None:
 
 @dataclass(frozen=True)
 class Meanwhile:
-    """The vector unit's work during a product: share `number` of `count` in staging a panel and in fetching another."""
+    """The vector unit's work during a product: share `number` of `count` in staging floats, or fetching other words."""
 
     panel: Panel
-    stages: Val
-    ahead: Val  # It has the same stride.
+    is_wanted: Val
     number: Val
     count: Val
 
@@ -132,13 +132,12 @@ def multiply(
     are not numbers.
     """
     steps = k.ceildiv(panel.depth, operands.step)
-    pieces = steps * (SIDE * k.target.tile_vectors)
+    pieces = k.select(meanwhile.is_wanted, steps * (SIDE * k.target.tile_vectors), 0)
     share = (pieces * (meanwhile.number + n) // meanwhile.count for n in (0, 1))
     other = meanwhile.panel
     work = other.source, other.stride, other.depth, other.staged, k.zeros
-    stages = meanwhile.stages.convert("zext", "i64")
     product = staged_rows, rows, panel.staged, steps, out
-    return _call(k, _multiply, operands, *product, *work, stages, meanwhile.ahead, *share).differs(0)
+    return _call(k, _multiply, operands, *product, *work, *share).differs(0)
 
 
 _Build = Callable[[Operands, str, Target], IrFunction]
@@ -196,15 +195,14 @@ def _stage_rows(operands: Operands, name: str, target: Target) -> IrFunction:
     return f
 
 
-def _places(operands: Operands, target: Target, piece: Val) -> tuple[Val, list[Val], Val]:
-    """A piece becomes one line of a register in each plane. Gives that line, its lines in the panel, and its vector."""
-    line = piece // target.tile_vectors
-    count = operands.step // SIDE
-    return line, [line * count + n for n in range(count)], piece % target.tile_vectors
-
-
 def _stage_piece(f: IrFunction, operands: Operands, target: Target, panel: Panel, zeros: Val, piece: Val) -> None:
-    line, positions, vector = _places(operands, target, piece)
+    """A piece becomes one line of a register in each plane."""
+    line = piece // target.tile_vectors
+    vector = piece % target.tile_vectors
+    count = operands.step // SIDE
+    positions = [line * count + n for n in range(count)]
+    for n in positions:
+        f.prefetch(panel.source.at((n + _LINES_AHEAD) * panel.stride + vector * LINE))
     sources = [f.select(n < panel.depth, panel.source.at(n * panel.stride + vector * LINE), zeros) for n in positions]
     words = [f.load(source, "i32", SIDE) for source in sources]
     if not operands.is_float32:
@@ -225,12 +223,9 @@ def _stage_panel(operands: Operands, name: str, target: Target) -> IrFunction:
 
 
 def _multiply(operands: Operands, name: str, target: Target) -> IrFunction:
-    f = IrFunction(
-        name,
-        ["ptr", "i64", "ptr", "i64", "ptr", "ptr", "i64", "i64", "ptr", "ptr", "i64", "ptr", "i64", "i64"],
-        has_fma=target.has_fma,
-    )
-    staged, rows, panel, steps, out, *work, zeros, stages, ahead, first_piece, last_piece = f.parameters
+    signature = "ptr i64 ptr i64 ptr ptr i64 i64 ptr ptr i64 i64"
+    f = IrFunction(name, signature.split(), has_fma=target.has_fma)
+    staged, rows, panel, steps, out, *work, zeros, first_piece, last_piece = f.parameters
     other = Panel(*work)
     registers = registers_of(f, target)
     out_stride = target.tile_vectors * LINE
@@ -244,12 +239,10 @@ def _multiply(operands: Operands, name: str, target: Target) -> IrFunction:
         done = progress.get()
         progress.set(done + pace)
         with f.loop(done >> _FRACTION, f.min((done + pace) >> _FRACTION, last_piece)) as piece:
-            _, positions, vector = _places(operands, target, piece)
-            for n in positions:
-                f.prefetch(ahead.at(n * other.stride + vector * LINE))
             if operands.is_float32:
-                with f.when(stages.differs(0)):
-                    _stage_piece(f, operands, target, other, zeros, piece)
+                _stage_piece(f, operands, target, other, zeros, piece)
+            else:
+                f.prefetch(other.source.at(piece * LINE))
 
     def sweep(first_vector: Val, width: int) -> None:
         """Of one or two registers of columns. A second register of rows takes part only if there are such rows."""

@@ -93,7 +93,7 @@ class _Part:
 
 
 class UnitTask(ProductTask):
-    """While the unit multiplies one panel, the next is staged and the one after it is fetched."""
+    """While the unit multiplies one panel, the next is staged."""
 
     def __init__(self, k: Kernel, kernel: PanelProduct, sizes: ProductSizes, division: Division, task: Val) -> None:
         super().__init__(k, kernel, sizes, division, task)
@@ -142,7 +142,7 @@ class UnitTask(ProductTask):
                     amx.stage_panel(k, operands, following)
             tiles = k.select(is_start, 0, self.last_tile - self.first_tile)
             with k.loop(0, tiles) as n:
-                meanwhile = amx.Meanwhile(following, has_following, self._ahead(part, number), n, tiles)
+                meanwhile = amx.Meanwhile(following, has_following, n, tiles)
                 self._multiply_tile(part, number, self.first_tile + n, meanwhile)
 
     def _is_ragged(self, part: _Part) -> Val:
@@ -164,14 +164,6 @@ class UnitTask(ProductTask):
         if not self.operands.is_float32:
             staged = k.select(self._is_ragged(part), staged, source)
         return amx.Panel(source, stride, part.words, staged)
-
-    def _ahead(self, part: _Part, number: Val) -> Val:
-        """The next panel that nothing has read yet, perhaps in the next part."""
-        k = self.k
-        number = number + (2 if self.operands.is_float32 else 1)
-        wraps = number >= self.last_panel
-        panel = self._panel(part, k.select(wraps, number - self.last_panel + self.first_panel, number))
-        return panel.source.at(k.select(wraps & ~part.is_last, part.words * panel.stride, 0))
 
     def _multiply_tile(self, part: _Part, number: Val, tile: Val, meanwhile: amx.Meanwhile) -> None:
         k = self.k
