@@ -194,9 +194,15 @@ class _VectorTask(ProductTask):
             source = k.load(self.pointers(0, self.first_row + k.min(row, stop - 1)), "ptr")
             staged.later(row).fill(k, source, k.dim(self.p.left_step), self.sizes.depth)
         codes = k.scratch(form.blocks * form.spread_lines * self.line)
+        share = k.const(form.blocks * form.block_lines * self.line) // (self.last_tile - self.first_tile)
         with k.loop(self.first_panel, self.last_panel) as panel:
             CodedPanel(k, form, k.slot(self.p.right.slot), panel).spread(codes)
+            following = CodedPanel(k, form, k.slot(self.p.right.slot), panel + 1).start
             with k.loop(self.first_tile, self.last_tile) as tile:
                 top = self.tiles.start(tile)
-                multiply_rounded_tile(k, staged.later(top - self.first_row), codes, self.sums)
-                self.finish(top, self.tiles.start(tile + 1), panel, self.sums)
+                bottom = self.tiles.start(tile + 1)
+                ahead = following.at(share * (tile - self.first_tile))
+                multiply_rounded_tile(
+                    k, staged.later(top - self.first_row), bottom - top, codes, self.sums, ahead, share
+                )
+                self.finish(top, bottom, panel, self.sums)
