@@ -119,7 +119,7 @@ def main(seconds, first=0):
         faulthandler.dump_traceback_later(12 * SECONDS_PER_CASE, exit=True)
         signal.alarm(SECONDS_PER_CASE)
         try:
-            with contextlib.suppress(TookLong if "loop" in name else ()):
+            with contextlib.suppress(TookLong if b"Loop" in data else ()):
                 ferrule.InferenceSession(data).run(None, feed)
         except (Exception, TookLong) as error:
             if not isinstance(error, errors.FerruleError) or isinstance(error, errors.EPFail | errors.RuntimeException):

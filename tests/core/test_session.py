@@ -87,6 +87,12 @@ def test_the_variant_cache_is_bounded(monkeypatch):
     assert found.compilations == 4
 
 
+@pytest.mark.parametrize("op", ["Reshape", "Expand"])
+def test_booleans_count_as_sizes(op):
+    text = f"() => (y) <float[1] x = {{7}}, bool[2] s = {{1, 1}}> {{ y = {op}(x, s) }}"
+    assert session(text).run(None, {})[0].tolist() == [[7]]
+
+
 def test_shapes_from_content_and_from_data():
     text = "(float[n] x, int64[2] s) => (y, z) { y = Reshape(x, s) i = NonZero(x) t = Gather(x, i) z = Mul(t, t) }"
     found, theirs = session(text), oracle(model(text))

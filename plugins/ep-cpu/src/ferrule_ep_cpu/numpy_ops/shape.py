@@ -13,7 +13,7 @@ from ferrule_ep_cpu.numpy_ops.table import checker, is_float, kernel, known, wid
 
 @kernel("Reshape")
 def reshape(node: Node, x: Array, shape: Array, *, allowzero: int) -> Array:
-    sizes = shape.ravel().tolist()
+    sizes = shape.astype(np.int64).ravel().tolist()
     sizes = [x.shape[i] if n == 0 and not allowzero and i < x.ndim else n for i, n in enumerate(sizes)]
     if x.size == 0 and -1 in sizes:
         typed = node.output.shape[axis := sizes.index(-1)]
@@ -28,7 +28,7 @@ def transpose(node: Node, x: Array, *, perm: tuple[int, ...] | None) -> Array:
 
 @kernel("Expand")
 def expand(node: Node, x: Array, shape: Array) -> Array:
-    return np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape.ravel().tolist())))
+    return np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape.astype(np.int64).ravel().tolist())))
 
 
 @kernel("Slice")
