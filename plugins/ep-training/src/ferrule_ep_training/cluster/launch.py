@@ -27,6 +27,7 @@ _PRIVATE = {
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    "RAY_free_objects_batch_size": "1",  # Or the object store keeps a hundred spent pieces of buckets.
     "RAY_worker_niceness": "0",  # At Ray's 15, any other busy program starves the job.
 }
 _CONNECT_SECONDS = 10
