@@ -29,6 +29,7 @@ GIB = 1 << 30
 _PROCESS_BYTES = 0.4 * GIB  # Python, the compiler, the tokenizer and Ray.
 _USABLE = 0.9  # Of a machine's memory.
 _BUCKETS_IN_FLIGHT = 4  # Beside the largest and its gradients.
+_ACTIVATION_SLACK = 2  # A freed buffer seldom fits the next value. Measured jobs took 1.3 to 1.9 times the live bytes.
 _SURELY_FITS = 32  # A worker with this many times the model's bytes is not worth an estimate.
 _MOST_WORKERS = 4096
 _DEFAULT_RANK = 8
@@ -54,7 +55,7 @@ class Footprint:
         task = job.task(self._network.model)
         passes = Passes(Runtime(threads=1), self._network, task, job.settings)
         piece = max(passes.pieces(examples.lengths[longest]), key=lambda x: len(x) * examples.lengths[longest[x]].max())
-        return passes.activation_bytes(task.batch(examples, longest[piece]))
+        return _ACTIVATION_SLACK * passes.activation_bytes(task.batch(examples, longest[piece]))
 
     def parts(self, workers: int, shard: str) -> dict[str, float]:
         settings = self.job.settings
