@@ -71,15 +71,22 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def training(session: nox.Session) -> None:
-    """The trainer, on Ray too, and the PyTorch bridge. One test needs pocl-opencl-icd, and one micromamba."""
+    """The trainer, on Ray too, and the PyTorch bridge. One test needs pocl-opencl-icd."""
     install(session, [*TRAINING, "./plugins/simt", "./plugins/ep-opencl"], "test", "torch", "trainers")
     session.install("pandas", "ray[serve]")
-    if store := from_conda(session, "minio", "minio-server"):
-        session.env["PATH"] = os.pathsep.join([str(store / "bin"), os.environ["PATH"]])
     folders = ["tests/training", "tests/torch_bridge"]
     on_ray = "test_ray.py or torch_train_ray"
     pytest(session, *PARALLEL, *folders, "-k", f"not ({on_ray})")
     pytest(session, *folders, "-k", on_ray)  # One Ray at a time.
+
+
+@nox.session
+def cluster(session: nox.Session) -> None:
+    """Jobs on several nodes, with an S3 server from micromamba. Read CONTRIBUTING.md first."""
+    install(session, TRAINING, "test", "torch", "trainers")
+    if store := from_conda(session, "minio", "minio-server"):
+        session.env["PATH"] = os.pathsep.join([str(store / "bin"), os.environ["PATH"]])
+    pytest(session, "tests/training/test_nodes.py")
 
 
 @nox.session
