@@ -36,22 +36,27 @@ class Machine:
         self.started.append(psutil.Popen([sys.executable, *arguments], **options))
         return self.started[-1]
 
-    def finetune(self, *more):
-        flags = [f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
+    def logged(self, *arguments):
+        """Starts Python, with its errors in `said`."""
         with (self.folder / "errors.log").open("w") as log:
-            return self.python(
-                "-m", "ferrule", "finetune", "model", "--data=data.csv", "--out=out", *flags, *more, stderr=log
-            )
+            return self.python(*arguments, stderr=log)
+
+    def finetune(self, *more, data="data.csv", out="out"):
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
+        return self.logged("-m", "ferrule", "finetune", "model", f"--data={data}", f"--out={out}", *flags, *more)
 
     @property
     def said(self):
         return (self.folder / "errors.log").read_text()
 
-    def wait_for_step(self, job, step):
+    def wait_until(self, job, holds):
         deadline = time.monotonic() + 300
-        while len(tiny.losses(read_metrics(self.folder / "out/metrics.jsonl"))) < step:
+        while not holds():
             assert job.poll() is None and time.monotonic() < deadline, self.said
             time.sleep(0.02)
+
+    def wait_for_step(self, job, step):
+        self.wait_until(job, lambda: len(tiny.losses(read_metrics(self.folder / "out/metrics.jsonl"))) >= step)
 
     def assert_result_is(self, expected):
         rows = read_metrics(self.folder / "out/metrics.jsonl")

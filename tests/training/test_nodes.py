@@ -6,7 +6,6 @@ import shutil
 import socket
 import subprocess
 import sys
-import time
 
 import numpy as np
 import psutil
@@ -81,21 +80,13 @@ def workers_of(raylet):
     return [child for child in raylet.children() if "RayTrainWorker" in "".join(child.cmdline())]
 
 
-def wait_until(holds, job, machine):
-    deadline = time.monotonic() + 300
-    while not holds():
-        assert job.poll() is None and time.monotonic() < deadline, machine.said
-        time.sleep(0.05)
-
-
 def test_a_killed_worker_is_started_again_and_a_failing_one_tells_why(machine, alone):
     nodes = Nodes(machine)
     raylets = nodes.ask("add") + nodes.ask("add")
     assert machine.finetune("--workers=3", f"--address={nodes.address}", "--cluster-timeout=0").wait(120) == 1
     assert "needs 3 workers" in machine.said
 
-    with (machine.folder / "errors.log").open("w") as log:
-        job = machine.python("-c", DATASET.format(settings=SETTINGS | {"workers": 2}), nodes.address, stderr=log)
+    job = machine.logged("-c", DATASET.format(settings=SETTINGS | {"workers": 2}), nodes.address)
     machine.wait_for_step(job, 30)
     (_,), (worker,) = map(workers_of, raylets)
     assert "NCCL_SOCKET_IFNAME" not in worker.environ()
@@ -105,8 +96,8 @@ def test_a_killed_worker_is_started_again_and_a_failing_one_tells_why(machine, a
     machine.assert_result_is(alone)
 
     job = machine.finetune("--workers=2", f"--address={nodes.address}", "--overwrite", "--exchange-precision=bfloat16")
-    wait_until(lambda: (machine.folder / "out/ferrule-checkpoints/job/examples.arrow").exists(), job, machine)
-    wait_until(lambda: list(machine.folder.glob("out/*/run-*")), job, machine)
+    machine.wait_until(job, lambda: (machine.folder / "out/ferrule-checkpoints/job/examples.arrow").exists())
+    machine.wait_until(job, lambda: list(machine.folder.glob("out/*/run-*")))
     (run,) = machine.folder.glob("out/*/run-*")
     (run / "step-00000100/.shard-1.safetensors.partial/in the way").mkdir(parents=True)  # Of the second worker alone.
     assert job.wait(120) == 1
@@ -140,29 +131,26 @@ def bucket(machine, monkeypatch):
             return True
 
     (machine.folder / "errors.log").touch()
-    wait_until(is_up, server, machine)
+    machine.wait_until(server, is_up)
     return url
 
 
 def test_a_sharded_job_in_s3_waits_for_nodes_and_outlives_a_preempted_and_a_killed_one(machine, alone, bucket):
     nodes = Nodes(machine)
     machine.environment["RAY_ADDRESS"] = nodes.address
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
-    flags += ["--data", bucket.format("data/*.csv"), "--out", bucket.format("run"), "--threads=1"]
-    flags += ["--workers=2", "--min-workers=1", "--shard=parameters"]
-    with (machine.folder / "errors.log").open("w") as log:
-        job = machine.python("-m", "ferrule", "finetune", "model", *flags, stderr=log)
+    flags = "--threads=1", "--workers=2", "--min-workers=1", "--shard=parameters"
+    job = machine.finetune(*flags, data=bucket.format("data/*.csv"), out=bucket.format("run"))
     out = Place.of(bucket.format("run"))
-    wait_until(lambda: "Waiting up to" in machine.said, job, machine)
+    machine.wait_until(job, lambda: "Waiting up to" in machine.said)
     with stopped(job):
         raylets = nodes.ask("add") + nodes.ask("add") + nodes.ask("add")
 
     def busy():
         return [number for number, raylet in enumerate(raylets) if is_alive(raylet) and workers_of(raylet)]
 
-    wait_until(lambda: "split over 2 workers" in machine.said, job, machine)
+    machine.wait_until(job, lambda: "split over 2 workers" in machine.said)
     nodes.ask(f"drain {busy()[0]}")
-    wait_until(lambda: "Going on from step" in machine.said, job, machine)
+    machine.wait_until(job, lambda: "Going on from step" in machine.said)
     assert "about to be taken away" in machine.said and "died" not in machine.said
     assert "from step 0" not in machine.said
     nodes.ask(f"kill {busy()[-1]}")

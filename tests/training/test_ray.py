@@ -53,8 +53,7 @@ def test_a_job_survives_ctrl_c_and_a_killed_driver_with_other_numbers_of_workers
 def test_a_reader_can_follow(machine, page):
     tiny.lay_out_manual(machine.folder)
     code = manual.program(page, HOME, after="assert printed[-1].split()[0] in ('red', 'green', 'blue')")
-    with (machine.folder / "errors.log").open("w") as log:
-        assert machine.python("-c", code, stderr=log).wait(300) == 0, machine.said
+    assert machine.logged("-c", code).wait(300) == 0, machine.said
 
 
 EMBED_AND_PREDICT = """
@@ -71,8 +70,7 @@ def test_negatives_reach_across_workers_and_ray_data_predicts_in_order(machine):
     folder, settings = machine.folder, {"steps": 6, "batch_size": 15, "learning_rate": 0.002}
     triplets = tiny.write_csv(folder / "triplets.csv", task_data.triplets())
     texts = tiny.write_csv(folder / "texts.csv", tiny.labelled(1500))
-    with (folder / "errors.log").open("w") as log:
-        job = machine.python("-c", EMBED_AND_PREDICT.format(settings=settings), stderr=log)
+    job = machine.logged("-c", EMBED_AND_PREDICT.format(settings=settings))
     expected = Trainer(folder / "model", triplets, folder / "alone", **settings, progress=False).fit()
     assert job.wait(600) == 0, machine.said
     machine.assert_result_is(expected)
