@@ -10,6 +10,12 @@ from native import Pair, floats, model, open_session
 
 UNIT = "amx" if can_run(targets()["amx"]) else "amx-split"
 PRODUCT = "(float[m, k] x, float[k, n] w) => (y) { y = MatMul(x, w) }"
+TURNS = [(0, 0), (0, 1), (1, 0), (1, 1)]
+
+
+def gemm(turns_a, turns_b):
+    inputs = f"float[{'k, m' if turns_a else 'm, k'}] a, float[{'n, k' if turns_b else 'k, n'}] b"
+    return model(f"({inputs}) => (float[m, n] y) {{ y = Gemm<transA={turns_a}, transB={turns_b}>(a, b) }}")
 
 
 @pytest.fixture(autouse=True)
@@ -23,11 +29,9 @@ def multiplied(monkeypatch):
 
 
 @pytest.mark.parametrize("target", sorted({UNIT, "amx-split"}))
-@pytest.mark.parametrize("right", ["k, n", "n, k"])
-def test_every_tail_is_exact_on_small_integers(target, right, rng):
-    is_turned = right == "n, k"
-    text = f"(float[m, k] a, float[{right}] b) => (float[m, n] y) {{ y = Gemm<transB={is_turned:d}>(a, b) }}"
-    pair = Pair(model(text), target)
+@pytest.mark.parametrize(("turns_a", "turns_b"), TURNS)
+def test_every_tail_is_exact_on_small_integers(target, turns_a, turns_b, rng):
+    pair = Pair(gemm(turns_a, turns_b), target)
     sizes = [
         (56, 0, 3),
         (57, 1, 1),
@@ -37,10 +41,27 @@ def test_every_tail_is_exact_on_small_integers(target, right, rng):
         (230, 769, 70),
         (60, 1600, 600),
         (3, 99, 9),
+        (1500, 40, 65),
+        (430, 770, 130),
     ]
     for m, k, n in sizes:
         x, y = (rng.integers(-9, 10, shape).astype(np.float32) for shape in ((m, k), (k, n)))
-        pair.check(a=x, b=y.T if is_turned else y, tolerance=0)
+        pair.check(a=x.T if turns_a else x, b=y.T if turns_b else y, tolerance=0)
+    assert len(pair.kernels()) == 1
+
+
+@pytest.mark.parametrize(("turns_a", "turns_b"), TURNS)
+def test_layouts_and_threads_change_no_bit(turns_a, turns_b, rng):
+    plain = open_session(model(PRODUCT), threads=1, target=UNIT)
+    sessions = [open_session(gemm(turns_a, turns_b), threads=threads, target=UNIT) for threads in (1, 2, 16)]
+    for m, k, n in ((260, 100, 250), (70, 900, 330), (900, 97, 100)):
+        x, w = floats(rng, m, k), floats(rng, k, n)
+        x[m - 1, 3] = w[k - 1, 70] = np.inf
+        (expected,) = plain.run(None, {"x": x, "w": w})
+        assert np.isinf(expected).sum() >= m + n - 2
+        for session in sessions:
+            feeds = {"a": x.T if turns_a else x, "b": w.T if turns_b else w}
+            np.testing.assert_array_equal(session.run(None, feeds)[0], expected)
 
 
 def test_all_of_a_float_survives_in_its_planes(rng):

@@ -25,7 +25,8 @@ from ferrule.lowering import (
 from ferrule.module import Module
 from ferrule_ep_cpu.compiler.objects import KernelCache, ModuleKernels
 from ferrule_ep_cpu.compiler.weights import Weights
-from ferrule_ep_cpu.kernels.amx_matmul import on_unit
+from ferrule_ep_cpu.kernels.amx_matmul import may_pay, on_unit
+from ferrule_ep_cpu.kernels.amx_operands import EXACT_FLOATS
 from ferrule_ep_cpu.kernels.elements import has_stored_operands
 from ferrule_ep_cpu.kernels.linear_attention import lower_linear_attention, takes_linear_attention
 from ferrule_ep_cpu.kernels.masks import lower_compress, lower_non_zero
@@ -128,9 +129,16 @@ class NativeCompiler:
         if node is not None and node.op == "MatMul" and group.root.op != SOFTMAX_PRODUCT:
             left = schedule.view(node.operands[0])
             # Reading across a matrix takes a cache line for each step of the depth, again for every panel.
-            if dims.estimate(left.strides[-1]) >= _FAR_STRIDE and dims.estimate(node.output.shape[-1]) >= _MANY_COLUMNS:
+            is_far = dims.estimate(left.strides[-1]) >= _FAR_STRIDE
+            if is_far and dims.estimate(node.output.shape[-1]) >= _MANY_COLUMNS and not self._unit_turns(left, node):
                 return lower_product(schedule, group, node, schedule.arranged(left, node))
         return next(filter(None, (rule(schedule, group) for rule in self._group_rules)), None)
+
+    def _unit_turns(self, left: View, product: Node) -> bool:
+        """Whether the matrix unit takes a transposed matrix, which it turns while it stages it."""
+        if not self.target.has_matrix_unit or len(left.shape) != 2 or left.strides[0] != 1:
+            return False
+        return may_pay(EXACT_FLOATS, left.shape[0], left.shape[1], product.output.shape[-1])
 
     def _choose_panels(self, step: Step, product: Product, packed: list[Array]) -> PanelProduct:
         assert step.right is not None

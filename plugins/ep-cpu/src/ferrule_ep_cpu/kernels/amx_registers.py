@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ferrule_ep_cpu.kernels.tile import BFLOAT16, Words
-from ferrule_ep_cpu.llvm.ir import IrFunction, Val
+from ferrule_ep_cpu.llvm.ir import IrFunction, Val, ValLike
 from ferrule_ep_cpu.target import Target
 
 SIDE = 16  # Rows in a register, and words in a row.
@@ -32,13 +32,13 @@ class Registers:
     def __init__(self, f: IrFunction) -> None:
         self._f = f
 
-    def _issue(self, instruction: str, registers: list[int], *others: Val | int) -> None:
+    def _issue(self, instruction: str, registers: list[int], *others: ValLike) -> None:
         self._f.call(f"llvm.x86.{instruction}", *(self._f.const(n, "i8") for n in registers), *others, result="void")
 
     def zero(self, register: int) -> None:
         self._issue("tilezero", [register])
 
-    def load(self, register: int, address: Val, stride: int) -> None:
+    def load(self, register: int, address: Val, stride: ValLike) -> None:
         self._issue("tileloadd64", [register], address, stride)
 
     def store(self, register: int, address: Val, stride: int) -> None:
@@ -61,7 +61,7 @@ class _Emulated(Registers):
         with self._f.loop(0, SIDE) as row:
             self._f.store(self._row(register, row), self._f.const(0, "i32", SIDE))
 
-    def load(self, register: int, address: Val, stride: int) -> None:
+    def load(self, register: int, address: Val, stride: ValLike) -> None:
         with self._f.loop(0, SIDE) as row:
             self._f.store(self._row(register, row), self._f.load(address.at(row * stride), "i32", SIDE))
 

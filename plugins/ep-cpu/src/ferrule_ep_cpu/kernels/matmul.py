@@ -46,7 +46,7 @@ def generate_product(k: Kernel, kernel: PanelProduct) -> None:
     if kernel.unit is None:
         task = k.tasks(sizes.batches * in_vectors.blocks * in_vectors.groups)
         return _VectorTask(k, kernel, sizes, in_vectors, task).run()
-    in_unit = divide_for_unit(k, sizes)
+    in_unit = divide_for_unit(k, kernel.unit, sizes)
     if kernel.has_enough_rows:
         return UnitTask(k, kernel, sizes, in_unit, k.tasks(sizes.batches * in_unit.blocks * in_unit.groups)).run()
     is_few = sizes.rows < least_rows(kernel.unit)
@@ -157,7 +157,7 @@ class _VectorTask(ProductTask):
         depth = self.sizes.depth
         taps = self.sizes.taps
         part = k.target.l2_bytes // _PARTS_IN_CACHE // self.line
-        part_taps, part_depth = self.parts(part, 8)
+        part_taps, part_depth = self.sizes.parts(part, 8)
         is_split = (part_depth < depth) | (part_taps < taps)
         own = None if self.kernel.is_packed else k.scratch((part + 16) * self.line)
         with (

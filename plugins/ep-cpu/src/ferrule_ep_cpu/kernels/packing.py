@@ -60,14 +60,26 @@ def pack_panel(
 
 
 def transposed(rows: list[Val]) -> list[Val]:
-    """An 8 by 8 block, in the shuffles that x86 and Arm both have."""
-    for distance, low, high in (
-        (1, (0, 8, 1, 9, 4, 12, 5, 13), (2, 10, 3, 11, 6, 14, 7, 15)),
-        (2, (0, 1, 8, 9, 4, 5, 12, 13), (2, 3, 10, 11, 6, 7, 14, 15)),
-        (4, (0, 1, 2, 3, 8, 9, 10, 11), (4, 5, 6, 7, 12, 13, 14, 15)),
-    ):
-        rows = [rows[n & ~distance].shuffle(high if n & distance else low, rows[n | distance]) for n in range(BLOCK)]
-    return [rows[n] for n in (0, 2, 1, 3, 4, 6, 5, 7)]
+    """An 8 by 8 or a 16 by 16 block, in the shuffles that x86 and Arm both have."""
+    side = len(rows)
+    starts = range(
+        0, side, 4
+    )  # Of the 128-bit lanes. Each 4 by 4 block is turned first, and then the blocks change places.
+
+    def within_lanes(*picks: int) -> list[int]:
+        return [start + pick for start in starts for pick in picks]
+
+    def whole_lanes(parity: int) -> list[int]:
+        return [start + n for start in range(4 * parity, 2 * side, 8) for n in range(4)]
+
+    stages = [
+        (1, within_lanes(0, side, 1, side + 1), within_lanes(2, side + 2, 3, side + 3)),
+        (2, within_lanes(0, 1, side, side + 1), within_lanes(2, 3, side + 2, side + 3)),
+        *((distance, whole_lanes(0), whole_lanes(1)) for distance in (4, 8) if distance < side),
+    ]
+    for distance, low, high in stages:
+        rows = [rows[n & ~distance].shuffle(high if n & distance else low, rows[n | distance]) for n in range(side)]
+    return [rows[n] for n in within_lanes(0, 2, 1, 3)]
 
 
 def _pack(name: str, target: Target) -> IrFunction:

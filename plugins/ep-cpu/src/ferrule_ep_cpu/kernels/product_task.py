@@ -7,7 +7,7 @@ from typing import Protocol
 
 from ferrule.graph import dims
 from ferrule.lowering import Product, volume
-from ferrule_ep_cpu.kernels.amx import Operands
+from ferrule_ep_cpu.kernels.amx_operands import Operands
 from ferrule_ep_cpu.kernels.dots import byte_operand
 from ferrule_ep_cpu.kernels.expressions import Emitter, Point
 from ferrule_ep_cpu.kernels.kernel import Kernel
@@ -39,12 +39,21 @@ class PanelProduct:
 
 class ProductSizes:
     def __init__(self, k: Kernel, p: Product) -> None:
+        self._k = k
         self.batches = k.dim(volume(p.batch))
         self.rows = k.dim(volume(p.rows))
         self.width = k.dim(volume(p.columns))
         self.panels = k.ceildiv(self.width, k.target.tile_columns)
         self.taps = k.dim(volume(p.taps))
         self.depth = k.dim(p.depth // (4 // p.dtype.itemsize))  # In words.
+
+    def parts(self, most: int, unit: int) -> tuple[Val, Val]:
+        """The taps and the depth in each of even parts, of at most `most` words. Such a depth is whole `unit`s."""
+        k = self._k
+        taps = self.taps
+        depth = self.depth
+        part_depth = k.max(k.ceildiv(k.ceildiv(depth, k.ceildiv(depth, most)), unit) * unit, unit)
+        return k.ceildiv(taps, k.ceildiv(taps, k.max(k.const(most) // depth, 1))), part_depth
 
 
 class Tiles(Protocol):
@@ -86,13 +95,6 @@ class ProductTask:
     def pointers(self, tap: Val | int, row: Val) -> Val:
         """Where the table has this row's."""
         return self._table.at(self.k.lift(tap) * self.most_rows - self.first_row + row, "ptr")
-
-    def parts(self, most: int, unit: int) -> tuple[Val, Val]:
-        """The taps and the depth in each of even parts, of at most `most` words. Such a depth is whole `unit`s."""
-        k = self.k
-        taps, depth = self.sizes.taps, self.sizes.depth
-        part_depth = k.max(k.ceildiv(k.ceildiv(depth, k.ceildiv(depth, most)), unit) * unit, unit)
-        return k.ceildiv(taps, k.ceildiv(taps, k.max(k.const(most) // depth, 1))), part_depth
 
     def _point_at_rows(self) -> Val:
         """The table of pointers, [tap, row]. A tap that falls in the padding points at zeros."""
