@@ -121,11 +121,11 @@ def _stage_turned_rows(operands: Operands, name: str, target: Target) -> IrFunct
             corner = source.at((position + half) * stride).at(top, "i32")
             for n, words in enumerate(_turned_block(f, corner, stride, depth - position - half, rows - top, zeros)):
                 f.store(turned.at(half + n * step, "i32"), words)
-        with f.loop(0, SIDE) as n:
-            for half in (0, SIDE):
-                f.prefetch(source.at((position + step + half + n) * stride).at(top, "i32"))
-            place = staged.at((top + n) * row_bytes + position * (LINE // step))
-            _write_along_row(f, operands, place, plane_bytes, f.load(turned.at(n * step, "i32"), "i32", step))
+        with f.loop(0, SIDE) as row:
+            for ahead in (step, step + SIDE):
+                f.prefetch(source.at((position + ahead + row) * stride).at(top, "i32"))
+            place = staged.at((top + row) * row_bytes + position * (LINE // step))
+            _write_along_row(f, operands, place, plane_bytes, f.load(turned.at(row * step, "i32"), "i32", step))
     return f
 
 

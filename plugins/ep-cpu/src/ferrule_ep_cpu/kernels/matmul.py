@@ -11,7 +11,7 @@ from ferrule_ep_cpu.kernels.int8_activations import multiply_rounded_tile
 from ferrule_ep_cpu.kernels.kernel import Kernel
 from ferrule_ep_cpu.kernels.product_task import Division, PanelProduct, ProductSizes, ProductTask
 from ferrule_ep_cpu.kernels.quantized_panels import CodedPanel, Codes, StagedRow
-from ferrule_ep_cpu.kernels.tile import CACHE_LINE, UNROLL, RowTiles, inline_tile, multiply_tile, row_starts
+from ferrule_ep_cpu.kernels.tile import LINE_WORDS, UNROLL, RowTiles, inline_tile, multiply_tile, row_starts
 from ferrule_ep_cpu.llvm.ir import Val
 
 _BLOCK_TILES = 22  # Tiles of rows in a block.
@@ -25,7 +25,6 @@ _MIN_TASK = 1 << 11  # Rows times steps of the depth.
 _ROWS_PER_FETCH = 4  # Fetching a line of a panel takes as long as multiplying this many rows by it.
 _UNDECODED_ROWS = 3  # Up to here, multiplying each row by the codes is faster than decoding them once.
 _EXPANSION_COST = 20  # The operations that a function such as exp counts for.
-_LINE_WORDS = CACHE_LINE // 4
 
 
 def is_shallow(product: Product) -> bool:
@@ -148,7 +147,7 @@ class _VectorTask(ProductTask):
             for v, acc in enumerate(sums):
                 column = panel * self.columns + v * lanes
                 self.emitter.store(p.store, at.along(p.columns[0][0], column, lanes, acc))
-                if v * lanes % _LINE_WORDS == 0:
+                if v * lanes % LINE_WORDS == 0:
                     self.prefetch(top + n, column, lanes)
 
     def multiply_by_panels(self) -> None:

@@ -7,13 +7,13 @@ from typing import Protocol
 
 from ferrule.graph import dims
 from ferrule.lowering import Product, volume
-from ferrule_ep_cpu.kernels.amx_operands import Operands
+from ferrule_ep_cpu.kernels.amx_operands import TILE_ROWS, Operands
 from ferrule_ep_cpu.kernels.dots import byte_operand
 from ferrule_ep_cpu.kernels.expressions import Emitter, Point
 from ferrule_ep_cpu.kernels.kernel import Kernel
 from ferrule_ep_cpu.kernels.packing import pack_panel
 from ferrule_ep_cpu.kernels.quantized_panels import CodedPanel, Codes
-from ferrule_ep_cpu.kernels.tile import Words
+from ferrule_ep_cpu.kernels.tile import LINE_WORDS, Words
 from ferrule_ep_cpu.llvm.ir import ZEROS_BYTES, Val
 from ferrule_ep_cpu.target import Target
 
@@ -136,13 +136,15 @@ class ProductTask:
             for n, used in k.vectors(0, filled, lanes, is_exact=is_exact):
                 acc = k.load(sums.at((row - top) * columns + n, "float"), self.kernel.words.element, used)
                 self.emitter.store(p.store, at.along(p.columns[0][0], panel * columns + n, used, acc))
-                self.prefetch(row, panel * columns + n, used)
+                for word in range(0, used, LINE_WORDS):
+                    self.prefetch(row, panel * columns + n + word, used)
 
     def prefetch(self, row: Val, column: Val, lanes: int) -> None:
         """For a later tile. Hardware does not see the pattern in a few lines of each row."""
         if len(self.p.rows) == 1:
             counter = self.p.rows[0][0]
-            at = Point(self.counters | {counter: row + _AHEAD * self.k.target.tile_rows})
+            ahead = _AHEAD * self.k.target.tile_rows if self.kernel.unit is None else TILE_ROWS
+            at = Point(self.counters | {counter: row + ahead})
             self.emitter.prefetch(self.p.store, at.along(self.p.columns[0][0], column, lanes), counter)
 
     def make_part(self, panel: Val, tap: Val, count: Val, start: Val, length: Val, part: Val) -> None:

@@ -19,6 +19,7 @@ from ferrule_ep_cpu.target import Target
 
 UNROLL = 4
 CACHE_LINE = 64
+LINE_WORDS = CACHE_LINE // 4
 _SUMS_IN_FLIGHT = 8
 
 

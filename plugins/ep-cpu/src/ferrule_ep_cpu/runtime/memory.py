@@ -101,15 +101,16 @@ class Recycler:
     _KEPT = 2  # A decoder holds its previous cache while the next one is written.
 
     def __init__(self) -> None:
-        self._blocks: list[Array] = []
+        self._blocks: list[tuple[Array, int]] = []  # With where each is aligned.
 
     def take(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         size = math.prod(shape) * dtype.itemsize
         blocks = self._blocks
-        for n in range(len(blocks)):
-            # Every view of a block refers to it. With none, only the list and this call do.
-            if size <= blocks[n].size <= 2 * size and sys.getrefcount(blocks[n]) == 2:
-                return np.ndarray(shape, dtype, blocks[n])
-        grows = bool(blocks) and blocks[-1].size < size
-        blocks[:] = [*blocks[1 - self._KEPT :], np.empty(size + grows * size // 8, np.uint8)]
-        return np.ndarray(shape, dtype, blocks[-1])
+        for kept in blocks:
+            # Every view of a block refers to it. With none, only its pair and this call do.
+            if size <= kept[0].size - ALIGNMENT <= 2 * size and sys.getrefcount(kept[0]) == 2:
+                return np.ndarray(shape, dtype, *kept)
+        grows = bool(blocks) and blocks[-1][0].size - ALIGNMENT < size
+        block = np.empty(size + grows * size // 8 + ALIGNMENT, np.uint8)
+        blocks[:] = [*blocks[1 - self._KEPT :], (block, -block.ctypes.data % ALIGNMENT)]
+        return np.ndarray(shape, dtype, *blocks[-1])
