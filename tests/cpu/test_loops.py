@@ -194,7 +194,7 @@ def test_transposed_copies_at_every_edge(target, rng):
 
 
 def test_a_transposed_left_factor_with_long_rows(rng):
-    pair = Pair(model("(float[k, 131] a, float[k, 129] b) => (y) { y = Gemm<transA=1>(a, b) }"))
+    pair = Pair(model("(float[k, 131] a, float[k, 129] b) => (y) { y = Gemm<transA=1>(a, b) }"), "avx512-split")
     pair.check(a=floats(rng, 43, 131), b=floats(rng, 43, 129))
     assert pair.kernels() == ["MatMul", "MatMul"]  # The first turns the factor.
 

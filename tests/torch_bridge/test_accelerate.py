@@ -155,6 +155,28 @@ def test_two_forward_passes_before_one_backward_pass():
     torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, plain)), atol=1e-5, rtol=1e-3)
 
 
+def test_any_outputs_may_reach_the_loss():
+    def function(pair):
+        hidden = pair[0].tanh()
+        return hidden, hidden.clone(), (hidden * pair[1]).softmax(1), pair[1].exp()
+
+    fast = accelerate(Function(function), strict=True)
+    pair = [torch.randn(3, 5, requires_grad=True) for _ in range(2)]
+    for used in ([0], [1], [3], [1, 2], [0, 1, 2, 3], [0]):
+        losses = (sum(outputs[n].square().sum() * (n + 1) for n in used) for outputs in (fast(pair), function(pair)))
+        ours, theirs = losses
+        expected = torch.autograd.grad(theirs, pair, materialize_grads=True)
+        torch.testing.assert_close(torch.autograd.grad(ours, pair), expected)
+
+
+def test_an_input_that_changed_before_the_backward_pass_is_refused():
+    x = torch.randn(3, 5, requires_grad=True) * 1
+    y = accelerate(Function(lambda x: x.t().sin()), strict=True)(x)
+    x.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
 def test_dropout_follows_pytorchs_seed_and_its_gradient_the_same_mask():
     model, x = accelerate(nn.Dropout(0.25), strict=True), torch.ones(200, 300, requires_grad=True)
     masks = []

@@ -10,7 +10,7 @@ from ferrule.graph import Value
 from ferrule.graph.specialize import specialize
 from ferrule.plan.compiler import Compiler
 from ferrule.providers.selection import open_providers
-from ferrule_ep_training.gradients import differentiate, equivalent, gradient, split
+from ferrule_ep_training.gradients import Split, differentiate, equivalent, gradient
 
 SIZES = {"n": 3, "m": 5, "h": 7, "w": 6}
 UNARY = """Abs Neg Exp Expm1 Sin Cos Tan Atan Asinh Sinh Cosh Tanh Erf Sigmoid Softplus Softsign Relu LeakyRelu Elu Selu
@@ -73,6 +73,14 @@ CASES = [
     ("2,4,m,3 2,2,m,3 2,2,m,2 m,m", "y = Attention<is_causal=1>(a, b, c, d)"),
     ("2,2,m,4 2,m,2 2,m,2", "y = RotaryEmbedding(a, b, c)"),
     ("n,4,h,w 6,2,3,2 6", "y = Conv<group=2,strides=[2,1],pads=[1,0,2,1]>(a, b, c)"),
+    ("n,2,h,7 3,2,2,3", "y = Conv<strides=[2,3],pads=[1,0,0,0]>(a, b)"),
+    ("n,2,h,w 3,2,2,2", "y = Conv<strides=[2,1]>(a, b)"),
+    ("n,m,3 n,m,3", "t = Transpose<perm=[0,2,1]>(b) y = MatMul(a, t)"),
+    ("n,3 m,3,4", "t = Transpose<perm=[0,2,1]>(b) u = Transpose(a) y = MatMul(t, u)"),
+    *(
+        ("3,4", f"i = Constant<value=int64{labels}>() p = LogSoftmax(a) y = GatherElements<axis={axis}>(p, i)")
+        for labels, axis in (("[3,2]{1,1,0,-1,2,3}", 1), ("[2,1]{1,3}", 1), ("[3,1]{2,0,0}", 0))
+    ),
     ("n,2,h 3,2,2", 'y = Conv<dilations=[2],strides=[3],auto_pad="SAME_LOWER">(a, b)'),
     ("n,4,m,3 4,3,3,2 6", "y = ConvTranspose<group=2,strides=[2,3],pads=[1,0,0,1],output_padding=[1,2]>(a, b, c)"),
     ("n,2,h,w", "y = MaxPool<kernel_shape=[3,2],strides=[2,2],pads=[1,0,1,0],ceil_mode=1>(a)"),
@@ -148,9 +156,10 @@ def test_every_rule_has_a_case():
 def test_split_graphs_share_the_dropout_mask(rng, numpy_compiler):
     body = "r = Constant<value=double{0.25}>() t = Constant<value=bool{1}>() p = Dropout(a, r, t) y = Mul(p, b)"
     graph = specialize(typed(numpy_compiler, "n,m m 1", body), numpy_compiler.evaluator).graph
-    forward, reverse, positions = split(graph, graph.inputs, graph.outputs)
+    split = Split(graph, range(3), [0])
+    reverse, positions = split.backward([0])
     inputs = [rng.normal(size=shape) for shape in ((40, 5), (5,), (1,))]
-    y, *saved = numpy_compiler.program(forward).run(inputs)
+    y, *saved = numpy_compiler.program(split.forward).run(inputs)
     da, db = numpy_compiler.program(reverse).run([*inputs, *saved, np.ones_like(y)])
     assert positions == [0, 1, None]
     assert 0 < (y == 0).sum() < y.size

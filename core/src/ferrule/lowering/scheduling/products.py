@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from ferrule.graph import Dim, DType, Node, dims
+from ferrule.graph import Dim, DType, Node, Value, dims
 from ferrule.lowering.elements.body import Body, Index
 from ferrule.lowering.elements.reductions import reduced_count, window_of, window_source
 from ferrule.lowering.ir.kernels import Attention, Product
@@ -14,6 +14,7 @@ from ferrule.lowering.ir.scalars import Scalar, accumulator, merge_loops
 from ferrule.lowering.scheduling.groups import Group
 from ferrule.lowering.scheduling.nests import by_cost, channels_last
 from ferrule.lowering.scheduling.schedule import Schedule, merge_stores
+from ferrule.passes.matching import permutation
 
 
 def multiply(
@@ -61,11 +62,20 @@ def lower_product(schedule: Schedule, group: Group, node: Node, left: View | Non
         if right.strides[-2] != 1 and right.as_constant() is None:
             rank = len(right.shape)
             right = schedule.arranged(right, node, (*range(rank - 2), rank - 1, rank - 2))
-    target = schedule.destination(result)
+    target = schedule.destination(result, _order_for_reshape(result))
     body = schedule.body(group.nodes)
     kernel, right = multiply(body, left, right, target, lambda at, total: body.given(node.output, total, result, at))
     schedule.add(body.step(kernel, by_cost(group), _flops(node), right))
     return target
+
+
+def _order_for_reshape(result: Value) -> tuple[int, ...] | None:
+    """Where whole rows are reordered and then reshaped, as when heads are joined, the layout that spares a copy."""
+    user = result.only_user
+    if user is None or user.op != "Transpose" or all(reader.op != "Reshape" for reader in user.output.users):
+        return None
+    order = tuple(permutation(user))
+    return order if order[-1] == result.rank - 1 else None
 
 
 def _flops(node: Node) -> Dim:

@@ -211,6 +211,8 @@ def _parents(nodes: Sequence[Node], outputs: Collection[Value]) -> dict[Value, t
         depth = parents[node.output][1] if node.outputs and node.output in parents else 0
         if node.op == "Concat" and len(node.operands) <= _MAX_PIECES:
             parts = node.operands
+        elif node.op == "Reshape" and node.output in outputs and node.operands[0].shape[-1:] == node.output.shape[-1:]:
+            parts = node.operands[:1]  # Its rows stay whole, which suits its other readers too.
         elif node.op in ("Reshape", "Transpose") and (depth or node.output in outputs):
             parts = [x for x in node.operands[:1] if x.only_user is node]
         elif node.op in _UPDATES:

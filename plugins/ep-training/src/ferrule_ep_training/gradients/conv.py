@@ -7,7 +7,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from ferrule.graph import Builder, Dim, Value, dims
-from ferrule.ops import INFINITY, Ints, Window, full, positions, reshape, transpose, transposed_window, window
+from ferrule.ops import (
+    INFINITY,
+    Ints,
+    Window,
+    full,
+    move_axis,
+    positions,
+    reshape,
+    transpose,
+    transposed_window,
+    window,
+    with_size,
+)
 from ferrule_ep_training.gradients.rules import equivalent, gradient
 
 
@@ -25,14 +37,23 @@ def _framed(g: Builder, x: Value, before: Sequence[Dim], sizes: Sequence[Dim], f
     return g.Pad(x, [0, 0, *before, 0, 0, *after], g.constant(fill, x.dtype))
 
 
-def _patches(g: Builder, x: Value, found: Window, counts: Sequence[Dim], fill: float = 0) -> Value:
-    """[batch, channels, taps, windows]"""
+def _unfolded(g: Builder, x: Value, found: Window, counts: Sequence[Dim], fill: float = 0) -> Value:
+    """[batch, channels, *taps, *windows]"""
     x = _framed(g, x, found.pads_begin, _touched(found, counts), fill)
     spatial = len(counts)
     for i in reversed(range(spatial)):
+        if found.strides[i] == found.kernel[i] and found.dilations[i] == 1:  # The windows tile this axis.
+            x = reshape(g, x, with_size(x.shape, 2 + i, counts[i], found.kernel[i]))
+            x = move_axis(g, x, 2 + i, 3 + i)
+            continue
         taps = positions(g, found.kernel[i], 0, 2) * found.dilations[i]
         x = g.Gather(x, taps + positions(g, counts[i]) * found.strides[i], axis=2 + i)
-    x = transpose(g, x, 0, 1, *range(2, 2 + 2 * spatial, 2), *range(3, 2 + 2 * spatial, 2))
+    return transpose(g, x, 0, 1, *range(2, 2 + 2 * spatial, 2), *range(3, 2 + 2 * spatial, 2))
+
+
+def _patches(g: Builder, x: Value, found: Window, counts: Sequence[Dim], fill: float = 0) -> Value:
+    """[batch, channels, taps, windows]"""
+    x = _unfolded(g, x, found, counts, fill)
     return reshape(g, x, [*x.shape[:2], math.prod(found.kernel), dims.product(counts)])
 
 
@@ -42,8 +63,11 @@ def _by_weight(g: Builder, image: Value, responses: Value, w: Value, found: Wind
     windows = dims.product(responses.shape[2:])
     depth = dims.product(w.shape[1:])
     width = dims.floordiv(w.shape[0], group)
-    patches = reshape(g, _patches(g, image, found, responses.shape[2:]), [batch, group, depth, windows])
-    patches = reshape(g, transpose(g, patches, 1, 0, 3, 2), [group, batch * windows, depth])
+    patches = _unfolded(g, image, found, responses.shape[2:])
+    patches = reshape(g, patches, with_size(patches.shape, 1, group, w.shape[1]))
+    first_window = 1 + image.rank
+    patches = transpose(g, patches, 1, 0, *range(first_window, patches.rank), *range(2, first_window))
+    patches = reshape(g, patches, [group, batch * windows, depth])
     responses = transpose(g, reshape(g, responses, [batch, group, width, windows]), 1, 2, 0, 3)
     return reshape(g, reshape(g, responses, [group, width, batch * windows]) @ patches, w.shape)
 

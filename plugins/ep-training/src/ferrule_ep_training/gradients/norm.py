@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ferrule.graph import Builder, DType, Value
+from ferrule.graph import Builder, DType, Node, Value
 from ferrule.ops import cast, positions, reshape, widen, with_size
 from ferrule_ep_training.gradients.rules import gradient
 
@@ -14,7 +14,20 @@ def softmax(g: Builder, dy: Value, y: Value, x: Value, *, axis: int) -> Value:
 
 @gradient("LogSoftmax")
 def log_softmax(g: Builder, dy: Value, y: Value, x: Value, *, axis: int) -> Value:
+    scatter = dy.made_by("ScatterElements")
+    if scatter is not None and _adds_to_zeros_along(scatter, axis % x.rank):
+        # A loss picks a few of the classes. Their gradient is added last, so the zeros are never stored.
+        _, indices, picked = scatter.operands
+        return g.ScatterElements(g.Exp(y) * -g.ReduceSum(picked, [axis]), indices, picked, axis=axis, reduction="add")
     return dy - g.Exp(y) * g.ReduceSum(dy, [axis])
+
+
+def _adds_to_zeros_along(scatter: Node, axis: int) -> bool:
+    start, _, updates = scatter.operands
+    filled = start.made_by("Expand")
+    is_along = scatter.attributes["axis"] % start.rank == axis and scatter.attributes["reduction"] == "add"
+    covers_rows = with_size(updates.shape, axis, 1) == with_size(start.shape, axis, 1)
+    return is_along and covers_rows and filled is not None and filled.operands[0].scalar() == 0
 
 
 @gradient("LayerNormalization", "RMSNormalization")

@@ -22,10 +22,11 @@ def reshaped(g: Builder, dy: Value, y: Value, x: Value, *_: Value, **__: object)
 def transposed(g: Builder, dy: Value, y: Value, x: Value, *, perm: Ints | None) -> Value:
     perm = tuple(range(x.rank))[::-1] if perm is None else perm
     product = dy.made_by("MatMul")
-    if perm == (1, 0) and product is not None and all(factor.rank == 2 for factor in product.operands):
-        # A linear layer's gradient is then written in the layout of its weight.
+    swaps_last_two = tuple(perm) == (*range(x.rank - 2), x.rank - 1, x.rank - 2)
+    if swaps_last_two and product is not None and all(factor.rank == x.rank for factor in product.operands):
+        # The gradient of a linear layer's weight, or of attention's keys, is then written in their layout.
         a, b = product.operands
-        return transpose(g, b, 1, 0) @ transpose(g, a, 1, 0)
+        return transpose(g, b, *perm) @ transpose(g, a, *perm)
     return transpose(g, dy, *map(perm.index, range(x.rank)))
 
 

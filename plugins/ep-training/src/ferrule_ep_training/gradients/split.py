@@ -2,49 +2,63 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 
 from ferrule.graph import Graph, Node, Value
 from ferrule_ep_training.gradients.reverse import differentiate
 
 
-def split(
-    graph: Graph, wrt: Sequence[Value], results: Sequence[Value], regions: Mapping[Node, str] | None = None
-) -> tuple[Graph, Graph, list[int | None]]:
-    """Differentiate `results`, some of the outputs of the typed `graph`, which is changed.
+class Split:
+    """Of a typed `graph`, which is changed. `wrt` are positions among its inputs, and `results` among its outputs.
 
-    The forward graph takes the graph's inputs, and returns its outputs and then the saved values. The backward graph
-    takes the graph's inputs, the saved values and a cotangent for each of `results`. The list gives the position of
-    each gradient among its outputs, or None where there is none. A value that stays inside one of the nodes'
-    `regions` is not saved, but computed again when the backward pass gets there.
+    `forward` takes the graph's inputs, and returns its outputs and then the saved values. A value that stays inside
+    one of the nodes' `regions` is not saved, but computed again when the backward pass gets there.
     """
-    forward = set(graph.nodes)
-    homes = regions or {}
-    inner = {x for node in homes for x in node.outputs if all(homes.get(user) == homes[node] for user in x.users)}
-    cotangents = {value: Value(f"{value.name}.cotangent", value.type) for value in results}
-    gradients = differentiate(graph, cotangents, wrt)
-    found = [value for value in gradients if value is not None]
-    read = [value for node in graph.nodes if node not in forward for value in node.operands] + found
-    again: set[Node] = set()
-    kept: dict[Value, None] = {}
-    for value in map(_viewed, read):  # The list grows meanwhile.
-        if value in inner and value.producer is not None:
-            read += [] if value.producer in again else value.producer.operands
-            again.add(value.producer)
-        elif value.producer in forward:
-            kept[value] = None
-    saved = list(kept)
-    backward = graph.copy(
-        [*graph.inputs, *saved, *cotangents.values()], found, {value: Value(value.name, value.type) for value in saved}
-    )
-    if again:
-        _delay(backward, len(backward.nodes) - (len(graph.nodes) - len(forward)))
-    positions = iter(range(len(found)))
-    return (
-        graph.copy(graph.inputs, [*graph.outputs, *saved], {}),
-        backward,
-        [None if value is None else next(positions) for value in gradients],
-    )
+
+    def __init__(
+        self, graph: Graph, wrt: Sequence[int], results: Sequence[int], regions: Mapping[Node, str] | None = None
+    ) -> None:
+        self._wrt = wrt
+        self._output_count = len(graph.outputs)
+        forward = set(graph.nodes)
+        homes = regions or {}
+        inner = {x for node in homes for x in node.outputs if all(homes.get(user) == homes[node] for user in x.users)}
+        gradients = self._differentiate(graph, results)[1]
+        self.has_gradient = [value is not None for value in gradients]
+        read = [value for node in graph.nodes if node not in forward for value in node.operands]
+        read += filter(None, gradients)
+        again: set[Node] = set()
+        saved: dict[Value, None] = {}
+        for value in map(_viewed, read):  # The list grows meanwhile.
+            if value in inner and value.producer is not None:
+                read += [] if value.producer in again else value.producer.operands
+                again.add(value.producer)
+            elif value.producer in forward:
+                saved[value] = None
+        self._recomputes = bool(again)
+        sources = set(map(_viewed, read))
+        self.is_read = [value in sources for value in graph.inputs]  # By the backward pass.
+        self.forward = graph.copy(graph.inputs, [*graph.outputs, *saved], {})
+
+    def _differentiate(self, graph: Graph, results: Sequence[int]) -> tuple[list[Value], list[Value | None]]:
+        cotangents = {x: Value(f"{x.name}.cotangent", x.type) for x in (graph.outputs[n] for n in results)}
+        return list(cotangents.values()), differentiate(graph, cotangents, [graph.inputs[n] for n in self._wrt])
+
+    def backward(self, results: Sequence[int]) -> tuple[Graph, list[int | None]]:
+        """For some of the results. It takes the graph's inputs, the saved values and a cotangent for each.
+
+        The list gives the position of each gradient among its outputs, or None where there is none.
+        """
+        graph = self.forward.copy(self.forward.inputs, self.forward.outputs, {})
+        forward_count = len(graph.nodes)
+        saved = {value: Value(value.name, value.type) for value in graph.outputs[self._output_count :]}
+        cotangents, gradients = self._differentiate(graph, results)
+        backward = graph.copy([*graph.inputs, *saved, *cotangents], filter(None, gradients), saved)
+        if self._recomputes:
+            _delay(backward, len(backward.nodes) - (len(graph.nodes) - forward_count))
+        positions = itertools.count()
+        return backward, [None if value is None else next(positions) for value in gradients]
 
 
 def _delay(graph: Graph, count: int) -> None:

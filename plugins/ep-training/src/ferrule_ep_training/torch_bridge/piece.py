@@ -13,8 +13,8 @@ import torch
 
 from ferrule.graph import DType, Graph
 from ferrule.providers import move
-from ferrule.runtime import Runtime
-from ferrule_ep_training.gradients import split
+from ferrule.runtime import Function, Runtime
+from ferrule_ep_training.gradients import Split
 
 _OMP_PAUSE_SOFT = 1
 
@@ -56,14 +56,20 @@ class Piece:
                 active.update(value for value in node.outputs if value.dtype.is_float)
         self.differentiable = [n for n, value in enumerate(graph.outputs) if value in active]
         if self.differentiable:
-            results = list(dict.fromkeys(graph.outputs[n] for n in self.differentiable))
-            # Outputs that are one value share one cotangent.
-            self.sources = [[n for n in self.differentiable if graph.outputs[n] is value] for value in results]
+            # Outputs that are one value share one cotangent, at the first's position.
+            self.first_alike = {n: graph.outputs.index(graph.outputs[n]) for n in self.differentiable}
             homes = {node: regions[name] for node in graph.nodes for name in node.origins if name in regions}
-            graph, backward, self.positions = split(graph, [graph.inputs[n] for n in self.wrt], results, homes)
-            self.is_read = [bool(value.users) for value in backward.inputs[: self.tensor_count]]
-            self.backward = self.runtime.compile(backward)
+            self.split = Split(graph, self.wrt, sorted(set(self.first_alike.values())), homes)
+            self._backwards: dict[tuple[int, ...], tuple[Function, list[int | None]]] = {}
+            graph = self.split.forward
         self.forward = self.runtime.compile(graph)
+
+    def backward(self, results: tuple[int, ...]) -> tuple[Function, list[int | None]]:
+        """From only those outputs that the loss depends on. The others, such as logits, may be large."""
+        if results not in self._backwards:
+            graph, positions = self.split.backward(results)
+            self._backwards[results] = self.runtime.compile(graph), positions
+        return self._backwards[results]
 
     def share(self, tensor: torch.Tensor) -> Any:
         tensor = tensor.detach().contiguous()
@@ -101,10 +107,11 @@ class _Differentiable(torch.autograd.Function):
     def forward(context: Any, piece: Piece, *arguments: Any) -> tuple[torch.Tensor, ...]:
         inputs, results = piece.start(arguments)
         tensors = [piece.wrap(result) for result in results]
+        context.set_materialize_grads(False)
         context.piece = piece
         context.others = inputs[piece.tensor_count :]
         # Autograd frees these after the backward pass, and refuses one that was changed before it.
-        read = (x if is_read else x.detach().data for x, is_read in zip(arguments, piece.is_read, strict=False))
+        read = (x if is_read else x.detach().data for x, is_read in zip(arguments, piece.split.is_read, strict=False))
         context.save_for_backward(*read, *tensors[piece.output_count :])
         context.mark_non_differentiable(
             *(tensors[n] for n in range(piece.output_count) if n not in piece.differentiable)
@@ -113,13 +120,22 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(context: Any, *cotangents: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(context: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         piece: Piece = context.piece
-        saved = [piece.share(x) for x in context.saved_tensors]
-        given = [piece.share(functools.reduce(torch.add, [cotangents[n] for n in same])) for same in piece.sources]
+        sums: dict[int, torch.Tensor] = {}
+        for n, first in piece.first_alike.items():
+            if (cotangent := cotangents[n]) is not None:
+                sums[first] = sums[first] + cotangent if first in sums else cotangent
+        function, positions = piece.backward(tuple(sums))
+        tensors = context.saved_tensors
+        saved = [piece.share(x) for x in tensors]
+        given = [piece.share(x) for x in sums.values()]
         _openmp_pause()(_OMP_PAUSE_SOFT)
-        results = piece.backward([*saved[: piece.tensor_count], *context.others, *saved[piece.tensor_count :], *given])
+        results = function([*saved[: piece.tensor_count], *context.others, *saved[piece.tensor_count :], *given])
         gradients: list[torch.Tensor | None] = [None] * len(context.needs_input_grad)
-        for n, position in zip(piece.wrt, piece.positions, strict=True):
-            gradients[1 + n] = None if position is None else piece.wrap(results[position])
+        for n, position, has_gradient in zip(piece.wrt, positions, piece.split.has_gradient, strict=True):
+            if position is not None:
+                gradients[1 + n] = piece.wrap(results[position])
+            elif has_gradient:  # DistributedDataParallel counts it as used, and would refuse None.
+                gradients[1 + n] = torch.zeros_like(tensors[n])
         return tuple(gradients)
