@@ -36,7 +36,7 @@ def from_conda(session: nox.Session, name: str, *packages: str) -> Path | None:
     """What Debian lacks. Without micromamba, the tests that need it skip themselves."""
     if not shutil.which("micromamba"):
         return None
-    folder = session.cache_dir.absolute() / name  # `create_tmp` would make TMPDIR too long for the sockets of Ray.
+    folder = session.cache_dir.absolute() / name
     session.run_install("micromamba", "create", "-y", "-q", "-c", "conda-forge", "-p", folder, *packages, external=True)
     return folder
 

@@ -12,9 +12,11 @@ from __future__ import annotations
 
 import argparse
 import csv
+import functools
 import multiprocessing
 import os
 import re
+import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -33,6 +35,7 @@ DATA = Path(os.environ.get("FERRULE_DATA", "data"))
 ENCODER, DECODER = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
 WARM_STEPS = 2  # Not timed: the first compiles.
 EVEN_LENGTH = 32
+SCALING_ROUNDS = 3
 
 
 def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -137,13 +140,29 @@ def speed(folder: Path, steps: int | None) -> None:
     race(f"No padding ({EVEN_LENGTH} tokens)", prepare(ENCODER, rows, None, folder / "even", Settings(**settings)))
 
 
-def scaling(folder: Path, steps: int | None) -> None:
-    settings = {"steps": steps or 12, "batch_size": 128, "threads": 1, "eval_share": 0, "progress": False}
-    one, two = (
-        throughput(Trainer(ENCODER, DATA / "banking77/train.csv", folder / f"{n}", workers=n, **settings).fit().metrics)
-        for n in (1, 2)
+def train_on_one_core_each(folder: Path, workers: int, steps: int, provider: str) -> float:
+    settings = {"steps": steps, "batch_size": 128, "threads": 1, "eval_share": 0, "provider": provider}
+    trainer = Trainer(ENCODER, DATA / "banking77/train.csv", folder, workers=workers, progress=False, **settings)
+    return throughput(trainer.fit(overwrite=True).metrics)
+
+
+def scaling(folder: Path, steps: int | None, provider: str = "cpu") -> None:
+    """Two unconnected jobs show what a second core gives on this machine, where it may share much with the first."""
+    rounds = []
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+
+        def together(jobs: int, workers: int) -> float:
+            arguments = workers, steps or 30, provider
+            started = [pool.submit(train_on_one_core_each, folder / f"{n}", *arguments) for n in range(jobs)]
+            return sum(job.result() for job in started)
+
+        for _ in range(SCALING_ROUNDS):
+            rounds.append((together(1, 1), together(1, 2), together(2, 1)))
+            print("Samples a second: 1 worker {:.1f}, 2 workers {:.1f}, 2 jobs {:.1f}".format(*rounds[-1]), flush=True)
+    one, two, apart = map(statistics.median, zip(*rounds, strict=True))
+    print(
+        f"Medians at a batch of 128: 2 workers give {two / one:.2f} times one, and 2 unconnected jobs {apart / one:.2f}"
     )
-    print(f"Samples a second at a batch of 128: 1 worker {one:.1f}, 2 workers {two:.1f}, ratio {two / one:.2f}")
 
 
 def lora(folder: Path, steps: int | None) -> None:
@@ -167,6 +186,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("case", choices=cases)
     parser.add_argument("--steps", type=int, help=f"in place of the case's own number; at least {WARM_STEPS + 1}")
+    parser.add_argument("--provider", default="cpu", help="for scaling, such as cpu:target=avx2")
     arguments = parser.parse_args()
+    cases["scaling"] = functools.partial(scaling, provider=arguments.provider)
     with tempfile.TemporaryDirectory() as temporary:
         cases[arguments.case](Path(temporary), arguments.steps)

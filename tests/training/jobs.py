@@ -71,6 +71,26 @@ def is_alive(process):
     return False
 
 
+def workers_of(process):
+    return [child for child in process.children(recursive=True) if "RayTrainWorker" in _command(child)]
+
+
+def _command(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return "".join(process.cmdline())
+    return ""
+
+
+@contextlib.contextmanager
+def stopped(*processes):
+    for process in processes:
+        process.suspend()
+    yield
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.resume()
+
+
 def kill(processes):
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):

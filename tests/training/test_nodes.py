@@ -14,7 +14,7 @@ import pytest
 from ferrule_ep_training.metrics import read_metrics
 from ferrule_ep_training.places import Place
 from training import tiny
-from training.jobs import SETTINGS, is_alive
+from training.jobs import SETTINGS, is_alive, stopped, workers_of
 
 pytestmark = [pytest.mark.heavy, pytest.mark.skipif(sys.platform != "linux", reason="it signals process groups")]
 
@@ -74,10 +74,6 @@ class Nodes:
     def ask(self, line):
         print(line, file=self.process.stdin, flush=True)
         return [psutil.Process(int(pid)) for pid in self._answer()]
-
-
-def workers_of(raylet):
-    return [child for child in raylet.children() if "RayTrainWorker" in "".join(child.cmdline())]
 
 
 def test_a_killed_worker_is_started_again_and_a_failing_one_tells_why(machine, alone):
@@ -160,10 +156,3 @@ def test_a_sharded_job_in_s3_waits_for_nodes_and_outlives_a_preempted_and_a_kill
     out.copy_to(Place.of(machine.folder / "out"))
     machine.assert_result_is(alone)
     nodes.process.communicate(timeout=60)
-
-
-@contextlib.contextmanager
-def stopped(process):
-    process.suspend()
-    yield
-    process.resume()

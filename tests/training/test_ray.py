@@ -15,26 +15,52 @@ from ferrule.generation import Generator
 from ferrule_ep_training import Trainer, predict
 from ferrule_ep_training.metrics import read_metrics
 from training import task_data, tiny
-from training.jobs import is_alive, kill
+from training.jobs import is_alive, kill, stopped, workers_of
 
 pytestmark = [pytest.mark.heavy, pytest.mark.skipif(sys.platform != "linux", reason="it signals process groups")]
 
 
-def test_a_job_survives_ctrl_c_and_a_killed_driver_with_other_numbers_of_workers(machine, alone):
-    job = machine.finetune("--workers=3", "--bucket-size=0.003")
-    machine.wait_for_step(job, 25)
-    sockets = [found for process in (job, *job.children(recursive=True)) for found in process.net_connections()]
-    assert {found.laddr.ip.removeprefix("::ffff:") for found in sockets} <= {"127.0.0.1", "::1"}
-    assert any(found.status == "LISTEN" for found in sockets)
-    os.killpg(job.pid, signal.SIGINT)  # As a terminal does.
+def shares_memory(worker):
+    return any("memfd:ferrule" in found.path for found in worker.memory_maps())
+
+
+def stop_by_signal(machine, job, number):
+    """To its whole group, as a terminal and `timeout` do. Returns the step that was saved."""
+    with stopped(*workers_of(job)):
+        os.killpg(job.pid, number)
+        machine.wait_until(job, lambda: "Saving after this step" in machine.said)
+        time.sleep(1)  # The driver passes it on.
     assert job.wait(120) == 130, machine.said
     saved = len(tiny.losses(read_metrics(machine.folder / "out/metrics.jsonl")))
     assert f"saved step {saved} of 120" in machine.said
+    return saved
 
+
+def test_a_job_survives_signals_and_killed_processes_with_other_numbers_of_workers(machine, alone):
+    (deep := machine.folder / ("deep" * 20)).mkdir()
+    machine.environment["TMPDIR"] = str(deep)
+    job = machine.finetune("--workers=3", "--bucket-size=0.003")
+    machine.wait_for_step(job, 5)
+    with stopped(*(workers := workers_of(job))):
+        sockets = [found for process in (job, *job.children(recursive=True)) for found in process.net_connections()]
+        assert len(workers) == 3 and all(map(shares_memory, workers))
+    assert {found.laddr.ip.removeprefix("::ffff:") for found in sockets} <= {"127.0.0.1", "::1"}
+    assert any(found.status == "LISTEN" for found in sockets)
+    saved = stop_by_signal(machine, job, signal.SIGINT)
+
+    job = machine.finetune("--workers=2", "--resume", "--shard=parameters")
+    machine.wait_for_step(job, saved + 5)
+    workers_of(job)[1].kill()
+    machine.wait_until(job, lambda: "A worker died" in machine.said and "Going on from step" in machine.said)
+    assert f"Resuming from step {saved}" in machine.said
+    saved = stop_by_signal(machine, job, signal.SIGTERM)
+
+    machine.environment["WITHOUT_MEMFD"] = "1"
     job = machine.finetune("--workers=2", "--resume")
-    machine.wait_for_step(job, saved + 30)
+    machine.wait_for_step(job, saved + 25)
     children = job.children(recursive=True)
-    workers = [child for child in children if "RayTrainWorker" in "".join(child.cmdline())]
+    workers = workers_of(job)
+    assert not any(map(shares_memory, workers))
     job.kill()
     deadline = time.monotonic() + 30
     while any(map(is_alive, workers)) and time.monotonic() < deadline:
@@ -42,7 +68,6 @@ def test_a_job_survives_ctrl_c_and_a_killed_driver_with_other_numbers_of_workers
     outlived = list(filter(is_alive, workers))
     kill(children)  # Ray's own agents take their time to notice.
     assert len(workers) == 2 and not outlived
-    assert f"Resuming from step {saved}" in machine.said
 
     assert machine.finetune("--resume").wait(120) == 0, machine.said
     assert "Resuming from step" in machine.said

@@ -24,3 +24,6 @@ def _refuse_outside(event, args):
 
 
 sys.addaudithook(_refuse_outside)
+
+if "WITHOUT_MEMFD" in os.environ:  # Workers then use Ray's object store, as on several nodes.
+    del os.memfd_create

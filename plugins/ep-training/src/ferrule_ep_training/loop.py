@@ -103,11 +103,14 @@ def _run(
         evaluate(0)
     for step in range(start.step + 1 if start else 1, job.steps + 1):
         began = time.perf_counter()
+        group.take_sent_bytes()  # An evaluation's are not the step's.
         samples = order.batch(step)
         rate = learning_rate(settings.learning_rate, step, job.steps, settings.warmup, settings.schedule)
         loss, norm = worker.update(examples, samples, step, rate)
         row = {"step": step, "epoch": step / order.steps_per_epoch, "loss": loss, "gradient_norm": norm}
         row |= {"learning_rate": rate, "samples": len(samples), "tokens": int(examples.lengths[samples].sum())}
+        if (sent := group.take_sent_bytes()) is not None:
+            row["sent_bytes"] = sent
         record(row | {"seconds": time.perf_counter() - began})
         is_last = step == job.steps
         is_best = False

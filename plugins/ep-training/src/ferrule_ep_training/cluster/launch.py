@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 import socket
@@ -31,6 +32,7 @@ _PRIVATE = {
     "RAY_worker_niceness": "0",  # At Ray's 15, any other busy program starves the job.
 }
 _CONNECT_SECONDS = 10
+_LONGEST_TEMPORARY_FOLDER = 39  # Bytes. Ray's sockets lie deep inside it, and the path of one may have 107.
 
 
 @contextlib.contextmanager
@@ -41,7 +43,7 @@ def loopback_only() -> Iterator[None]:
     """
     was_imported = "ray" in sys.modules
     try:
-        with mock.patch.dict(os.environ, _PRIVATE):
+        with mock.patch.dict(os.environ, _PRIVATE | _room_for_sockets()):
             from ray._private import ray_constants, services
 
             with (
@@ -52,6 +54,23 @@ def loopback_only() -> Iterator[None]:
     finally:
         if not was_imported and (constants := sys.modules.get("ray._private.ray_constants")):  # It has read ours.
             constants.ENABLE_RAY_CLUSTER = constants.env_bool(_SPANS_MACHINES, not constants.IS_WINDOWS_OR_OSX)  # type: ignore[attr-defined]
+
+
+def _starting_apart() -> contextlib.AbstractContextManager[object]:
+    """Ray's processes get groups of their own, so they outlast a SIGTERM to the job's group until it has saved.
+
+    That needs Linux, which still ends them with the driver.
+    """
+    from ray._private import services, utils
+
+    if sys.platform != "linux" or not utils.detect_fate_sharing_support():  # type: ignore[no-untyped-call]
+        return contextlib.nullcontext()
+    return mock.patch.object(services, "ConsolePopen", functools.partial(services.ConsolePopen, start_new_session=True))
+
+
+def _room_for_sockets() -> dict[str, str]:
+    is_deep = len(os.fsencode(os.environ.get("TMPDIR", ""))) > _LONGEST_TEMPORARY_FOLDER
+    return {"RAY_TMPDIR": "/tmp"} if is_deep and sys.platform == "linux" and "RAY_TMPDIR" not in os.environ else {}
 
 
 def _require_listener(address: str, origin: str) -> None:
@@ -77,6 +96,7 @@ def connect(settings: Settings) -> Iterator[RayCluster]:
         options: dict[str, Any] = {"address": address, "log_to_driver": False, "logging_level": logging.ERROR}
         if is_private:
             stack.enter_context(loopback_only())
+            stack.enter_context(_starting_apart())
             threads = threads or max(usable_cores() // settings.workers, 1)
             options |= {"num_cpus": threads * settings.workers, "include_dashboard": False}
             options["resources"] = {"TPU": 0}  # Looking for TPUs can ask a metadata service too.

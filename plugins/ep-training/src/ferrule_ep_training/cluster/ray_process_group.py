@@ -1,23 +1,24 @@
-"""Workers on Ray. Tensors go through its object store, and only references to them through the rendezvous."""
+"""Workers on Ray. Between nodes, tensors go through its object store."""
 
 from __future__ import annotations
 
 import asyncio
 import uuid
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import ray
 import ray.train
 from ray.train.collective import broadcast_from_rank_zero
 
-from ferrule.graph import Array, DType
-from ferrule.providers import Device, Exchange, assign, move
+from ferrule.graph import Array
+from ferrule.providers import Device, Exchange
+from ferrule_ep_training.cluster import shared_memory
+from ferrule_ep_training.cluster.host_exchange import HostExchange, Transport
 from ferrule_ep_training.step.process_group import ProcessGroup
 
-_ELEMENTS_AT_ONCE = 1 << 23  # Over all workers. The object store's pages count as the memory of each that maps them.
-_FEWEST_AT_ONCE = 1 << 18  # For each worker.
+_BYTES_AT_ONCE = 1 << 25  # Over all workers. The object store's pages count as the memory of each that maps them.
+_LEAST_BYTES = 1 << 20  # For each worker.
 _CHANNELS = ("items", "tensors")  # Each has its own order, since another thread exchanges the tensors.
 
 
@@ -38,7 +39,7 @@ class _Rendezvous:
 
 
 class RayProcessGroup(ProcessGroup):
-    """With `halves`, gradients travel as bfloat16. Their sums are float32."""
+    """With `halves`, gradients travel as bfloat16."""
 
     def __init__(self, mailbox: Any, *, halves: bool) -> None:
         super().__init__(self._post, self._is_asked_to_stop)
@@ -55,6 +56,12 @@ class RayProcessGroup(ProcessGroup):
             actor = actor.options(name=name, max_concurrency=len(_CHANNELS) * self.size, scheduling_strategy="DEFAULT")
             self._own_rendezvous = actor.remote(self.size)
         self._rendezvous = ray.get_actor(broadcast_from_rank_zero(name))
+        self._channel: shared_memory.Channel | None = None
+        self._through_host: HostExchange | None = None
+        self._transport: Transport = _ObjectStore(self)
+        is_one_node = self.size > 1 and set(self.gather(self.node)) == {self.node}
+        if is_one_node and (met := shared_memory.meet(self.rank, self.size, self.gather)):
+            self._channel, self._transport = met
 
     def _post(self, event: dict[str, Any]) -> None:
         self._reply = self._mailbox.post.remote(event)
@@ -66,7 +73,7 @@ class RayProcessGroup(ProcessGroup):
         return ray.get(self._rendezvous.swap.remote(channel, self.rank, items))
 
     def gather(self, item: Any) -> list[Any]:
-        return self.swap([item] * self.size, "items")
+        return self._channel.gather(item) if self._channel else self.swap([item] * self.size, "items")
 
     def exchange(self, device: Device | None) -> Exchange | None:
         if self.size == 1:
@@ -74,38 +81,28 @@ class RayProcessGroup(ProcessGroup):
         own = device and device.connect(self.rank, self.size, lambda data: self.gather(data)[0])
         if own and self._halves and self.rank == 0:
             self.publish({"note": f"{device} exchanges gradients by its own collectives, which are float32"})
-        return own or _ObjectStoreExchange(self, halves=self._halves)
+        if not own:
+            self._through_host = HostExchange(self._transport, self.rank, self.size, halves=self._halves)
+        return own or self._through_host
+
+    def take_sent_bytes(self) -> int | None:
+        return None if self._through_host is None else self._through_host.take_sent_bytes()
 
 
-class _ObjectStoreExchange(Exchange):
-    def __init__(self, group: RayProcessGroup, *, halves: bool) -> None:
+class _ObjectStore(Transport):
+    """Only references to the tensors go through the rendezvous."""
+
+    def __init__(self, group: RayProcessGroup) -> None:
         self._group = group
-        self._halves = halves
+        self.most_bytes = max(_BYTES_AT_ONCE // group.size // _LEAST_BYTES, 1) * _LEAST_BYTES
 
-    def _rounds(self, whole: Any) -> Iterator[Array]:
-        """Each has a stretch of every worker's part, to be changed in place."""
-        host = move(whole, None)
-        parts = host.reshape(self._group.size, -1)
-        step = max(_ELEMENTS_AT_ONCE // len(parts), _FEWEST_AT_ONCE)
-        yield from (parts[:, start : start + step] for start in range(0, parts.shape[1], step))
-        if host is not whole:
-            assign(whole, host)
+    def _received(self, references: list[Any]) -> list[Array]:
+        found = self._group.swap(references)
+        del found[self._group.rank]
+        return ray.get(found)
 
-    def reduce_scatter(self, whole: Any) -> None:
-        group = self._group
-        dtype = DType.BFLOAT16.numpy if self._halves else np.dtype(np.float32)
-        for parts in self._rounds(whole):
-            sent = [
-                None if rank == group.rank else ray.put(part.astype(dtype, copy=False).view(np.uint8))
-                for rank, part in enumerate(parts)
-            ]
-            for part in ray.get([reference for reference in group.swap(sent) if reference is not None]):
-                np.add(parts[group.rank], part.view(dtype), out=parts[group.rank])
+    def deal(self, parts: Sequence[Array]) -> list[Array]:
+        return self._received([None if rank == self._group.rank else ray.put(part) for rank, part in enumerate(parts)])
 
-    def all_gather(self, whole: Any) -> None:
-        group = self._group
-        for parts in self._rounds(whole):
-            references = dict(enumerate(group.swap([ray.put(parts[group.rank])] * group.size)))
-            del references[group.rank]
-            for rank, part in zip(references, ray.get(list(references.values())), strict=True):
-                parts[rank] = part
+    def share(self, part: Array) -> list[Array]:
+        return self._received([ray.put(part)] * self._group.size)

@@ -27,5 +27,9 @@ class ProcessGroup:
         """Every worker's small `item`, by rank."""
         return [item]
 
+    def take_sent_bytes(self) -> int | None:
+        """Of the tensors that went to the others since the last call, if they are counted."""
+        return None
+
     def exchange(self, device: Device | None) -> Exchange | None:
         return None
