@@ -82,11 +82,26 @@ def training(session: nox.Session) -> None:
 
 @nox.session
 def cluster(session: nox.Session) -> None:
-    """Jobs on several nodes, with an S3 server from micromamba. Read CONTRIBUTING.md first."""
+    """Jobs on several nodes, with an S3 server from micromamba. It needs Linux's `unshare`."""
     install(session, TRAINING, "test", "torch", "trainers")
+    session.install("pandas", "ray[default]")
     if store := from_conda(session, "minio", "minio-server"):
         session.env["PATH"] = os.pathsep.join([str(store / "bin"), os.environ["PATH"]])
-    pytest(session, "tests/training/test_nodes.py")
+    # The tests kill workers and nodes. With process numbers of their own, no signal can reach anything else.
+    apart = [
+        "unshare",
+        "--map-current-user",
+        "--pid",
+        "--kill-child",
+        "--mount-proc",
+        "sh",
+        "-c",
+        '"$@"; exit $?',
+        "sh",
+    ]
+    session.run(
+        *apart, "pytest", "-q", "--timeout=900", "tests/training/test_nodes.py", *session.posargs, external=True
+    )
 
 
 @nox.session

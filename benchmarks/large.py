@@ -1,8 +1,9 @@
-"""The memory of jobs on models that are large for their workers. Linux only.
+"""The memory and traffic of jobs on models that are large for their workers. Linux only.
 
     python benchmarks/large.py lora       # LoRA on a 466 M Llama, 512 tokens
     python benchmarks/large.py qlora      # 4-bit LoRA on a 1.7 B Llama, from the export to the saved result
     python benchmarks/large.py sharded    # full training of the 466 M Llama: one worker, and then 4 sharded ones
+    python benchmarks/large.py traffic    # the bytes that one of 2 workers sends in a step, with each sharding
     python benchmarks/large.py quality    # SmolLM2-135M: held-out loss of 4-bit LoRA against LoRA
 
 The two Llamas have seeded weights, and are made in --folder (30 GB in all). The larger has SmolLM2-1.7B's sizes.
@@ -108,7 +109,20 @@ def sharded(folder: Path, flags: list[str]) -> None:
     alone, expected = finetune(*given, *job)
     split, found = finetune(*given, *job, "--workers=4", "--shard=parameters")
     print(f"The largest sharded worker has {max(split['worker']) / alone['driver'][0]:.1%} of one worker's memory")
+    print("The first worker sent, in GiB:", *(f"{row['sent_bytes'] / GIB:.2f}" for row in found))
     print("Losses:", *(f"{a['loss']:.6f} and {b['loss']:.6f};" for a, b in zip(expected, found, strict=True)))
+
+
+def traffic(folder: Path, flags: list[str]) -> None:
+    job = ["--steps=2", "--batch-size=2", "--max-length=64", "--eval-share=0", "--workers=2", *flags]
+    for options in (
+        ["--shard=optimizer"],
+        ["--shard=optimizer", "--exchange-precision=bfloat16"],
+        ["--shard=parameters"],
+        ["--shard=parameters", "--lora=8", "--frozen-weights=4bit"],
+    ):
+        rows = finetune(llama(folder, "466M"), text(folder, 50_000), folder / "out", *job, *options)[1]
+        print(*options, f"sent {rows[-1]['sent_bytes'] / GIB:.2f} GiB in a step of one pass", flush=True)
 
 
 def quality(folder: Path, flags: list[str]) -> None:
@@ -122,7 +136,7 @@ def quality(folder: Path, flags: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (lora, qlora, sharded, quality)}
+    cases = {case.__name__: case for case in (lora, qlora, sharded, traffic, quality)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("case", choices=[*cases, "make"])
     parser.add_argument("--folder", type=Path, default=Path("large-models"))

@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 
 import numpy as np
 import psutil
@@ -103,13 +104,17 @@ def test_a_killed_worker_is_started_again_and_a_failing_one_tells_why(machine, a
     nodes.process.communicate(timeout=60)
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 @pytest.fixture
 def bucket(machine, monkeypatch):
     """The URL of a folder on a real S3 server, with {} for a name in it."""
     if (minio := shutil.which("minio")) is None:
         pytest.skip("there is no minio, the S3 server")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        endpoint = f"127.0.0.1:{probe.getsockname()[1]}"
+    endpoint = f"127.0.0.1:{free_port()}"
     secret = os.urandom(8).hex()
     keys = {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": secret, "AWS_EC2_METADATA_DISABLED": "true"}
     machine.environment |= keys
@@ -156,3 +161,77 @@ def test_a_sharded_job_in_s3_waits_for_nodes_and_outlives_a_preempted_and_a_kill
     out.copy_to(Place.of(machine.folder / "out"))
     machine.assert_result_is(alone)
     nodes.process.communicate(timeout=60)
+
+
+# A head with Ray's job server, and its autoscaler, whose nodes are processes of this machine.
+AUTOSCALING_HEAD = """
+import json, os, sys
+
+COMMANDS = "initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray"
+HEAD_ID = "f" * 51 + "0" * 5
+os.environ |= {"RAY_FAKE_CLUSTER": "1", "RAY_enable_autoscaler_v2": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
+os.environ |= {"RAY_CLOUD_INSTANCE_ID": HEAD_ID, "RAY_OVERRIDE_NODE_ID_FOR_TESTING": HEAD_ID}
+from ray._private import services
+from ray.cluster_utils import Cluster
+
+def start_with_job_server_alone(command, kind, start=services.start_ray_process, **options):
+    # The module for usage statistics would contact outside addresses.
+    modules = ["--modules-to-load=JobHead,NodeHead"] if kind == "dashboard" else []
+    return start([*command, *modules], kind, **options)
+
+services.start_ray_process = start_with_job_server_alone
+port, job_port = map(int, sys.argv[1:])
+worker = {"resources": {"CPU": 1, "TPU": 0, "object_store_memory": 150 << 20}, "min_workers": 0, "max_workers": 2}
+kinds = {"ray.head.default": {"resources": {"CPU": 0}, "max_workers": 0}, "worker": worker}
+provider = {"type": "external", "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"}
+provider |= {"gcs_address": f"127.0.0.1:{port}", "head_node_id": HEAD_ID}
+provider |= dict.fromkeys(["launch_multiple", "use_node_id_as_ip", "disable_node_updaters"], True)
+with open("autoscaling.json", "w") as file:
+    json.dump({
+        "cluster_name": "test", "max_workers": 2, "idle_timeout_minutes": 5, "auth": {}, "file_mounts": {},
+        "cluster_synced_files": [],
+        "provider": provider | {"disable_launch_config_check": True}, "head_node_type": "ray.head.default",
+        "available_node_types": {name: kind | {"node_config": {}} for name, kind in kinds.items()},
+    } | {f"{when}_commands": [] for when in COMMANDS}, file)
+Cluster().add_node(
+    num_cpus=0, resources={"TPU": 0}, node_ip_address="127.0.0.1", gcs_server_port=port,
+    autoscaling_config="autoscaling.json", include_dashboard=True, dashboard_host="127.0.0.1", dashboard_port=job_port,
+)
+print("ready", flush=True)
+sys.stdin.read()
+"""
+
+
+def test_a_submitted_job_scales_a_cluster_up_from_zero_and_resumes_after_ray_job_stop(machine, alone, bucket):
+    machine.environment |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    machine.environment["RAY_JOB_STOP_WAIT_TIME_S"] = "120"
+    machine.environment["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    ports = str(free_port()), str(free_port())
+    head = machine.python("-c", AUTOSCALING_HEAD, *ports, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    assert "ready\n" in head.stdout
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
+    flags += [f"--data={bucket.format('data/a.csv')}", f"--out={bucket.format('run')}", "--workers=2", "--resume"]
+    out = Place.of(bucket.format("run"))
+
+    def ray_job(verb, *arguments):
+        return "-m", "ray.scripts.scripts", "job", verb, f"--address=http://127.0.0.1:{ports[1]}", *arguments
+
+    def submit(name):
+        command = ray_job("submit", f"--submission-id={name}", "--", "ferrule", "finetune", "model", *flags)
+        with (machine.folder / "errors.log").open("w") as log:
+            return machine.python("-u", *command, stdout=log, stderr=log)
+
+    job = submit("first")
+    machine.wait_until(job, lambda: any(name.endswith("checkpoint.json") for name in out.files()))
+    with stopped(*workers_of(head)):
+        stop = machine.python(*ray_job("stop", "first"))
+        machine.wait_until(job, lambda: "Saving after this step" in machine.said)
+        time.sleep(1)  # The driver passes it on.
+    assert stop.wait(120) == 0
+    job.wait(120)
+    assert "Stopped, and saved step" in machine.said
+
+    assert submit("second").wait(300) == 0, machine.said
+    assert "Resuming from step" in machine.said
+    out.copy_to(Place.of(machine.folder / "out"))
+    machine.assert_result_is(alone)

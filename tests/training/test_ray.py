@@ -39,11 +39,11 @@ def stop_by_signal(machine, job, number):
 def test_a_job_survives_signals_and_killed_processes_with_other_numbers_of_workers(machine, alone):
     (deep := machine.folder / ("deep" * 20)).mkdir()
     machine.environment["TMPDIR"] = str(deep)
-    job = machine.finetune("--workers=3", "--bucket-size=0.003")
+    job = machine.finetune("--workers=2", "--bucket-size=0.003")
     machine.wait_for_step(job, 5)
     with stopped(*(workers := workers_of(job))):
         sockets = [found for process in (job, *job.children(recursive=True)) for found in process.net_connections()]
-        assert len(workers) == 3 and all(map(shares_memory, workers))
+        assert len(workers) == 2 and all(map(shares_memory, workers))
     assert {found.laddr.ip.removeprefix("::ffff:") for found in sockets} <= {"127.0.0.1", "::1"}
     assert any(found.status == "LISTEN" for found in sockets)
     saved = stop_by_signal(machine, job, signal.SIGINT)
@@ -56,7 +56,7 @@ def test_a_job_survives_signals_and_killed_processes_with_other_numbers_of_worke
     saved = stop_by_signal(machine, job, signal.SIGTERM)
 
     machine.environment["WITHOUT_MEMFD"] = "1"
-    job = machine.finetune("--workers=2", "--resume")
+    job = machine.finetune("--workers=3", "--resume")
     machine.wait_for_step(job, saved + 25)
     children = job.children(recursive=True)
     workers = workers_of(job)
@@ -67,7 +67,7 @@ def test_a_job_survives_signals_and_killed_processes_with_other_numbers_of_worke
         time.sleep(0.1)
     outlived = list(filter(is_alive, workers))
     kill(children)  # Ray's own agents take their time to notice.
-    assert len(workers) == 2 and not outlived
+    assert len(workers) == 3 and not outlived
 
     assert machine.finetune("--resume").wait(120) == 0, machine.said
     assert "Resuming from step" in machine.said

@@ -15,6 +15,7 @@ from ferrule.graph import Builder, DType, Graph, TensorType, Value
 from ferrule.runtime import Runtime
 from ferrule_ep_training import Settings, Trainer, sizing
 from ferrule_ep_training.models import result
+from ferrule_ep_training.places import Place
 from ferrule_ep_training.preparation import prepare
 from ferrule_ep_training.step import passes, stages
 from ferrule_ep_training.step.collectives import Collectives
@@ -228,3 +229,27 @@ def test_sharded_bfloat16_files_go_in_and_sharded_files_come_out(folders, tmp_pa
     feed = {x.name: np.zeros((1, 2, 0, 8), np.float32) for x in session.get_inputs()}
     feed |= {"input_ids": tokens.numpy(), "attention_mask": np.ones((1, 30), int), "position_ids": np.arange(30)[None]}
     np.testing.assert_allclose(session.run(["logits"], feed)[0], before, atol=2e-5)
+
+
+@pytest.mark.heavy
+def test_a_job_in_a_store_resumes_and_its_messages_name_the_urls(encoder, tmp_path, capsys):
+    home = f"memory://{tmp_path.name}"
+    rows = tiny.write_csv(tmp_path / "data.csv", tiny.labelled()).read_text()
+    (Place.of(home) / "good/a.csv").write_text(rows)
+    (Place.of(home) / "bad.jsonl").write_text('{"text": "w1", "label": "red"}\n{"text": \n')
+    with pytest.raises(errors.InvalidArgument, match=f"'{home}/bad.jsonl'"):
+        Trainer(encoder, [f"{home}/bad.jsonl"], f"{home}/out", **SHORT).fit()
+
+    def fit(**more):
+        return Trainer(encoder, f"{home}/good/*.csv", f"{home}/out", **SHORT | {"progress": True}, **more).fit(
+            resume=True
+        )
+
+    with pytest.raises(ZeroDivisionError):
+        fit(workers=2, shard="parameters", callbacks=[lambda row: 1 / (row["step"] - 2)])
+    assert fit().model == f"{home}/out/model.onnx"
+    said = capsys.readouterr().err
+    assert f"rows of '{home}/good/a.csv'" in said and "Resuming from step 2" in said
+    Place.of(f"{home}/out").copy_to(Place.of(tmp_path / "out"))
+    alone = Trainer(encoder, tmp_path / "data.csv", tmp_path / "alone", **SHORT).fit()
+    tiny.assert_same_weights(tmp_path / "out/model.onnx", alone.model)

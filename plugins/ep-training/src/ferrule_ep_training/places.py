@@ -266,3 +266,9 @@ def fetched(data: Any, folder: Path) -> Any:
     if not copy.exists():
         raise NoSuchFile(f"there is no file or folder '{without_secrets(url)}'")
     return copy / pattern
+
+
+def with_urls(message: str, copies: str) -> str:
+    """Names each copy that was `fetched` into a folder under `copies` as its user does."""
+    copy = re.escape(copies) + r"[/\\]\w+[/\\](?:\d+[/\\])?([a-zA-Z][\w+.-]*)[/\\]"
+    return re.sub(copy, r"\1://", message)

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.errors import InvalidArgument
+from ferrule.errors import FerruleError, InvalidArgument
 from ferrule.formats import Model, read_model
 from ferrule_ep_training.data.columns import listing
 from ferrule_ep_training.data.examples import Example, ExampleWriter
@@ -29,7 +29,7 @@ from ferrule_ep_training.job import EXAMPLES_FILE, VERSION, Job
 from ferrule_ep_training.models import sources
 from ferrule_ep_training.models.config import MODEL_FILE, PAIRS_KEY, RECORD_KEY, RECORD_VERSION
 from ferrule_ep_training.models.draft import Targets
-from ferrule_ep_training.places import fetched
+from ferrule_ep_training.places import fetched, with_urls
 from ferrule_ep_training.settings import Settings
 from ferrule_ep_training.sizing import needs_gpu
 from ferrule_ep_training.step.passes import LARGE_MODEL
@@ -58,7 +58,12 @@ def prepare(
 ) -> Job:
     with tempfile.TemporaryDirectory(prefix="ferrule-") as copies:
         data = fetched(data, Path(copies, "data"))
-        return _prepare(origin, data, fetched(eval_data, Path(copies, "eval")), folder, settings, say, version)
+        eval_data = fetched(eval_data, Path(copies, "eval"))
+        try:
+            return _prepare(origin, data, eval_data, folder, settings, lambda x: say(with_urls(x, copies)), version)
+        except FerruleError as error:
+            error.args = tuple(with_urls(x, copies) if isinstance(x, str) else x for x in error.args)
+            raise
 
 
 def _prepare(
