@@ -55,6 +55,11 @@ class Target:
         return on_x86 or "bf16" in self.features or self.is_emulated
 
     @property
+    def has_lane_masks(self) -> bool:
+        """Whether loading or storing some lanes of a vector is as fast as all of them."""
+        return self.lanes == 16  # AVX-512.
+
+    @property
     def has_matrix_unit(self) -> bool:
         return "amx-tile" in self.features or self.name == "amx-split"
 

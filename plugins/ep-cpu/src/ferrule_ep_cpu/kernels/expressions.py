@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from ferrule.graph import DType, dims
@@ -12,7 +12,7 @@ from ferrule.graph.dims import Symbol
 from ferrule.lowering import Loops, Scalar, Store, maths, scalars, volume
 from ferrule_ep_cpu.kernels.arithmetic import compute, element_of
 from ferrule_ep_cpu.kernels.kernel import Counters, Kernel
-from ferrule_ep_cpu.llvm.ir import BYTES, ZEROS_BYTES, Val
+from ferrule_ep_cpu.llvm.ir import BYTES, ZEROS_BYTES, Val, ValLike
 
 _UNROLLED = 25  # A window of up to this many taps is written out.
 _UNROLLED_SCALARS = 7  # For a single result. A longer reduction can fill a vector itself.
@@ -27,9 +27,31 @@ class Point:
     vector: Symbol | None = None
     lanes: int = 1
     acc: Val | None = None
+    live: Val | None = None  # Which lanes of a row's last vector lie inside the row.
 
     def along(self, counter: Symbol, position: Val, lanes: int, acc: Val | None = None) -> Point:
         return Point({**self.counters, counter: position}, counter if lanes > 1 else None, lanes, acc)
+
+
+def may_mask(k: Kernel, roots: Iterable[Scalar], counter: Symbol) -> bool:
+    """Whether a row's rest can be one vector. The lanes past its end then compute on zeros, which must do no harm."""
+    for x in scalars.walk(roots):
+        if counter not in x.free:
+            continue
+        if x.op in ("checked", "reload", "reduce") or (x.op in ("div", "rem") and not x.dtype.is_float):
+            return False
+        if x.op == "load" and (len(x.args) > 1 or scalars.step_of(x.args[0], counter) != 1):
+            return False
+    return k.target.has_lane_masks
+
+
+def masked_vectors(k: Kernel, first: ValLike, stop: Val, lanes: int) -> Iterator[tuple[Val, Val | None]]:
+    """As `Kernel.vectors`, but what is left is one vector. Yields positions, and `Point.live`."""
+    middle = (stop - first) // lanes * lanes + first
+    with k.loop(first, middle, lanes) as position:
+        yield position, None
+    with k.loop(middle, stop, lanes) as position:
+        yield position, k.numbers(range(lanes), "i32") < (stop - position).convert("trunc", "i32")
 
 
 def strided_loads(roots: Iterable[Scalar], counter: Symbol) -> tuple[int, int]:
@@ -113,7 +135,9 @@ class Emitter:
         pointers = self._addresses(x.detail, x.args[0], element, at)
         lanes = at.lanes if at.vector in x.args[0].free else 1
         mask = self.value(x.args[1], at) if len(x.args) > 1 else None
-        if mask is not None and mask.lanes > 1 and lanes > len(pointers) and BYTES[element] >= 4:
+        if at.live is not None and lanes > 1:
+            result = k.load_where(pointers[0], at.live, k.const(0, element, lanes))
+        elif mask is not None and mask.lanes > 1 and lanes > len(pointers) and BYTES[element] >= 4:
             zero = k.const(0, element, lanes)
             result = k.intrinsic(f"masked.load.{zero.suffix}.p0", pointers[0], mask, zero, element=element, lanes=lanes)
         elif mask is not None and mask.lanes == 1 and lanes > len(pointers) and self._fits_zeros(at, element):
@@ -140,6 +164,8 @@ class Emitter:
         x = self.value(store.value, at).splat(at.lanes)
         x = x.convert("zext", "i8") if x.element == "i1" else x
         pointers = self._addresses(store.slot, store.address, x.element, at)
+        if at.live is not None:
+            return self.k.store_where(pointers[0], at.live, x)
         if at.vector not in store.address.free:
             x = x.lane(x.lanes - 1)
         for lane, pointer in enumerate(pointers):
@@ -171,7 +197,7 @@ class Emitter:
         k = self.k
         (term,) = x.args
         combiner, loops = x.detail
-        at = at if at.vector in x.free else replace(at, vector=None, lanes=1)
+        at = at if at.vector in x.free else replace(at, vector=None, lanes=1, live=None)
         count = volume(loops)
         if isinstance(count, int) and 0 < count <= (_UNROLLED if at.lanes > 1 else _UNROLLED_SCALARS):
             total = None
@@ -201,13 +227,20 @@ class Emitter:
         with contextlib.ExitStack() as stack:
             outer = {counter: stack.enter_context(k.loop(0, k.dim(size))) for counter, size in loops[:-1]}
             inner = replace(at, counters={**at.counters, **outer})
-            for position, n in k.vectors(0, k.dim(extent), lanes):
-                point = (
-                    inner.along(last, position, n)
-                    if lanes > 1
-                    else replace(inner, counters={**inner.counters, last: position})
-                )
-                totals[n].set(self._combine(combiner, totals[n].get(), wide, point))
+            if lanes > 1 and extent % lanes != 0 and may_mask(k, [term], last):
+                for position, live in masked_vectors(k, 0, k.dim(extent), lanes):
+                    before = totals[lanes].get()
+                    point = replace(inner.along(last, position, lanes), live=live)
+                    after = self._combine(combiner, before, wide, point)
+                    totals[lanes].set(after if live is None else k.select(live, after, before))
+            else:
+                for position, n in k.vectors(0, k.dim(extent), lanes):
+                    point = (
+                        inner.along(last, position, n)
+                        if lanes > 1
+                        else replace(inner, counters={**inner.counters, last: position})
+                    )
+                    totals[n].set(self._combine(combiner, totals[n].get(), wide, point))
         operation = scalars.apply(combiner, wide, wide)
         total = totals[1].get()
         if lanes > 1:

@@ -9,7 +9,14 @@ from dataclasses import replace
 
 from ferrule.graph import Dim, dims
 from ferrule.lowering import Loops, Nest, Scalar, Store, scalars, volume
-from ferrule_ep_cpu.kernels.expressions import Emitter, Point, has_work_by_column, strided_loads
+from ferrule_ep_cpu.kernels.expressions import (
+    Emitter,
+    Point,
+    has_work_by_column,
+    masked_vectors,
+    may_mask,
+    strided_loads,
+)
 from ferrule_ep_cpu.kernels.kernel import Kernel
 from ferrule_ep_cpu.kernels.transposition import contiguous_source, generate_transposition
 from ferrule_ep_cpu.llvm.ir import Val
@@ -62,7 +69,12 @@ def generate_nest(k: Kernel, nest: Nest) -> None:
         chunk = k.min(k.ceildiv(k.max(k.const(_GRAIN) // k.dim(cost), 1), multiple) * multiple, most)
         chunk = k.min(chunk, length)
     is_exact = extent % lanes == 0
-    overlaps = lanes > 1 and not is_exact and _can_repeat(nest)
+    has_rest = lanes > 1 and not is_exact
+    can_repeat = has_rest and _can_repeat(nest)
+    is_dense = not woven and all(scalars.step_of(store.address, last) == 1 for store in nest.stores)
+    # Stepping back needs the body only once, but only if the row is known to hold a vector.
+    is_masked = has_rest and not (can_repeat and isinstance(extent, int)) and is_dense and may_mask(k, values, last)
+    overlaps = can_repeat and not is_masked
     # A vector that steps back must stay in its task, so less than one goes to the piece before it.
     chunks = k.ceildiv(k.max(length - (lanes - 1), k.min(length, 1)) if overlaps else length, chunk)
     rows_per_task = k.max(k.const(_GRAIN) // (chunk * k.dim(cost)), 1)
@@ -79,10 +91,15 @@ def generate_nest(k: Kernel, nest: Nest) -> None:
     side_by_side = in_turns(values)
     last_row = k.min(first_row + rows_per_task, rows)
 
-    def vectors() -> Iterator[tuple[Val, int]]:
-        if overlaps:
-            return _overlapping(k, first, stop, lanes, is_long=isinstance(extent, int))
-        return k.vectors(first, stop, lanes, is_exact=is_exact)
+    def vectors() -> Iterator[Point]:
+        if is_masked:
+            for position, live in masked_vectors(k, first, stop, lanes):
+                yield replace(Point().along(last, position, lanes), live=live)
+        elif overlaps:
+            pieces = _overlapping(k, first, stop, lanes, is_long=isinstance(extent, int))
+            yield from (Point().along(last, *piece) for piece in pieces)
+        else:
+            yield from (Point().along(last, *piece) for piece in k.vectors(first, stop, lanes, is_exact=is_exact))
 
     def compute(at: Point) -> None:
         for term in side_by_side:
@@ -96,14 +113,14 @@ def generate_nest(k: Kernel, nest: Nest) -> None:
     is_plain = lanes > 1 and len(values) == 1 and not nest.ordered and not shares_statistics
     if outer and is_plain and has_work_by_column(values, last, outer[-1][0]):
         # Down a column of vectors, that work is done once for all the task's rows.
-        for position, count in vectors():
+        for at in vectors():
             with k.points(outer, first_row, last_row) as (_, counters):
-                compute(Point(counters).along(last, position, count))
+                compute(replace(at, counters={**counters, **at.counters}))
         return
     with k.points(outer, first_row, last_row) as (_, counters), contextlib.ExitStack() as stack:
         counters |= {counter: stack.enter_context(k.loop(0, k.dim(size))) for counter, size in nest.ordered}
-        for position, count in vectors():
-            compute(Point(counters).along(last, position, count))
+        for at in vectors():
+            compute(replace(at, counters={**counters, **at.counters}))
 
 
 def _woven(k: Kernel, nest: Nest) -> Loops:

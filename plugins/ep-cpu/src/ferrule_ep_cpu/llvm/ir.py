@@ -307,6 +307,9 @@ class IrFunction:
     def store(self, address: Val, x: ValLike) -> None:
         self.effect(f"store {self.lift(x)}, {address}, align 1", "void")
 
+    def store_where(self, address: Val, mask: Val, x: Val) -> None:
+        self.call(f"llvm.masked.store.{x.suffix}.p0", x, address, mask, result="void")
+
     def prefetch(self, address: Val) -> None:
         """Into the second-level cache. Any address is allowed."""
         self.call("llvm.prefetch.p0", address, *(self.const(n, "i32") for n in (0, 2, 1)), result="void")
