@@ -181,3 +181,20 @@ def test_a_loop_of_no_turns_is_empty_though_its_body_could_not_run():
         d = Identity(c) p = Constant<value_ints=[0, -3]>() o = Pad(x, p) }> }""")
     assert found.run(None, {"x": floats(1), "count": np.array(0)})[0].shape == (0, 0)
     assert found.run(None, {"x": floats(1, 2, 3, 4), "count": np.array(2)})[0].tolist() == [[1], [1]]
+
+
+def test_a_large_fixed_buffer_is_not_held_by_small_ones_that_vary():
+    n, weight_bytes, layers = dims.symbol("n"), 1 << 26, 8
+
+    def launch(*buffers):
+        return m.Launch(0, tuple((buffer, 0) for buffer in buffers), (), 0, m.Work("node", "MatMul", ()))
+
+    body = []
+    for layer in range(layers):
+        weight, result, kept = 3 * layer, 3 * layer + 1, 3 * layer + 2
+        body += [m.Alloc(weight, weight_bytes), m.Alloc(result, 4 * n), launch(weight, result)]
+        body += [m.Alloc(kept, 4 * n), launch(result, kept)]
+    module = m.Module("layers", (), (), (), (*body, launch(*range(2, 3 * layers, 3))))
+    (slots,) = m.assign_slots(module).sizes.values()
+    sizes = [max(dims.evaluate_shape(x, dict.fromkeys(dims.symbols(n), 100))) for x in slots.values()]
+    assert sum(sizes) == weight_bytes + (layers + 1) * 400

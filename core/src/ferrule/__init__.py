@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from ferrule.session.session import InferenceSession, load_model
     from ferrule.session.values import OrtValue, copy_tensors
 
-__version__ = "0.3.0"
+__version__ = "0.3.1"
 
 __all__ = [
     "ExecutionMode", "ExecutionOrder", "GraphOptimizationLevel", "IOBinding", "InferenceSession", "ModelMetadata",

@@ -9,6 +9,9 @@ from ferrule.graph import Dim, dims
 from ferrule.module import statements as s
 
 _CANDIDATES = 32  # Free slots that a buffer chooses among.
+# Fixed sizes from here on keep to slots of their own. Estimates cannot rank them among sizes that vary, so an unpacked
+# weight would make one slot after another as large as itself.
+_LARGE_BYTES = 1 << 22
 
 
 def last_uses(module: s.Module) -> dict[int, list[int]]:
@@ -61,17 +64,23 @@ class Slots:
 def assign_slots(module: s.Module) -> Slots:
     slots = Slots()
     dying = last_uses(module)
+    some_vary = any(isinstance(x, s.Alloc) and not isinstance(x.size, int) for x in module.statements())
     estimates: list[int] = []
+    fixed: set[int] = set()
     free: list[int] = []
     waiting: list[int] = []  # Held a buffer of an earlier run, so sizing them at this run's start would lose it.
     current: dict[int, dict[Dim, None]] = {}
 
-    def take(need: int) -> int:
-        if not free:
-            estimates.append(need)
-            return len(estimates) - 1
+    def take(size: Dim) -> int:
+        need = dims.estimate(size)
+        is_fixed = some_vary and isinstance(size, int) and size >= _LARGE_BYTES
         # Among equal fits, the one freed last is still in the cache.
-        recent = range(len(free) - 1, max(len(free) - _CANDIDATES, 0) - 1, -1)
+        recent = [n for n in range(len(free))[: -_CANDIDATES - 1 : -1] if (free[n] in fixed) == is_fixed]
+        if not recent:
+            estimates.append(need)
+            if is_fixed:
+                fixed.add(len(estimates) - 1)
+            return len(estimates) - 1
         slot = free.pop(min(recent, key=lambda n: (estimates[free[n]] < need, abs(estimates[free[n]] - need))))
         estimates[slot] = max(estimates[slot], need)
         return slot
@@ -86,7 +95,7 @@ def assign_slots(module: s.Module) -> Slots:
         for statement in block:
             if isinstance(statement, s.Alloc) and not statement.grows:
                 if statement.buffer not in slots.number:
-                    slots.number[statement.buffer] = take(dims.estimate(statement.size))
+                    slots.number[statement.buffer] = take(statement.size)
                 if not current:
                     slots.sizes[id(statement)] = current
                 current.setdefault(slots.number[statement.buffer], {})[statement.size] = None
