@@ -167,6 +167,13 @@ class UnitTask(ProductTask):
             self._multiply_part(_Part(tap, count, start, length, (tap + start).equals(0), is_last))
         amx.leave_unit(k)
 
+    def later(self, row: Val, column: Val) -> tuple[Val, Val]:
+        """In the next tile, which after the last is the first of the next panel."""
+        k = self.k
+        is_last = row >= self.tiles.start(self.last_tile - 1)
+        step = k.select(is_last, self.first_tile - self.last_tile + 1, 1) * TILE_ROWS
+        return row + step, column + k.select(is_last, self.columns, 0)
+
     def _depth_of(self, part: _Part) -> dict[str, Any]:
         return {
             "taps": part.taps,

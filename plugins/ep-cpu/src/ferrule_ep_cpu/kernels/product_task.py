@@ -7,7 +7,7 @@ from typing import Protocol
 
 from ferrule.graph import dims
 from ferrule.lowering import Product, volume
-from ferrule_ep_cpu.kernels.amx_operands import TILE_ROWS, Operands
+from ferrule_ep_cpu.kernels.amx_operands import Operands
 from ferrule_ep_cpu.kernels.dots import byte_operand
 from ferrule_ep_cpu.kernels.expressions import Emitter, Point
 from ferrule_ep_cpu.kernels.kernel import Kernel
@@ -143,9 +143,13 @@ class ProductTask:
         """For a later tile. Hardware does not see the pattern in a few lines of each row."""
         if len(self.p.rows) == 1:
             counter = self.p.rows[0][0]
-            ahead = _AHEAD * self.k.target.tile_rows if self.kernel.unit is None else TILE_ROWS
-            at = Point(self.counters | {counter: row + ahead})
-            self.emitter.prefetch(self.p.store, at.along(self.p.columns[0][0], column, lanes), counter)
+            row, column = self.later(row, column)
+            at = Point(self.counters | {counter: row}).along(self.p.columns[0][0], column, lanes)
+            self.emitter.prefetch(self.p.store, at, counter)
+
+    def later(self, row: Val, column: Val) -> tuple[Val, Val]:
+        """The place in the result to fetch while this one is written."""
+        return row + _AHEAD * self.k.target.tile_rows, column
 
     def make_part(self, panel: Val, tap: Val, count: Val, start: Val, length: Val, part: Val) -> None:
         k = self.k
