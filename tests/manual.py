@@ -33,7 +33,7 @@ EXCUSED = {
     "ferrule export openai/": "The same.",
     "ferrule generate whisper": "The same.",
     "python examples/search/make.py": "It serves until it is stopped. web/test_search_page.py makes and drives it.",
-    "ray job submit": "It needs Ray's job server, which contacts outside addresses.",
+    "ray job submit": "It needs a cluster. `nox -s cluster` submits such a job.",
     "ferrule finetune MODEL --data train.csv --out tuned --provider cuda": "It needs two GPUs.",
     "x = ferrule.OrtValue.from_dlpack(tensor)": "It needs PyTorch on a GPU. gpu/test_cuda.py covers DLPack.",
     "python tests/gpu/on_hardware.py": "It needs a GPU.",
