@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -41,12 +42,21 @@ def from_conda(session: nox.Session, name: str, *packages: str) -> Path | None:
     return folder
 
 
-def pytest(session: nox.Session, *arguments: str, may_skip: tuple[str, ...] = ()) -> None:
+def own_process_numbers() -> list[str]:
+    """Starts a command whose signals can reach only its own processes, where Linux allows that."""
+    unshare = ["unshare", "--map-current-user", "--pid", "--kill-child", "--mount-proc"]
+    if not shutil.which("unshare") or subprocess.run([*unshare, "true"], capture_output=True, check=False).returncode:
+        return []
+    return [*unshare, "sh", "-c", '"$@"; exit $?', "sh"]  # The shell is process 1, and collects the orphans.
+
+
+def pytest(session: nox.Session, *arguments: str, may_skip: tuple[str, ...] = (), kills: bool = False) -> None:
     """With FERRULE_TEST_STRICT, which CI sets, a test may skip itself only for one of the reasons given."""
     options = ["-q", "--timeout=900"]
     if os.environ.get("FERRULE_TEST_STRICT"):
         options += ["-p", "strict_skips", *(f"--may-skip={reason}" for reason in may_skip)]
-    session.run("pytest", *options, *arguments, *session.posargs)
+    prefix = own_process_numbers() if kills else []
+    session.run(*prefix, "pytest", *options, *arguments, *session.posargs, external=bool(prefix))
 
 
 @nox.session
@@ -77,31 +87,17 @@ def training(session: nox.Session) -> None:
     folders = ["tests/training", "tests/torch_bridge"]
     on_ray = "test_ray.py or torch_train_ray"
     pytest(session, *PARALLEL, *folders, "-k", f"not ({on_ray})")
-    pytest(session, *folders, "-k", on_ray)  # One Ray at a time.
+    pytest(session, *folders, "-k", on_ray, kills=True)  # One Ray at a time.
 
 
 @nox.session
 def cluster(session: nox.Session) -> None:
-    """Jobs on several nodes, with an S3 server from micromamba. It needs Linux's `unshare`."""
+    """Jobs on several nodes, with an S3 server from micromamba."""
     install(session, TRAINING, "test", "torch", "trainers")
     session.install("pandas", "ray[default]")
     if store := from_conda(session, "minio", "minio-server"):
         session.env["PATH"] = os.pathsep.join([str(store / "bin"), os.environ["PATH"]])
-    # The tests kill workers and nodes. With process numbers of their own, no signal can reach anything else.
-    apart = [
-        "unshare",
-        "--map-current-user",
-        "--pid",
-        "--kill-child",
-        "--mount-proc",
-        "sh",
-        "-c",
-        '"$@"; exit $?',
-        "sh",
-    ]
-    session.run(
-        *apart, "pytest", "-q", "--timeout=900", "tests/training/test_nodes.py", *session.posargs, external=True
-    )
+    pytest(session, "tests/training/test_nodes.py", kills=True)
 
 
 @nox.session
