@@ -15,6 +15,7 @@ from training import tiny
 
 # 92 rows are left to train on, so each epoch ends with a batch of 2, which is fewer than 3 workers.
 SETTINGS = {"steps": 120, "batch_size": 15, "learning_rate": 0.002, "save_steps": 20}
+FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
 
 
 class Machine:
@@ -42,8 +43,7 @@ class Machine:
             return self.python(*arguments, stderr=log)
 
     def finetune(self, *more, data="data.csv", out="out"):
-        flags = [f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
-        return self.logged("-m", "ferrule", "finetune", "model", f"--data={data}", f"--out={out}", *flags, *more)
+        return self.logged("-m", "ferrule", "finetune", "model", f"--data={data}", f"--out={out}", *FLAGS, *more)
 
     @property
     def said(self):

@@ -15,7 +15,7 @@ import pytest
 from ferrule_ep_training.metrics import read_metrics
 from ferrule_ep_training.places import Place
 from training import tiny
-from training.jobs import SETTINGS, is_alive, stopped, workers_of
+from training.jobs import FLAGS, SETTINGS, is_alive, stopped, workers_of
 
 pytestmark = [pytest.mark.heavy, pytest.mark.skipif(sys.platform != "linux", reason="it signals process groups")]
 
@@ -209,8 +209,13 @@ def test_a_submitted_job_scales_a_cluster_up_from_zero_and_resumes_after_ray_job
     ports = str(free_port()), str(free_port())
     head = machine.python("-c", AUTOSCALING_HEAD, *ports, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     assert "ready\n" in head.stdout
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
-    flags += [f"--data={bucket.format('data/a.csv')}", f"--out={bucket.format('run')}", "--workers=2", "--resume"]
+    flags = [
+        *FLAGS,
+        f"--data={bucket.format('data/a.csv')}",
+        f"--out={bucket.format('run')}",
+        "--workers=2",
+        "--resume",
+    ]
     out = Place.of(bucket.format("run"))
 
     def ray_job(verb, *arguments):

@@ -81,9 +81,8 @@ def divide_for_unit(k: Kernel, operands: Operands, sizes: ProductSizes) -> Divis
     plane_bytes = operands.plane_bytes(part_taps * k.min(part_depth, sizes.depth))
     by_staged_rows = k.const(_BLOCK_TILES * operands.most_plane_bytes) // plane_bytes
     by_totals = k.const(_BLOCK_TILES * _MOST_PANELS) // k.min(sizes.panels, _MOST_PANELS)
-    blocks = k.ceildiv(
-        tiles.count, k.min(k.min(by_staged_rows, k.select(has_parts, by_totals, most_tiles)), most_tiles)
-    )
+    block_tiles = k.min(by_staged_rows, most_tiles)
+    blocks = k.ceildiv(tiles.count, k.select(has_parts, k.min(block_tiles, by_totals), block_tiles))
     groups = k.select(has_parts, k.ceildiv(sizes.panels, _MOST_PANELS), k.min(sizes.panels, 1))
     least = k.select(k.threads > 1, k.threads * _TASKS_PER_THREAD, 1)
     wanted = k.ceildiv(k.ceildiv(k.max(sizes.batches * blocks * groups, least), k.threads) * k.threads, sizes.batches)
@@ -195,11 +194,7 @@ class UnitTask(ProductTask):
                     amx_staging.stage_turned_panel(k, self.operands, self._panel(part, number), columns)
             else:
                 with k.when(has_following):
-                    if not self.kernel.is_packed:
-                        with k.when(~self._is_in_place(number + 1)):
-                            self._make_panel(part, number + 1)
-                    with k.when(is_start if self.operands.is_float32 else self._is_ragged(part)):
-                        amx_staging.stage_panel(k, self.operands, following)
+                    self._prepare_panel(part, number + 1, is_start)
             tiles = k.select(is_start, 0, self.last_tile - self.first_tile)
             with k.loop(0, tiles) as n:
                 meanwhile = amx.Meanwhile(following, self.is_turned, has_following, n, tiles)
@@ -216,6 +211,15 @@ class UnitTask(ProductTask):
         amx_staging.stage_turned_rows(
             k, self.operands, source=source, stride=self.left_step, rows=self.rows, depth=part.length, staged=staged
         )
+
+    def _prepare_panel(self, part: _Part, number: Val, is_first: Val) -> None:
+        """What cannot be done while the unit multiplies the panel before it."""
+        k = self.k
+        if not self.kernel.is_packed:
+            with k.when(~self._is_in_place(number)):
+                self._make_panel(part, number)
+        with k.when(is_first if self.operands.is_float32 else self._is_ragged(part)):
+            amx_staging.stage_panel(k, self.operands, self._panel(part, number))
 
     def _make_panel(self, part: _Part, number: Val) -> None:
         self.make_part(number, part.tap, part.taps, part.start, part.length, self.own_panels[number])

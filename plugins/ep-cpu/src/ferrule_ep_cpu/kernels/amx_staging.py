@@ -79,7 +79,7 @@ def _panel_line(operands: Operands, staged: Val, vector: Val, line: Val) -> Val:
 
 def _turned_block(f: IrFunction, corner: Val, stride: Val, lines: Val, length: Val, zeros: Val) -> list[Val]:
     """The columns of 16 by 16 floats. Those past `lines` or past their `length` are zeros, and are not read."""
-    is_inside = f.numbers(range(SIDE), "i32") < f.min(length, SIDE).convert("trunc", "i32")
+    is_inside = f.first_lanes(f.min(length, SIDE), SIDE)
     sources = [f.select(lines > n, corner.at(n * stride), zeros) for n in range(SIDE)]
     return transposed([f.load_where(source, is_inside, f.const(0, "i32", SIDE)) for source in sources])
 
@@ -92,7 +92,7 @@ def _stage_rows(operands: Operands, name: str, target: Target) -> IrFunction:
     whole = depth // step * step
     plane_bytes = operands.plane_bytes(taps * depth)
     zeros = f.const(0, "i32", step)
-    is_left = f.numbers(range(step), "i32") < (depth - whole).convert("trunc", "i32")
+    is_left = f.first_lanes(depth - whole, step)
     with f.loop(0, rows) as row:
         line = staged.at(row * operands.planes * plane_bytes)
         with f.loop(0, taps) as tap:

@@ -51,7 +51,7 @@ def masked_vectors(k: Kernel, first: ValLike, stop: Val, lanes: int) -> Iterator
     with k.loop(first, middle, lanes) as position:
         yield position, None
     with k.loop(middle, stop, lanes) as position:
-        yield position, k.numbers(range(lanes), "i32") < (stop - position).convert("trunc", "i32")
+        yield position, k.first_lanes(stop - position, lanes)
 
 
 def strided_loads(roots: Iterable[Scalar], counter: Symbol) -> tuple[int, int]:

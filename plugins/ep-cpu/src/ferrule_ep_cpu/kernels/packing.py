@@ -62,9 +62,8 @@ def pack_panel(
 def transposed(rows: list[Val]) -> list[Val]:
     """An 8 by 8 or a 16 by 16 block, in the shuffles that x86 and Arm both have."""
     side = len(rows)
-    starts = range(
-        0, side, 4
-    )  # Of the 128-bit lanes. Each 4 by 4 block is turned first, and then the blocks change places.
+    # Each 4 by 4 block is turned within its 128-bit lane, and then the blocks change places.
+    starts = range(0, side, 4)
 
     def within_lanes(*picks: int) -> list[int]:
         return [start + pick for start in starts for pick in picks]

@@ -211,6 +211,10 @@ class IrFunction:
         text = ", ".join(str(self.const(number, element)) for number in numbers)
         return Val(self, f"<{text}>", element, len(numbers), self.top)
 
+    def first_lanes(self, count: Val, lanes: int) -> Val:
+        """A mask. `count` must fit 32 bits."""
+        return self.numbers(range(lanes), "i32") < count.convert("trunc", "i32")
+
     def lift(self, x: ValLike, element: str = "i64") -> Val:
         return x if isinstance(x, Val) else self.const(x, element)
 

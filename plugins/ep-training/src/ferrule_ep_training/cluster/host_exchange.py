@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,8 @@ class Transport(abc.ABC):
     most_bytes: int  # From one worker to another, in one call.
 
     @abc.abstractmethod
-    def deal(self, parts: Sequence[Array]) -> list[Array]:
-        """Each other worker gets the part at its rank. All parts of all workers have one size."""
+    def deal(self, parts: Mapping[int, Array]) -> list[Array]:
+        """There is a part for each other worker, by its rank. All parts of all workers have one size."""
 
     @abc.abstractmethod
     def share(self, part: Array) -> list[Array]:
@@ -55,7 +55,8 @@ class HostExchange(Exchange):
         dtype = self._gradient_dtype
         for parts in self._rounds(whole):
             own = parts[self._rank]
-            for part in self._transport.deal([part.astype(dtype, copy=False).view(np.uint8) for part in parts]):
+            sent = {other: parts[other].astype(dtype, copy=False).view(np.uint8) for other in self._others}
+            for part in self._transport.deal(sent):
                 np.add(own, part.view(dtype), out=own)
                 self._sent_bytes += part.nbytes
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import ray
@@ -101,8 +101,8 @@ class _ObjectStore(Transport):
         del found[self._group.rank]
         return ray.get(found)
 
-    def deal(self, parts: Sequence[Array]) -> list[Array]:
-        return self._received([None if rank == self._group.rank else ray.put(part) for rank, part in enumerate(parts)])
+    def deal(self, parts: Mapping[int, Array]) -> list[Array]:
+        return self._received([ray.put(parts[rank]) if rank in parts else None for rank in range(self._group.size)])
 
     def share(self, part: Array) -> list[Array]:
         return self._received([ray.put(part)] * self._group.size)

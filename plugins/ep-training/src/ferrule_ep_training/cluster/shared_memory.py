@@ -9,7 +9,7 @@ import contextlib
 import mmap
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, TypeAlias
 
@@ -76,8 +76,8 @@ class SharedMemory(Transport):
         self._turn = (self._turn + 1) % _TURNS
         return self._slots[self._turn, :, :, :count]
 
-    def deal(self, parts: Sequence[Array]) -> list[Array]:
-        slots = self._next_slots(parts[0].size)
+    def deal(self, parts: Mapping[int, Array]) -> list[Array]:
+        slots = self._next_slots(parts[self._others[0]].size)
         for other in self._others:
             slots[self._rank, other] = parts[other]
         self._channel.gather(None)
